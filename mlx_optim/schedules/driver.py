@@ -1,0 +1,61 @@
+"""The base of the schedulers that assign to an optimizer from the host, once an epoch."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import mlx.core as mx
+
+from mlx_optim.checks import Check, non_negative
+from mlx_optim.errors import BuildError, suggest
+from mlx_optim.schedules.base import count, optional
+from mlx_optim.schedules.stateful import Stateful
+
+__all__ = ["EpochScheduler"]
+
+
+class EpochScheduler(Stateful, ABC):
+    """Drives one option of an optimizer. Call `step` after each epoch, outside `mx.compile`.
+
+    It reads the option's value, so it synchronises with the device. Loading a state also puts
+    back the option's saved value, if the scheduler had assigned it by then.
+    """
+
+    _PROGRESS: ClassVar[dict[str, Check]] = {"epoch": count, "value": optional(non_negative)}
+
+    def __init__(self, optimizer: Any, option: str = "lr") -> None:
+        self.optimizer = optimizer
+        self.option = "learning_rate" if option == "lr" else str(option)
+        self.epoch = 0
+        self._has_assigned = False
+
+    @abstractmethod
+    def step(self, metric: mx.array | float | None = None) -> None:
+        """Ends an epoch. Only `ReduceOnPlateau` looks at `metric`."""
+
+    @property
+    def value(self) -> float | None:
+        """The option's present value, or None until this scheduler has assigned one."""
+        return self._read() if self._has_assigned else None
+
+    def _read(self) -> float:
+        if not hasattr(self.optimizer, self.option):
+            public = [name for name in dir(self.optimizer) if not name.startswith("_")]
+            raise BuildError(
+                f"{type(self.optimizer).__name__} has no option {self.option!r}. "
+                + suggest(self.option, public)
+            )
+        value = getattr(self.optimizer, self.option)
+        if isinstance(value, mx.array) and value.size == 1:
+            value = value.item()
+        return non_negative(f"{self.option}, for {type(self).__name__} to drive it,", value)
+
+    def _assign(self, value: float) -> None:
+        setattr(self.optimizer, self.option, value)
+        self._has_assigned = True
+
+    def _restore(self, fields: dict[str, Any]) -> None:
+        value = fields.pop("value")
+        if value is not None and value != self._read():
+            self._assign(value)
+        self._has_assigned = value is not None
+        super()._restore(fields)

@@ -1,0 +1,131 @@
+"""Lowering an option when a metric stops improving."""
+
+import math
+from typing import Any, ClassVar
+
+import mlx.core as mx
+
+from mlx_optim.checks import Check, Choice, Number, non_negative
+from mlx_optim.errors import BuildError
+from mlx_optim.schedules.base import count, optional
+from mlx_optim.schedules.driver import EpochScheduler
+
+__all__ = ["ReduceOnPlateau"]
+
+_MODE = Choice(("min", "max"))
+_THRESHOLD_MODE = Choice(("rel", "abs"))
+_FACTOR = Number(0, 1, "()")
+
+
+def _metric(name: str, value: Any) -> float:
+    """Any number, however large: the loss of a diverging run must not stop the scheduler."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise BuildError(f"{name} must be one number, but is {value!r}.") from error
+
+
+def _finite_metric(name: str, value: Any) -> float:
+    if not math.isfinite(number := _metric(name, value)):
+        raise BuildError(f"{name} must be finite, but is {value!r}.")
+    return number
+
+
+class ReduceOnPlateau(EpochScheduler):
+    """Multiplies an option by `factor` after more than `patience` epochs without improvement.
+
+    It has the numbers of PyTorch's `ReduceLROnPlateau`. It runs on the host and synchronises:
+    call `step(metric)` once an epoch, outside `mx.compile`.
+
+    Args:
+        optimizer: The optimizer to drive.
+        mode: "min" if a lower metric is better, "max" if a higher one is.
+        factor: What a reduction multiplies by.
+        patience: How many bad epochs in a row are tolerated. A non-finite metric is a bad epoch.
+        threshold: By how much a metric must beat the best so far.
+        threshold_mode: "rel" if `threshold` is a fraction of the best, "abs" if a difference.
+        cooldown: How many epochs after a reduction do not count as bad.
+        min_lr: The floor of the option.
+        eps: A reduction of this size or less is not made.
+        option: The numeric option to lower.
+    """
+
+    _SETTINGS: ClassVar[dict[str, Check]] = {
+        "mode": _MODE,
+        "factor": _FACTOR,
+        "patience": count,
+        "threshold": non_negative,
+        "threshold_mode": _THRESHOLD_MODE,
+        "cooldown": count,
+        "min_lr": non_negative,
+        "eps": non_negative,
+        "option": lambda name, value: value,
+    }
+    _PROGRESS: ClassVar[dict[str, Check]] = {
+        **EpochScheduler._PROGRESS,
+        "best": optional(_finite_metric),
+        "bad_epochs": count,
+        "cooldown_left": count,
+    }
+
+    def __init__(
+        self,
+        optimizer: Any,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float = 0.0,
+        eps: float = 1e-8,
+        option: str = "lr",
+    ) -> None:
+        super().__init__(optimizer, option)
+        self.mode = _MODE("mode", mode)
+        self.factor = _FACTOR("factor", factor)
+        self.patience: int = count("patience", patience)
+        self.threshold = non_negative("threshold", threshold)
+        self.threshold_mode = _THRESHOLD_MODE("threshold_mode", threshold_mode)
+        self.cooldown: int = count("cooldown", cooldown)
+        self.min_lr = non_negative("min_lr", min_lr)
+        self.eps = non_negative("eps", eps)
+        self.best: float | None = None
+        self.bad_epochs = 0
+        self.cooldown_left = 0
+        self._read()  # An option that cannot be driven fails now, not hours into the run.
+
+    def step(self, metric: mx.array | float | None = None) -> None:
+        """Ends an epoch with its `metric`, and lowers the option if patience has run out."""
+        latest = _metric("The metric of ReduceOnPlateau.step", metric)
+        if improved := self._improves(latest):
+            self.best = latest
+        if improved or self.cooldown_left:
+            self.bad_epochs = 0
+            self.cooldown_left = max(self.cooldown_left - 1, 0)
+        elif self.bad_epochs < self.patience:
+            self.bad_epochs += 1
+        else:
+            self._reduce()
+            self.bad_epochs = 0
+            self.cooldown_left = self.cooldown
+        self.epoch += 1
+
+    def _improves(self, metric: float) -> bool:
+        if not math.isfinite(metric):
+            return False
+        if self.best is None:
+            return True
+        margin = self.threshold * (self.best if self.threshold_mode == "rel" else 1)
+        return metric < self.best - margin if self.mode == "min" else metric > self.best + margin
+
+    def _reduce(self) -> None:
+        old = self._read()
+        new = max(old * self.factor, self.min_lr)
+        if old - new > self.eps:
+            self._assign(new)
+
+    def _restore(self, fields: dict[str, Any]) -> None:
+        if fields["option"] != self.option:
+            raise BuildError(f"it drove {fields['option']!r}, but this one drives {self.option!r}.")
+        super()._restore(fields)

@@ -1,0 +1,67 @@
+"""The arithmetic that schedules share, written to keep its accuracy in float32.
+
+Distances are taken in whole steps and measured from the end where the value is small, so nothing
+cancels; end values are selected, not computed, so they are exact. Divisors are Python floats,
+because MLX spends a launch on casting an int.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+
+__all__: list[str] = []
+
+Ease = Callable[[mx.array], mx.array]
+"""A path from (0, 0) to (1, 1)."""
+
+
+def linear(x: mx.array) -> mx.array:
+    return x
+
+
+def cosine(x: mx.array) -> mx.array:
+    """(1 − cos πx)/2, in a form that does not cancel near 0."""
+    return mx.square(mx.sin(math.pi / 2 * x))
+
+
+def blend(x: mx.array, start: float, end: mx.array | float, ease: Ease = linear) -> mx.array:
+    """Exactly `start` at x = 0, and exactly `end` from x = 1 on."""
+    between = start + (end - start) * ease(x) if start else end * ease(x)
+    return mx.where(x < 1, between, end)
+
+
+def rise(
+    step: mx.array, start: float, end: mx.array | float, steps: float, ease: Ease = linear
+) -> mx.array | float:
+    """Goes from `start` to `end` over the first `steps`. Most accurate near `start`."""
+    return blend(step / float(steps), start, end, ease) if steps > 0 else end
+
+
+def fall(
+    step: mx.array, start: float, end: float, first: float, last: int, ease: Ease = linear
+) -> mx.array:
+    """Goes from `start` at step `first` to `end` at step `last`. Most accurate near `end`.
+
+    `ease` is given the fraction of the way that is left.
+    """
+    if last <= first:
+        return mx.where(step < last, start, end)
+    return blend(mx.maximum(last - step, 0) / float(last - first), end, start, ease)
+
+
+def glide(step: mx.array, start: float, end: float, steps: int, ease: Ease) -> mx.array | float:
+    """`rise` or `fall`, whichever is more accurate. `ease` must be symmetric about its middle."""
+    if abs(start) < abs(end):
+        return rise(step, start, end, steps, ease)
+    return fall(step, start, end, 0, steps, ease)
+
+
+def power_of(rate: float, exponent: mx.array) -> mx.array:
+    """`rate ** exponent`. The logarithm is taken here, in float64: float32 has no 0.9999999."""
+    return mx.power(2.0, exponent * math.log2(max(rate, math.ulp(0.0))))
+
+
+def phase_of(step: mx.array, boundaries: Sequence[int]) -> mx.array:
+    """How many of the boundaries the step has reached."""
+    return mx.sum(mx.expand_dims(step, -1) >= mx.array(list(boundaries)), axis=-1)
