@@ -1,0 +1,189 @@
+"""Keeps one optimizer's settings, state and plans consistent, and takes requests through them."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.core.counters import COUNT, Cohorts
+from mlx_optim.core.plan import Plan, signature
+from mlx_optim.core.request import Commit, Proposal, Request
+from mlx_optim.core.rule import Rule, Slots
+from mlx_optim.core.run import Run, levels_at, merge_levels
+from mlx_optim.core.screening import Screen
+from mlx_optim.core.settings import Settings
+from mlx_optim.core.store import UNCAPTURED, Store
+from mlx_optim.core.values import Values
+from mlx_optim.errors import GradientError
+from mlx_optim.fusion import is_placeholder
+from mlx_optim.models import Sites
+from mlx_optim.precision.residual import RESIDUAL, exact_weight
+from mlx_optim.precision.slots import decode
+from mlx_optim.snapshot import Snapshot
+from mlx_optim.trees import dotted, nothing_selected, selects
+
+__all__: list[str] = []
+
+_PLANNED_TENSORS = 100_000
+
+
+class Engine:
+    def __init__(self, rule: type[Rule], kind: str, settings: Settings) -> None:
+        self.rule = rule
+        self.store = Store(kind)
+        self.cohorts = Cohorts()
+        self.settings = settings
+        self._forget_plans()
+        self.configure(settings, assigned=settings.values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_plans": {}, "_planned": 0}
+
+    def _forget_plans(self) -> None:
+        self._plans: dict[object, Plan] = {}
+        self._planned = 0
+
+    # Options and state
+
+    def configure(self, settings: Settings, assigned: Mapping[str, Any]) -> None:
+        """Take new options. A compiled step follows numbers as inputs, the rest by retracing."""
+        self.store.require()
+        screen = Screen(settings.values["transforms"], settings.values["skip_nonfinite"])
+        existing = self.store.scalars()
+        defaults = self._defaults(settings, screen, existing.get("step"))
+        scalars = {name: existing.get(name, default) for name, default in defaults.items()}
+        if "lr" in assigned:
+            scalars["learning_rate"] = defaults["learning_rate"]
+        if not is_placeholder(scalars["step"]):
+            mx.eval(scalars)  # so that any thread can go on from here
+        # A schedule that is assigned again may be one object whose insides have changed.
+        rescheduled = any(level == 0 and name in assigned for level, name in settings.scheduled)
+        if rescheduled or settings.structure() != self.settings.structure():
+            self.store.invalidate()
+            self._forget_plans()
+        if "groups" in assigned:
+            self._groups_checked = not settings.selectors
+        self.settings, self.screen = settings, screen
+        self.store.write(scalars)
+        self.store.keep_only(scalars)
+        self.store.captured["options"] = settings.constants()
+
+    def _defaults(self, settings: Settings, screen: Screen, step: mx.array | None) -> Slots:
+        step = mx.array(0, mx.uint64) if step is None else step
+        lr = settings.values.get("lr")
+        if lr is None:
+            rate = mx.array(0.0)
+        else:
+            rate = settings.declared["lr"].on_device(lr, step.astype(mx.int32))
+        extras = screen.scalars(self.store.scalars(), needs_key=self.rule.RANDOM)
+        return {"step": step, "learning_rate": rate, **extras}
+
+    def prepare(self, snapshot: Snapshot, settings: Settings) -> Commit:
+        """Check a snapshot, and return the commit that continues from it with these settings."""
+        restore = self.store.prepare(snapshot, self._defaults(settings, self.screen, None))
+        Cohorts.by_value(snapshot.slots, self.rule.RUNNING)
+        fresh = not snapshot.slots or snapshot.scalars["step"].item() == 0
+
+        def commit() -> None:
+            restore()
+            entries = self.store.entries
+            self.cohorts = Cohorts.by_value(entries, self.rule.RUNNING)
+            self.cohorts.fresh = fresh
+            if fresh or self.rule.RUNNING or len(self.cohorts.in_step) < len(entries):
+                self.store.invalidate()  # a compiled step has the old cohorts baked in
+            self._forget_plans()
+            self.configure(settings, assigned={})
+
+        return commit
+
+    def release(self) -> None:
+        self.store.release()
+        self._forget_plans()
+
+    def inspect(self, model: Sites) -> Iterator[tuple[int, mx.array, Slots, Values]]:
+        self.store.require()
+        step = self.store.tree["step"].astype(mx.int32)
+        levels = levels_at(step, self.settings, self.store)
+        for position, (path, parameter) in enumerate(zip(model.paths, model.arrays)):
+            if (home := self.store.find(path, model)) is None:
+                continue
+            stored = self.store.entries[home]
+            matched = self.settings.match(dotted(path), parameter)
+            variant = self.settings.variant(matched)
+            o = Values(variant, merge_levels(levels, matched, variant))
+            names = [*self.rule.slots(parameter.shape, o), *self.rule.RUNNING]
+            slots = {name: decode(stored, name) for name in names if name in stored}
+            slots[COUNT] = stored.get(COUNT, step)
+            yield position, exact_weight(parameter, stored.get(RESIDUAL)), slots, o
+
+    # Updates
+
+    def initialize(self, request: Request) -> Commit:
+        self.store.begin_step([])
+        request = request.subset(_owned(request))
+        plan, key = self._plan(request)
+        return lambda: self._adopt(plan, key, stepping=False)
+
+    def propose(self, request: Request) -> Proposal:
+        uncaptured = self.store.begin_step(request.parameters)
+        if request.model is None and self.rule.TOTALS:
+            raise GradientError(
+                f"{self.store.kind} sums over all parameters in each step, so it cannot update "
+                "one alone. Use `update`."
+            )
+        owned = _owned(request)
+        mine = request if request.share is None else request.subset(owned)
+        plan, key = self._plan(mine)
+        screened = self.screen(request, self.store.scalars())
+        proposal = Proposal(list(request.parameters), screened.applied)
+        mine = replace(mine, gradients=[screened.gradients[i] for i in owned])
+        part = Run(self.rule, self.settings, self.store, mine, screened).over(plan)
+        part.commits.insert(0, lambda: self._adopt(plan, key, stepping=True))
+        if uncaptured:
+            self._require_stateless(plan)
+            part.commits.clear()  # what they would store is only the trace's placeholders
+        proposal.absorb(part, owned)
+        return proposal
+
+    def _plan(self, request: Request) -> tuple[Plan, object]:
+        if not self.store.is_intact(request.paths):
+            self.prepare(self.store.read(self.store.tree), self.settings)()
+        if not self._groups_checked and request.model is not None:
+            self._warn_of_idle_groups(request.model)
+        key = signature(request)
+        plan = self._plans.get(key)
+        return plan or Plan(self.rule, self.settings, self.store, self.cohorts, request), key
+
+    def _adopt(self, plan: Plan, key: object, stepping: bool) -> None:
+        if stepping:
+            self.cohorts.fresh = False
+            if key in self._plans:
+                return
+        if plan.adopt(stepping):
+            self.store.invalidate()
+            self._forget_plans()
+        if stepping:
+            if self._planned > _PLANNED_TENSORS:
+                self._forget_plans()
+            self._plans[key] = plan
+            self._planned += sum(len(team.paths) for team in plan.teams)
+
+    def _warn_of_idle_groups(self, model: Sites) -> None:
+        named = {dotted(path): model.arrays[at] for path, at in model.routes().items()}
+        for selector in self.settings.selectors:
+            if not any(selects(selector, name, array) for name, array in named.items()):
+                warnings.warn(f"groups: {nothing_selected(selector, list(named))}", stacklevel=2)
+        self._groups_checked = True
+
+    def _require_stateless(self, plan: Plan) -> None:
+        kept = {name for team in plan.teams for b in team.batches for name in b.kernel.inputs}
+        if kept - {RESIDUAL} or self.settings.scheduled or "key" in self.store.scalars():
+            raise RuntimeError(UNCAPTURED)
+
+
+def _owned(request: Request) -> range | list[int]:
+    if request.share is None:
+        return range(len(request.paths))
+    return [i for i, path in enumerate(request.paths) if request.share.owns(path)]

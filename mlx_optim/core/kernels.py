@@ -1,0 +1,163 @@
+"""The compiled functions that run a rule. Optimizers of one kind and variant share them."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.core.rule import Rule, Slots
+from mlx_optim.core.values import Values, Variant, pack
+from mlx_optim.fusion import both, boundary, choose, together, together_with_later
+from mlx_optim.precision import residual
+from mlx_optim.precision.residual import HALF, RESIDUAL, exact_weight
+from mlx_optim.precision.rounding import Dither, round_stochastically
+from mlx_optim.precision.slots import Layout, Shape, decode, encode
+from mlx_optim.trees import flatten, replace_leaves
+
+__all__: list[str] = []
+
+Numbers = dict[str, Any]
+Columns = dict[str, list[mx.array]]
+"""For each name, one array for each tensor of a batch."""
+
+# Names that no slot can have, since they are not identifiers.
+GRADIENT, PARAMETER, MASK, APPLIED, FACTOR = "<g>", "<p>", "<mask>", "<applied>", "<factor>"
+
+_SMALL = 1 << 16
+_STACK = 1 << 20
+# MLX's fusion pass is quadratic in the number of tensors that one function updates.
+_BATCH = 64
+
+
+@lru_cache(maxsize=256)
+def scalar_kernel(rule: type[Rule], variant: Variant) -> Callable[[Numbers], Numbers]:
+    """The rule's coefficients for one step."""
+
+    def coefficients(numbers: Numbers) -> Numbers:
+        t = numbers["count"].astype(mx.float32)
+        return _finished(rule.coefficients(t, Values(variant, numbers)))
+
+    return mx.compile(coefficients)
+
+
+def concluded(rule: type[Rule], variant: Variant, totals: Slots, numbers: Numbers) -> Numbers:
+    return _finished(rule.conclude(totals, Values(variant, numbers)))
+
+
+def _finished(coefficients: Mapping[str, Any]) -> Numbers:
+    """Put a boundary after each, or it could be fused into a tensor's kernel, per element."""
+    packed = {name: pack(value) for name, value in coefficients.items()}
+    leaves = (boundary(x) if isinstance(x, mx.array) else x for _, x in flatten(packed))
+    return replace_leaves(packed, leaves)  # type: ignore[no-any-return]
+
+
+class TensorKernel:
+    """Updates a batch of parameters that have one shape and dtype."""
+
+    def __init__(self, rule: type[Rule], variant: Variant, shape: Shape, dtype: mx.Dtype) -> None:
+        o = Values(variant)
+        self._rule, self._variant = rule, variant
+        self.slots = rule.slots(shape, o)
+        self.precision = o.precision
+        self.layout: Layout = {}
+        for name, slot in self.slots.items():
+            if name in (RESIDUAL, "count", "clock") or not name.isidentifier():
+                raise TypeError(f"{rule.__name__} cannot have a slot called {name!r}.")
+            self.layout |= slot.layout(name, o.precision)
+        if dtype in HALF and o.precision == "float32":
+            self.layout[RESIDUAL] = (shape, mx.int16)
+        unused = [name for name, slot in self.slots.items() if slot.kind == "unused"]
+        self.inputs = [name for name in self.layout if name not in unused]
+        self._used = [name for name in self.slots if name not in unused]
+
+        size = math.prod(shape)
+        self._stacks = rule.STACKABLE and not rule.is_elementwise(o) and size <= _SMALL
+        self.capacity = min(_BATCH, _STACK // size) if self._stacks else _BATCH
+        self.update = mx.compile(self._update)
+        self.measure = mx.compile(self._measure)
+
+    def _update(self, columns: Columns, numbers: Numbers) -> Columns:
+        return self._each(self._update_one, columns, numbers)
+
+    def _measure(self, columns: Columns, numbers: Numbers) -> Slots:
+        def measure_one(arrays: Slots, numbers: Numbers) -> Slots:
+            return self._rule.measure(*self._arguments(arrays, numbers))
+
+        shares = self._each(measure_one, columns, numbers)
+        return {name: mx.sum(mx.stack(shares[name])) for name in self._rule.TOTALS}
+
+    def _each(
+        self, function: Callable[[Slots, Numbers], Slots], columns: Columns, numbers: Numbers
+    ) -> Columns:
+        count = len(columns[PARAMETER])
+        if self._stacks and count > 2:
+            stacked = {name: mx.stack(column) for name, column in columns.items()}
+            results = mx.vmap(lambda arrays: function(arrays, numbers))(stacked)
+            return {name: _unstack(stack) for name, stack in results.items()}
+        rows = [function(dict(zip(columns, row)), numbers) for row in zip(*columns.values())]
+        return {name: [row[name] for row in rows] for name in rows[0]}
+
+    def _arguments(
+        self, arrays: Slots, numbers: Numbers
+    ) -> tuple[mx.array, mx.array, Slots, Values]:
+        gradient = arrays[GRADIENT].astype(mx.float32)
+        if FACTOR in numbers:
+            gradient = gradient * numbers[FACTOR]
+        if self._rule.EXACT_WEIGHTS and RESIDUAL in arrays:
+            weight = boundary(exact_weight(arrays[PARAMETER], arrays[RESIDUAL]))
+        elif arrays[PARAMETER].dtype in HALF:
+            # Without a view of its own, this cast would be shared with the second kernel's, and
+            # so be written to memory.
+            weight = boundary(arrays[PARAMETER]).astype(mx.float32)
+        else:
+            weight = arrays[PARAMETER].astype(mx.float32)
+        slots = {name: decode(arrays, name) for name in self._used}
+        return gradient, weight, slots, Values(self._variant, numbers)
+
+    def _update_one(self, arrays: Slots, numbers: Numbers) -> Slots:
+        change, slots = self._rule.rule(*self._arguments(arrays, numbers))
+        parameter, applied = arrays[PARAMETER], numbers.get(APPLIED)
+        self._check(change, slots, parameter.shape)
+        dither = Dither(numbers["count"])
+        new: Slots = {}
+        fused = []
+        for name, value in slots.items():
+            dtype = self.layout[name][1]
+            for key, array in encode(value, name, dtype, dither).items():
+                new[key] = choose(applied, array, arrays[key])
+            fused.insert(0, new[name] if dtype == value.dtype else value)
+
+        moves = both(applied, ~arrays[MASK] if MASK in arrays else None)
+        if parameter.dtype not in HALF:
+            new[PARAMETER] = together(choose(moves, parameter + change, parameter), fused)
+        elif RESIDUAL not in arrays:
+            exact = together(parameter.astype(mx.float32) + change, fused)
+            rounded = round_stochastically(exact, parameter.dtype, dither.draw(exact.shape))
+            new[PARAMETER] = choose(moves, rounded, parameter)
+        else:
+            # The rule and the rounding are too much for one kernel, and MLX would cut it badly.
+            change = boundary(together(change, fused))
+            owed = residual.remainder(parameter, arrays[RESIDUAL])
+            rounded, rest = residual.add(parameter, owed + change)
+            new[RESIDUAL] = choose(moves, rest, arrays[RESIDUAL])
+            rounded = together(choose(moves, rounded, parameter), [owed])
+            new[PARAMETER] = together_with_later(rounded, new[RESIDUAL])
+        return new
+
+    def _check(self, change: mx.array, slots: Slots, shape: Shape) -> None:
+        declared = {name: self.slots[name].shape for name in self._used} | {"the change": shape}
+        for name, array in (slots | {"the change": change}).items():
+            if array.shape != declared.get(name):
+                raise TypeError(
+                    f"{self._rule.__name__}.rule returned shape {array.shape} for {name}, "
+                    f"but the declared shapes are {declared}."
+                )
+
+
+def _unstack(stack: mx.array) -> list[mx.array]:
+    return [part.squeeze(0) for part in mx.split(stack, stack.shape[0])]
+
+
+tensor_kernel = lru_cache(maxsize=1024)(TensorKernel)

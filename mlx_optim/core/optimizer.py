@@ -1,0 +1,192 @@
+"""The base class of every optimizer that runs a rule."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+import mlx.core as mx
+
+from mlx_optim.core.builder import FindsBuilder
+from mlx_optim.core.declaration import Declared
+from mlx_optim.core.engine import Engine
+from mlx_optim.core.options import Scalar, canonical, canonical_names
+from mlx_optim.core.request import Commit, Proposal, Request
+from mlx_optim.core.resuming import check_slot_names, resumed_options
+from mlx_optim.core.rule import Rule, Slots
+from mlx_optim.core.screening import METRICS
+from mlx_optim.core.settings import COMMON, Groups, Settings, describe
+from mlx_optim.core.updatable import Updatable
+from mlx_optim.core.values import Values
+from mlx_optim.errors import BuildError, CheckpointError, suggest
+from mlx_optim.fusion import is_placeholder
+from mlx_optim.models import survey
+from mlx_optim.precision.slots import Precision
+from mlx_optim.snapshot import Snapshot
+from mlx_optim.transforms.base import Transform, check_transforms
+from mlx_optim.trees import Tree
+
+if TYPE_CHECKING:
+    from mlx_optim.builders import BuilderOf
+
+__all__ = ["Optimizer"]
+
+
+class Optimizer(Declared, Rule, Updatable):
+    """A dataclass of options, with the slots and the rule that `Rule` describes.
+
+    Every option can be read and assigned, and a numeric one takes a number or a schedule.
+
+    Args:
+        transforms: Applied to the gradients in order.
+        groups: Other options, and `lr_scale`, for the parameters that a selector matches.
+        skip_nonfinite: Leave out a step whose gradients hold NaN or infinity, or would overflow.
+        precision: How slots are stored: "float32", "bfloat16" or "int8".
+    """
+
+    DEFAULT_TRANSFORMS = ()
+    DEFAULT_GROUPS = ()
+    DEFAULT_SKIP_NONFINITE = False
+    DEFAULT_PRECISION: ClassVar[Precision] = "float32"
+
+    BUILD_ERROR: ClassVar[type[BuildError]] = BuildError
+    builder: ClassVar["BuilderOf"] = FindsBuilder()  # type: ignore[assignment]
+
+    _: KW_ONLY
+    transforms: Annotated[Sequence[Transform], check_transforms] = DEFAULT_TRANSFORMS
+    groups: Groups = DEFAULT_GROUPS
+    skip_nonfinite: bool = DEFAULT_SKIP_NONFINITE
+    precision: Precision = DEFAULT_PRECISION
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with self._own_errors():
+            self.__dict__.update(self._bind(args, kwargs))
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        settings = self._checked({name: getattr(self, name) for name in self._options})
+        self._engine = Engine(type(self), self.KIND, settings)
+        self.__dict__.update(settings.values)
+
+    @classmethod
+    def new(cls, *args: Any, **kwargs: Any) -> Self:
+        """The constructor under its Rust name."""
+        return cls(*args, **kwargs)
+
+    def configure(self, **options: Any) -> None:
+        """Assign several options at once. If one is bad, none changes."""
+        with self._own_errors():
+            assigned = canonical_names(options, self._options, type(self).__name__)
+        settings = self._checked(self._engine.settings.values | assigned)
+        self._engine.configure(settings, assigned)
+        self.__dict__.update(settings.values)
+
+    def _checked(self, values: Mapping[str, Any]) -> Settings:
+        with self._own_errors():
+            settings = Settings(self._options, values, type(self).__name__)
+            for level in range(len(settings.levels)):
+                self.validate(settings.merged((0, level)))
+        return settings
+
+    @classmethod
+    @contextmanager
+    def _own_errors(cls) -> Iterator[None]:
+        try:
+            yield
+        except BuildError as error:
+            raise cls.BUILD_ERROR(*error.args) from None
+
+    if not TYPE_CHECKING:  # or mypy would accept every misspelt option
+
+        def __getattr__(self, name):
+            option = canonical(name, self._options)
+            if option in self.__dict__ and name != "learning_rate":
+                return self.__dict__[option]
+            return super().__getattribute__(name)
+
+        def __setattr__(self, name, value):
+            option = canonical(name, self._options)
+            if name == "learning_rate" or "_engine" not in self.__dict__:
+                return super().__setattr__(name, value)
+            if option is not None:
+                return self.configure(**{option: value})
+            is_ours = type(self).__module__.startswith("mlx_optim.")
+            if is_ours and not name.startswith("_") and not hasattr(self, name):
+                raise self.BUILD_ERROR(
+                    f"{type(self).__name__} has no option {name!r}. {suggest(name, self._options)}"
+                )
+            return super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={value!r}"
+            for name, value in self._engine.settings.values.items()
+            if name not in COMMON or (value and value != "float32")
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def __copy__(self) -> Self:
+        return self.clone()
+
+    @property
+    def step(self) -> mx.array:
+        return self._scalars()["step"]
+
+    @property
+    def learning_rate(self) -> mx.array:
+        return self._scalars()["learning_rate"]
+
+    @learning_rate.setter
+    def learning_rate(self, value: Scalar | mx.array) -> None:
+        if isinstance(value, mx.array) and is_placeholder(value):
+            if callable(self._engine.settings.values["lr"]):
+                self.configure(lr=0.0)
+            self._engine.store.write({"learning_rate": value.astype(mx.float32).reshape(())})
+        else:
+            self.configure(lr=value)
+
+    @property
+    def metrics(self) -> dict[str, mx.array]:
+        return {name: value for name, value in self._scalars().items() if name in METRICS}
+
+    def _scalars(self) -> dict[str, mx.array]:
+        self._engine.store.require()
+        return self._engine.store.scalars()
+
+    def _inspect(self, model: Tree) -> Iterator[tuple[int, mx.array, Slots, Values]]:
+        """For each parameter with state: its position in `survey(model)`, its float32 value with
+        the residual, its float32 slots with `count` and the running scalars, and its options."""
+        return self._engine.inspect(survey(model))
+
+    def _propose(self, request: Request) -> Proposal:
+        return self._engine.propose(request)
+
+    def _initialize(self, request: Request) -> list[Commit]:
+        return [self._engine.initialize(request)]
+
+    def _tree(self) -> dict[str, Any]:
+        return self._engine.store.tree
+
+    def _read(self, state: Tree) -> Snapshot:
+        return self._engine.store.read(state)
+
+    def _snapshot_header(self) -> Snapshot:
+        values = self._engine.settings.values
+        return Snapshot(self.KIND, {name: describe(value) for name, value in values.items()})
+
+    def _snapshot(self) -> Snapshot:
+        return replace(self._engine.store.snapshot(), options=self._snapshot_header().options)
+
+    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
+        self._engine.store.check_kind(snapshot)
+        try:
+            settings = self._checked(resumed_options(self._engine.settings, snapshot))
+        except BuildError as error:
+            raise CheckpointError(f"The saved options are not valid: {error}") from None
+        if snapshot.kind is None:
+            check_slot_names(type(self), settings, snapshot)
+        restore = self._engine.prepare(snapshot, settings)
+        return [restore, lambda: self.__dict__.update(settings.values)]
+
+    def _release(self) -> None:
+        self._engine.release()

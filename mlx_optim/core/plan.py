@@ -1,0 +1,182 @@
+"""Sorts parameters into batches and prepares their slots. A plan lasts until something changes."""
+
+import copy
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from mlx_optim.core.counters import CLOCK, COUNT, Cohorts, new_clock
+from mlx_optim.core.kernels import TensorKernel, tensor_kernel
+from mlx_optim.core.request import Request
+from mlx_optim.core.rule import Rule, Slots
+from mlx_optim.core.settings import Matched, Settings
+from mlx_optim.core.store import Store
+from mlx_optim.core.values import Values, Variant
+from mlx_optim.precision.residual import RESIDUAL
+from mlx_optim.precision.rounding import Dither
+from mlx_optim.precision.slots import SCALE_SUFFIX, Shape, decode, encode
+from mlx_optim.transforms.noise import key_for
+from mlx_optim.trees import Path, dotted
+
+__all__: list[str] = []
+
+
+@dataclass
+class Batch:
+    """Parameters that one call of one kernel updates."""
+
+    kernel: TensorKernel
+    masked: bool
+    positions: list[int] = field(default_factory=list)
+    slots: list[Slots] = field(default_factory=list)
+
+
+@dataclass
+class Team:
+    """Parameters with the same options and counters, and so the same coefficients."""
+
+    matched: Matched
+    variant: Variant
+    period: int | None
+    cohort: int | None
+    paths: list[Path] = field(default_factory=list)
+    slots: list[Slots] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
+
+
+def signature(request: Request) -> object:
+    """Requests with equal signatures can share a plan."""
+    return (
+        request.model is None,
+        tuple(request.paths),
+        tuple([(parameter.shape, parameter.dtype) for parameter in request.parameters]),
+        tuple([i for i, tag in enumerate(request.tags) if tag and "mask" in tag]),
+    )
+
+
+class Plan:
+    """Building a plan changes nothing. `adopt` makes its slots and cohorts the optimizer's."""
+
+    def __init__(
+        self, rule: type[Rule], settings: Settings, store: Store, cohorts: Cohorts, request: Request
+    ) -> None:
+        self._rule, self._settings, self._store, self._cohorts = rule, settings, store, cohorts
+        self._new_slots: list[tuple[Path, Slots, Path | None]] = []
+        self._zeros: dict[object, mx.array] = {}
+        self._single = request.model is None
+        teams: dict[object, Team] = {}
+        open_batches: dict[object, Batch] = {}
+
+        homes = [store.find(path, request.model) for path in request.paths]
+        store.check_renamed([p for p, home in zip(request.paths, homes) if not home], request.model)
+        self._homes = set(homes)
+        for position, (path, home) in enumerate(zip(request.paths, homes)):
+            parameter, tag = request.parameters[position], request.tags[position]
+            cohort = cohorts.of.get(home) if home else None
+            matched = settings.match(dotted(path), parameter)
+            if (cohort, matched) not in teams:
+                teams[cohort, matched] = self._new_team(matched, cohort)
+            team = teams[cohort, matched]
+
+            kernel = tensor_kernel(rule, team.variant, parameter.shape, parameter.dtype)
+            slots = self._slots_for(path, home, kernel, team)
+            masked = tag is not None and "mask" in tag
+            batch = open_batches.get(key := (id(team), kernel, masked))
+            if batch is None or len(batch.slots) == kernel.capacity:
+                batch = open_batches[key] = Batch(kernel, masked)
+                team.batches.append(batch)
+            batch.positions.append(position)
+            batch.slots.append(slots)
+            team.paths.append(path)
+            team.slots.append(slots)
+        self.teams = list(teams.values())
+        self._zeros = {}
+
+    def _new_team(self, matched: Matched, cohort: int | None) -> Team:
+        if len(matched) > 2:  # each group alone was checked when it was assigned
+            self._rule.validate(self._settings.merged(matched))
+        variant = self._settings.variant(matched)
+        return Team(matched, variant, self._rule.period(Values(variant)), cohort)
+
+    def _slots_for(self, path: Path, home: Path | None, kernel: TensorKernel, team: Team) -> Slots:
+        old = self._store.entries[home] if home else {}
+        slots = self._conform(path, old, kernel) | self._counters(old, home is None, team)
+        if home == path and slots.keys() == old.keys() and all(slots[n] is old[n] for n in old):
+            return old
+        self._new_slots.append((path, slots, home))
+        return slots
+
+    def _conform(self, path: Path, old: Slots, kernel: TensorKernel) -> Slots:
+        """The slots that the kernel expects, from those at hand in any precision, or zeros."""
+        held = old.keys() - {COUNT, CLOCK, RESIDUAL, *self._rule.RUNNING}
+        if self._store.restored and held and kernel.slots and not held & kernel.slots.keys():
+            raise self._store.misfit(path, f"it has {sorted(held)}, not {list(kernel.slots)}")
+        for name, (shape, _) in kernel.layout.items():
+            if name in old and old[name].shape != shape:
+                raise self._store.misfit(path, f"{name} has shape {old[name].shape}, not {shape}")
+
+        slots: Slots = {}
+        for name, slot in kernel.slots.items():
+            layout = slot.layout(name, kernel.precision)
+            if name in old and old[name].dtype.size == 1 and name + SCALE_SUFFIX not in old:
+                raise self._store.misfit(path, f"{name} has eight-bit codes without their scales")
+            if name in old and (old[name].dtype == layout[name][1] or slot.kind == "unused"):
+                slots |= {key: old[key] for key in layout}
+            elif name in old:
+                slots |= encode(decode(old, name), name, layout[name][1], Dither(mx.array(0)))
+            elif slot.kind == "random_key":
+                slots[name] = mx.random.split(key_for(self._store.scalars()["key"], path))[0]
+            elif slot.kind == "unused":
+                slots[name] = mx.broadcast_to(mx.array(0.0), slot.shape)
+            else:
+                slots |= {key: self._zero(key, *form) for key, form in layout.items()}
+        if form := kernel.layout.get(RESIDUAL):
+            slots[RESIDUAL] = old[RESIDUAL] if RESIDUAL in old else self._zero(RESIDUAL, *form)
+        return slots
+
+    def _zero(self, name: str, shape: Shape, dtype: mx.Dtype) -> mx.array:
+        """Slots of one shape start on the same memory, which spares the first step their fills."""
+        if (name, shape, dtype) not in self._zeros:
+            self._zeros[name, shape, dtype] = mx.zeros(shape, dtype)
+        return copy.copy(self._zeros[name, shape, dtype])
+
+    def _counters(self, old: Slots, is_new: bool, team: Team) -> Slots:
+        counters = {
+            name: old[name] if name in old else mx.array(first, mx.float32)
+            for name, first in self._rule.RUNNING.items()
+        }
+        if COUNT in old:
+            counters[COUNT] = old[COUNT]
+        elif is_new and not self._cohorts.fresh:
+            counters[COUNT] = mx.array(0, mx.int32)
+        elif self._single:
+            counters[COUNT] = self._store.tree["step"].astype(mx.int32)
+        if team.period is not None:
+            first = new_clock(team.period) if is_new else mx.zeros(1, mx.uint8)
+            counters[CLOCK] = old.get(CLOCK, first)
+        return counters
+
+    def adopt(self, stepping: bool) -> bool:
+        """Call before the step's results are written. Returns whether anything changed."""
+        store, cohorts = self._store, self._cohorts
+        absent = cohorts.in_step - self._homes if stepping else set()
+        if absent:
+            count = store.tree["step"].astype(mx.int32)
+            for path in absent:
+                store.entries[path][COUNT] = count
+            cohorts.in_step -= absent
+        split = [team for team in self.teams if not cohorts.is_whole(team.cohort, len(team.paths))]
+        for path, slots, home in self._new_slots:
+            store.put(path, slots, replacing=home)
+            if home is not None:
+                cohorts.in_step.discard(home)
+                if home != path and home in cohorts.of:
+                    cohorts.of[path] = cohorts.of.pop(home)
+            if COUNT not in slots:
+                cohorts.in_step.add(path)
+        for team in split:
+            cohorts.found(team.paths)
+            team.cohort = cohorts.of[team.paths[0]]
+        changed = bool(absent or split or self._new_slots)
+        self._new_slots, self._homes = [], {path for team in self.teams for path in team.paths}
+        return changed

@@ -1,0 +1,75 @@
+"""Decides which options hold after a load: the file's numbers, and the program's code."""
+
+import warnings
+from itertools import product
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.core.counters import CLOCK, COUNT
+from mlx_optim.core.rule import Rule
+from mlx_optim.core.settings import COMMON, Settings, describe
+from mlx_optim.core.values import Values
+from mlx_optim.errors import CheckpointError
+from mlx_optim.precision.residual import RESIDUAL
+from mlx_optim.precision.slots import SCALE_SUFFIX
+from mlx_optim.snapshot import Snapshot
+from mlx_optim.trees import dotted
+
+__all__: list[str] = []
+
+
+def resumed_options(settings: Settings, snapshot: Snapshot) -> dict[str, Any]:
+    """The options to go on with. Numbers may have changed during the run; flags must agree."""
+    values = dict(settings.values)
+    for name, saved in snapshot.options.items():
+        if name not in values:
+            raise CheckpointError(f"The file has an option {name!r} that this optimizer lacks.")
+        own, option = values[name], settings.declared[name]
+        if saved == describe(own) or name in ("precision", "skip_nonfinite"):
+            continue
+        is_number = option.is_numeric(saved if own is None else own)
+        if name in COMMON or (is_number and _has_code(saved)):
+            _warn(name, saved, own, "this optimizer's, since a file holds no code")
+        elif is_number:
+            if option.is_scheduled(own):
+                _warn(name, saved, own, "the file's")
+            values[name] = saved
+        else:
+            raise CheckpointError(f"The file has {name}={saved!r}, but this optimizer {own!r}.")
+    rate = snapshot.scalars.get("learning_rate")
+    if isinstance(values.get("lr"), float) and rate is not None and rate.shape == ():
+        saved_rate = rate.astype(mx.float32).item()
+        if saved_rate != mx.array(values["lr"]).item():
+            values["lr"] = saved_rate
+    return values
+
+
+def _has_code(described: Any) -> bool:
+    items = described if isinstance(described, list) else [described]
+    return any(isinstance(item, dict) for item in items)
+
+
+def _warn(name: str, saved: Any, own: Any, winner: str) -> None:
+    warnings.warn(
+        f"The file was saved with {name}={saved}, but this optimizer has {describe(own)}. "
+        f"Going on with {winner}.",
+        stacklevel=4,
+    )
+
+
+def check_slot_names(rule: type[Rule], settings: Settings, snapshot: Snapshot) -> None:
+    """For state that does not say whose it is: could this rule have written these slots?"""
+    variants = [settings.variant((0, level)) for level in range(len(settings.levels))]
+    shapes = [shape for axes in range(5) for shape in product((2, 1 << 20), repeat=axes)]
+    possible = [set(rule.slots(shape, Values(v))) for v in variants for shape in shapes]
+    if not any(possible):  # MLX and mlx-rs keep an idle slot for SGD without momentum
+        possible.append({"v"})
+    for path, slots in snapshot.slots.items():
+        names = {name for name in slots if not name.endswith(SCALE_SUFFIX)}
+        names -= {COUNT, CLOCK, RESIDUAL, *rule.RUNNING}
+        if names not in possible:
+            raise CheckpointError(
+                f"The state has the slots {sorted(names)} for {dotted(path)!r}, "
+                f"but {rule.__name__} with these options keeps {sorted(possible[3])}."
+            )

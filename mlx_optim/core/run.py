@@ -1,0 +1,164 @@
+"""The graph of one step: scalars once for each team, then a kernel call for each batch."""
+
+import mlx.core as mx
+
+from mlx_optim.core.counters import CLOCK, COUNT, read_clock
+from mlx_optim.core.kernels import (
+    APPLIED,
+    FACTOR,
+    GRADIENT,
+    MASK,
+    PARAMETER,
+    Columns,
+    Numbers,
+    concluded,
+    scalar_kernel,
+)
+from mlx_optim.core.plan import Batch, Plan, Team
+from mlx_optim.core.request import Proposal, Request
+from mlx_optim.core.rule import Rule, Slots
+from mlx_optim.core.screening import Screened
+from mlx_optim.core.settings import Matched, Settings
+from mlx_optim.core.store import Store
+from mlx_optim.core.values import Variant
+from mlx_optim.fusion import boundary, choose
+from mlx_optim.precision.residual import RESIDUAL
+
+__all__: list[str] = []
+
+
+def levels_at(step: mx.array, settings: Settings, store: Store) -> list[Numbers]:
+    """The numbers of the optimizer and of each group, with schedules read at `step`."""
+    levels = [dict(constants) for constants in store.captured["options"]]
+    if settings.values.get("lr") is not None:
+        levels[0]["lr"] = store.tree["learning_rate"]
+    for level, name in settings.scheduled:
+        levels[level][name] = settings.declared[name].on_device(settings.levels[level][name], step)
+    return levels
+
+
+def merge_levels(levels: list[Numbers], matched: Matched, variant: Variant) -> Numbers:
+    numbers = {name: value for level in matched for name, value in levels[level].items()}
+    for name, _ in variant.static:  # a group may set an optional number to None
+        numbers.pop(name, None)
+    if "lr_scale" not in numbers:
+        numbers["lr_scale"] = 1.0
+    elif "lr" in numbers:
+        numbers["lr"] = boundary(numbers["lr"] * numbers["lr_scale"])
+    return numbers
+
+
+class Run:
+    """Builds the lazy results of one request, and the commit that stores them."""
+
+    def __init__(
+        self,
+        rule: type[Rule],
+        settings: Settings,
+        store: Store,
+        request: Request,
+        screened: Screened,
+    ) -> None:
+        self._rule, self._settings, self._store = rule, settings, store
+        self._request, self._screened = request, screened
+        self._applied = screened.applied
+        self._step = store.tree["step"]
+        self._signed_step = self._step.astype(mx.int32)  # `step - 5` would wrap in a schedule
+        self._proposal = Proposal(list(request.parameters), self._applied, [self._commit])
+        self._scalars = dict(screened.metrics)
+        self._columns: list[tuple[list[Slots], Columns]] = []
+
+    def over(self, plan: Plan) -> Proposal:
+        single = self._request.model is None
+        now = plan.teams[0].slots[0][COUNT] if single else self._signed_step
+        levels = levels_at(now, self._settings, self._store)
+        numbers = [self._numbers(team, levels) for team in plan.teams]
+        if self._rule.TOTALS:
+            totals = self._totals(plan, numbers)
+            for team, own in zip(plan.teams, numbers):
+                own |= concluded(self._rule, team.variant, totals, own)
+        for team, own in zip(plan.teams, numbers):
+            self._advance_counters(team, own)
+            for batch in team.batches:
+                self._update(batch, own)
+
+        step = self._step + 1
+        if single:
+            step = mx.maximum(self._step, numbers[0][COUNT].astype(step.dtype))
+        self._scalars["step"] = choose(self._applied, step, self._step)
+        if (0, "lr") in self._settings.scheduled:
+            self._report_rate(levels[0]["lr"])
+        elif "lr" not in levels[0] and numbers and "lr" in numbers[0]:
+            self._report_rate(numbers[0]["lr"])
+        self._proposal.trailing += self._scalars.values()
+        proposal = self._proposal
+        del self._proposal  # it refers back to this run, and a cycle would keep old arrays alive
+        return proposal
+
+    def _numbers(self, team: Team, levels: list[Numbers]) -> Numbers:
+        numbers = merge_levels(levels, team.matched, team.variant)
+        shared = team.slots[0]
+        numbers[COUNT] = boundary(shared.get(COUNT, self._signed_step) + 1)
+        numbers |= {name: shared[name] for name in self._rule.RUNNING}
+        numbers |= scalar_kernel(self._rule, team.variant)(numbers)
+        if team.period is not None:
+            flags, clock = read_clock(shared[CLOCK], team.period, self._applied is not None)
+            numbers |= flags
+            self._share(team, {CLOCK: clock})
+        for name, control in ((APPLIED, self._applied), (FACTOR, self._screened.factor)):
+            if control is not None:
+                numbers[name] = control
+        return numbers
+
+    def _totals(self, plan: Plan, numbers: list[Numbers]) -> Slots:
+        names = self._rule.TOTALS
+        totals = mx.zeros(len(names))
+        for team, own in zip(plan.teams, numbers):
+            for batch in team.batches:
+                shares = batch.kernel.measure(self._inputs(batch), own)
+                totals = totals + mx.stack([shares[name] for name in names])
+        if self._request.share is not None:
+            totals = self._request.share.total(totals)
+            self._proposal.trailing.append(totals)  # a rank with no share must still take part
+        return {name: totals[index] for index, name in enumerate(names)}
+
+    def _advance_counters(self, team: Team, numbers: Numbers) -> None:
+        old = team.slots[0]
+        names = [name for name in (COUNT, *self._rule.RUNNING) if name in old]
+        self._share(team, {name: choose(self._applied, numbers[name], old[name]) for name in names})
+
+    def _share(self, team: Team, values: Slots) -> None:
+        if values:
+            self._proposal.trailing += values.values()
+            members = len(team.slots)
+            self._columns.append((team.slots, {n: [v] * members for n, v in values.items()}))
+
+    def _inputs(self, batch: Batch) -> Columns:
+        request, positions = self._request, batch.positions
+        columns = {name: [slots[name] for slots in batch.slots] for name in batch.kernel.inputs}
+        columns[GRADIENT] = [request.gradients[i] for i in positions]
+        columns[PARAMETER] = [request.parameters[i] for i in positions]
+        if batch.masked:
+            columns[MASK] = [(request.tags[i] or {})["mask"] for i in positions]
+        return columns
+
+    def _update(self, batch: Batch, numbers: Numbers) -> None:
+        columns = batch.kernel.update(self._inputs(batch), numbers)
+        parameters = self._proposal.parameters
+        for position, parameter in zip(batch.positions, columns.pop(PARAMETER)):
+            parameters[position] = parameter
+        if RESIDUAL in columns:
+            paths = [self._request.paths[i] for i in batch.positions]
+            self._proposal.residuals.update(zip(paths, zip(columns[RESIDUAL], batch.slots)))
+        self._columns.append((batch.slots, columns))
+
+    def _report_rate(self, rate: mx.array) -> None:
+        old = self._store.tree["learning_rate"]
+        self._scalars["learning_rate"] = choose(self._applied, rate, old)
+
+    def _commit(self) -> None:
+        for entries, columns in self._columns:
+            for name, column in columns.items():
+                for slots, array in zip(entries, column):
+                    slots[name] = array
+        self._store.write(self._scalars)

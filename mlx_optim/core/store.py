@@ -1,0 +1,267 @@
+"""The `state` dict: one object for life, since a compiled step holds on to it."""
+
+import copy
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.core.request import Commit
+from mlx_optim.errors import CheckpointError, GradientError
+from mlx_optim.fusion import is_placeholder, is_traced
+from mlx_optim.models import Sites
+from mlx_optim.snapshot import Snapshot
+from mlx_optim.trees import Path, Tree, dotted, flatten, insert, look_up
+
+__all__: list[str] = []
+
+Slots = dict[str, mx.array]
+
+_TOP_LEVEL = ("step", "learning_rate")
+_EXTRAS = "_optim"
+_CAPTURED = "_captured"
+_RESERVED = (*_TOP_LEVEL, _EXTRAS, _CAPTURED)
+
+UNCAPTURED = (
+    "This compiled function does not capture the optimizer's state, so every call would repeat the "
+    "first step. Add `optimizer.state` to the `inputs` and `outputs` of `mx.compile`, or use "
+    "`training.compile_step`."
+)
+
+
+class StateDict(dict[str, Any]):
+    """Remembers which kind of optimizer it belongs to."""
+
+    kind: str | None = None
+
+
+class Captured(dict[str, Any]):
+    """Arrays that `mx.compile` captures, but that `tree_flatten` and `tree_map` pass over.
+
+    They restate Python values, so they are not worth saving, and without them a flattened state
+    is exactly what `mlx.optimizers` writes and reads.
+    """
+
+    def items(self) -> Any:
+        return ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Captured, (list(dict.items(self)),)
+
+
+class Store:
+    """Scalars at the top, and each parameter's slots nested like the parameters."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.entries: dict[Path, Slots] = {}
+        self.restored = False
+        self.released = False
+        self._by_name: dict[str, Path] = {}
+        self._revision = 1
+        self._compiled_against = False
+        self._parked: weakref.ref[StateDict] | None = None
+        self.tree = self._empty_tree(Captured(revision=mx.array([0], mx.uint8)))
+        self.captured: Captured = self.tree[_CAPTURED]
+
+    def _empty_tree(self, captured: Captured) -> StateDict:
+        tree = StateDict({_CAPTURED: captured})
+        tree.kind = self.kind
+        return tree
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_parked": None}
+
+    # Scalars
+
+    def scalars(self) -> dict[str, mx.array]:
+        top = {name: self.tree[name] for name in _TOP_LEVEL if name in self.tree}
+        return top | self.tree.get(_EXTRAS, {})  # type: ignore[no-any-return]
+
+    def write(self, scalars: Mapping[str, mx.array]) -> None:
+        for name, value in scalars.items():
+            (self.tree if name in _TOP_LEVEL else self.tree.setdefault(_EXTRAS, {}))[name] = value
+
+    def keep_only(self, names: Iterable[str]) -> None:
+        extras = self.tree.get(_EXTRAS, {})
+        for name in extras.keys() - set(names):
+            del extras[name]
+
+    # Compiled steps
+
+    def begin_step(self, parameters: Sequence[mx.array]) -> bool:
+        """Returns whether the step is being compiled without this state among its inputs."""
+        self.require()
+        if is_traced(self.captured["revision"]) or any(map(is_traced, self._first_scalar())):
+            self._compiled_against = True
+            return False
+        return any(map(is_placeholder, parameters[:1]))
+
+    def _first_scalar(self) -> list[mx.array]:
+        """A state that is passed as an argument after `tree_map` has no revision."""
+        return list(self.scalars().values())[:1]
+
+    def invalidate(self) -> None:
+        """Make every step that was compiled against this state trace again.
+
+        `mx.compile` traces anew when a captured array changes shape, so one array grows.
+        """
+        if self._compiled_against:
+            self._revision += 1
+            self._compiled_against = False
+            self.captured["revision"] = mx.array([0] * self._revision, mx.uint8)
+
+    # Slots
+
+    def find(self, path: Path, model: Sites | None) -> Path | None:
+        """The entry for a parameter. One that came in as a dotted name may be nested otherwise."""
+        if path in self.entries:
+            return path
+        other = self._by_name.get(dotted(path))
+        if other is not None and model is not None and model.has_twins and other in model.paths:
+            return None
+        return other
+
+    def put(self, path: Path, slots: Slots, replacing: Path | None = None) -> None:
+        if replacing is not None and replacing != path and replacing in self.entries:
+            del self.entries[replacing]
+            self._remove(_location(replacing))
+        self.entries[path] = slots
+        self._by_name[dotted(path)] = path
+        insert(self.tree, _location(path), slots)
+
+    def _remove(self, location: Path) -> None:
+        parent = look_up(self.tree, location[:-1])
+        if isinstance(parent, list):
+            parent[int(location[-1])] = {}
+        elif parent is not None:
+            parent.pop(str(location[-1]), None)
+        if len(location) > 1 and parent is not None and not any(parent):
+            self._remove(location[:-1])
+
+    def is_intact(self, paths: Iterable[Path]) -> bool:
+        """Whether the dict still holds these entries, or was edited from outside."""
+        tree, entries = self.tree, self.entries
+        return tree.get(_CAPTURED) is self.captured and all(
+            look_up(tree, _location(p)) is entries[p] for p in paths if p in entries
+        )
+
+    def check_renamed(self, newcomers: list[Path], model: Sites | None) -> None:
+        """Saved state without a parameter, beside a parameter without state, is a mismatch."""
+        if not (self.restored and newcomers and model):
+            return
+        names = set(map(dotted, model.paths))
+        if orphans := [name for name in self._by_name if name not in names]:
+            raise CheckpointError(
+                f"The restored state is for {orphans[0]!r}, which this model lacks, and has "
+                f"nothing for {dotted(newcomers[0])!r}. Was the parameter renamed?"
+            )
+
+    def misfit(self, path: Path, problem: str) -> ValueError:
+        error = CheckpointError if self.restored else GradientError
+        return error(f"The optimizer's state does not fit {dotted(path)!r}: {problem}.")
+
+    # Saving and restoring
+
+    def snapshot(self) -> Snapshot:
+        self.require()
+        if not self.is_intact(self.entries):
+            return self.read(self.tree)
+        slots = {path: _copied(entry) for path, entry in self.entries.items()}
+        return Snapshot(self.kind, scalars=_copied(self.scalars()), slots=slots)
+
+    def read(self, tree: Tree) -> Snapshot:
+        """Understand a state dict: this class's, MLX's, or either after `tree_unflatten`."""
+        if not isinstance(tree, dict):
+            raise CheckpointError(f"An optimizer's state is a dict, not {type(tree).__name__}.")
+        snapshot = Snapshot(getattr(tree, "kind", None))
+        for path, leaf in flatten({key: part for key, part in tree.items() if key != _CAPTURED}):
+            if not isinstance(leaf, mx.array):
+                raise CheckpointError(f"The state has {leaf!r} at {dotted(path)!r}, no array.")
+            if len(path) == 1 or path[0] == _EXTRAS:
+                snapshot.scalars[str(path[-1])] = leaf
+            else:
+                snapshot.slots.setdefault(_parameter_at(path[:-1]), {})[str(path[-1])] = leaf
+        return snapshot
+
+    def check_kind(self, snapshot: Snapshot) -> None:
+        if snapshot.kind not in (None, self.kind):
+            raise CheckpointError(f"The state is {snapshot.kind}'s, not {self.kind}'s.")
+
+    def prepare(self, snapshot: Snapshot, defaults: Mapping[str, mx.array]) -> Commit:
+        """Check a snapshot. The commit restores it in place; `defaults` names the scalars."""
+        self.check_kind(snapshot)
+        if snapshot.slots and "step" in defaults and "step" not in snapshot.scalars:
+            raise CheckpointError("The state has no 'step', so it is not an optimizer's.")
+        scalars = {}
+        for name, default in defaults.items():
+            saved = snapshot.scalars.get(name, default)
+            if saved.shape != default.shape:
+                raise CheckpointError(f"{name!r} has shape {saved.shape}, not {default.shape}.")
+            scalars[name] = copy.copy(saved.astype(default.dtype))
+        known = {path: self.find(path, None) for path in snapshot.slots}
+        homes = {p: k if k and (k == p or k not in known) else p for p, k in known.items()}
+        slots = {homes[path]: _copied(entry) for path, entry in snapshot.slots.items()}
+        mx.eval(scalars, list(slots.values()))  # a lazy array is tied to its file and its thread
+        return lambda: self._restore(scalars, slots)
+
+    def _restore(self, scalars: Slots, slots: dict[Path, Slots]) -> None:
+        if self._parked is not None and (parked := self._parked()) is not None:
+            self.tree = parked
+        # A compiled step matches arrays by position, so keys must keep their order or it must go.
+        if (
+            not self.released
+            and self.is_intact(self.entries)
+            and _names(slots) == _names(self.entries)
+        ):
+            for path, entry in slots.items():
+                self.entries.get(path, {}).update(entry)
+        else:
+            self.tree.clear()
+            self.tree[_CAPTURED] = self.captured
+            self.write(scalars)
+            self.entries, self._by_name = {}, {}
+            for path, entry in slots.items():
+                self.put(path, entry)
+            self.invalidate()
+        self.write(scalars)
+        self.restored, self.released, self._parked = bool(slots), False, None
+
+    def release(self) -> None:
+        """Let go of the arrays, but leave the old dict whole for anyone who still holds it."""
+        if not self.released:
+            self.invalidate()
+            self._parked, self.released = weakref.ref(self.tree), True
+            self.tree, self.entries, self._by_name = self._empty_tree(self.captured), {}, {}
+
+    def require(self) -> None:
+        if self.released:
+            raise CheckpointError(
+                "The optimizer's state was released with `state = []`. "
+                "Assign the saved state back, or `{}` to start again."
+            )
+
+
+def _copied(arrays: Mapping[str, mx.array]) -> Slots:
+    """New handles on the same memory, which `+=` on the old ones cannot reach."""
+    return {name: copy.copy(array) for name, array in arrays.items()}
+
+
+def _names(entries: Mapping[Path, Slots]) -> dict[Path, set[str]]:
+    return {path: set(slots) for path, slots in entries.items() if slots}
+
+
+def _location(path: Path) -> Path:
+    """A parameter called `step` is kept under `step_`, one called `step_` under `step__`."""
+    first = path[0]
+    if isinstance(first, str) and first.rstrip("_") in _RESERVED:
+        return (first + "_", *path[1:])
+    return path
+
+
+def _parameter_at(location: Path) -> Path:
+    first = str(location[0])
+    if first.rstrip("_") in _RESERVED:
+        return (first.removesuffix("_"), *location[1:])
+    return location

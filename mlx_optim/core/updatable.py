@@ -1,0 +1,218 @@
+"""What every optimizer offers, whether it runs a rule or holds other optimizers."""
+
+import copy
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, ClassVar, Literal, Self
+
+import mlx.core as mx
+
+from mlx_optim import storage
+from mlx_optim.core.options import Scalar
+from mlx_optim.core.request import Commit, Proposal, Request, commit, is_trainable, locate, pair
+from mlx_optim.errors import CheckpointError, GradientError
+from mlx_optim.fusion import is_placeholder, is_traced
+from mlx_optim.models import survey
+from mlx_optim.snapshot import Snapshot
+from mlx_optim.trees import Tree, dotted, flatten, nest, replace_leaves, undotted
+
+__all__ = ["Updatable"]
+
+
+class Updatable(ABC):
+    """An update is first proposed and then committed, so one that fails has changed nothing."""
+
+    KIND: ClassVar[str]
+    """The name under which state is saved. It is the class's name unless the class sets it."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.KIND = cls.__dict__.get("KIND", cls.__name__)
+
+    # Training
+
+    def update(self, model: Tree, gradients: Tree, *, when: mx.array | None = None) -> None:
+        """Lazily update a module, dict or list in place.
+
+        `gradients` are nested like the model or flat with dotted keys, and may be a subset. If the
+        boolean array `when` is false, the step is left out on the device.
+        """
+        sites, leaves = survey(model), flatten(gradients)
+        request, positions = pair(sites, leaves, locate(sites, leaves))
+        sites.require_writable(positions)
+        if when is not None:
+            request.when = mx.array(when).astype(mx.bool_).reshape(())
+        proposal = self._finish(request)
+        commit([*proposal.commits, lambda: sites.write(positions, proposal.parameters)])
+
+    def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
+        """The new parameters, in a tree like `gradients`. `parameters` is not changed."""
+        sites, leaves = survey(parameters), flatten(gradients)
+        located = locate(sites, leaves)
+        request, positions = pair(sites, leaves, located)
+        proposal = self._finish(request)
+        new = dict(enumerate(sites.arrays)) | dict(zip(positions, proposal.parameters))
+        commit(proposal.commits)
+        return replace_leaves(gradients, (None if at is None else new[at] for at in located))
+
+    def update_single(self, key: str, gradient: mx.array, parameter: mx.array) -> mx.array:
+        """The new value of the parameter at the dotted path `key`.
+
+        Schedules are read at that parameter's own update count, and `transforms` are not applied.
+        """
+        path = undotted(str(key))
+        if not isinstance(parameter, mx.array):
+            raise GradientError(f"The parameter {key!r} is {parameter!r}, not an mx.array.")
+        if gradient is None or not is_trainable(path, gradient, parameter):
+            return parameter
+        proposal = self._finish(Request([path], [gradient], [parameter], [None]))
+        commit(proposal.commits)
+        return proposal.parameters[0]
+
+    def minimize(self, model: Tree, closure: Callable[[], tuple[Any, Tree]]) -> Any:
+        """Update with the gradients from `closure() -> (loss, gradients)`, and return the loss."""
+        loss, gradients = closure()
+        self.update(model, gradients)
+        return loss
+
+    def init(self, parameters: Tree) -> None:
+        """Create the state for these parameters now, rather than in their first update."""
+        self._init_lazily(parameters)
+        if not is_placeholder(self.step):
+            mx.eval(self.state)  # so that any thread can go on from here
+
+    def memory(self, parameters: Tree) -> int:
+        """The bytes that `state` will take for these parameters. Nothing is allocated."""
+        twin = self.clone()
+        twin.state = {}
+        twin._init_lazily(parameters)
+        return sum(array.nbytes for array in twin.updatable_states())
+
+    def _init_lazily(self, parameters: Tree) -> None:
+        sites = survey(parameters)
+        leaves = list(zip(sites.paths, sites.arrays))
+        commit(self._initialize(pair(sites, leaves, range(len(leaves)))[0]))
+
+    def _finish(self, request: Request) -> Proposal:
+        proposal = self._propose(request)
+        if proposal.parameters and proposal.trailing:
+            # Many loops evaluate only the parameters, and would pile up a graph behind the rest.
+            proposal.parameters[0] = mx.depends(proposal.parameters[0], proposal.trailing)
+        return proposal
+
+    # State
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Every array that changes between steps. Capture it in `mx.compile`.
+
+        Assigning a saved state restores it in place, `{}` starts again, and `[]` frees the memory
+        until a state is assigned back.
+        """
+        return self._tree()
+
+    @state.setter
+    def state(self, state: Tree) -> None:
+        if isinstance(state, list) and not state:
+            self._release()
+        elif any(isinstance(x, mx.array) and is_traced(x) for _, x in flatten(state)[:1]):
+            _overwrite(self._tree(), state)
+        else:
+            commit(self._prepare(self._read(state)))
+
+    def updatable_states(self) -> list[mx.array]:
+        """Every array of `state`, ordered by path."""
+        return [array for _, array in self._sorted_state()]
+
+    def set_updatable_states(self, arrays: Iterable[mx.array]) -> None:
+        """Replace the arrays that `updatable_states` returns."""
+        current, given = self._sorted_state(), list(arrays)
+        if len(given) != len(current):
+            raise CheckpointError(f"The state has {len(current)} arrays, not {len(given)}.")
+        for (path, old), new in zip(current, given):
+            if not isinstance(new, mx.array) or (new.shape != old.shape and path[-1] != "clock"):
+                raise CheckpointError(f"{dotted(path)!r} must be an array of shape {old.shape}.")
+        self.state = nest((path, new) for (path, _), new in zip(current, given))
+
+    def _sorted_state(self) -> list[Any]:
+        return sorted(flatten(self.state), key=lambda leaf: tuple(map(str, leaf[0])))
+
+    def clone(self) -> Self:
+        """An independent copy, with the same options and state."""
+        return copy.deepcopy(self)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        format: Literal["mlx_optim", "mlx", "mlx-rs"] = "mlx_optim",
+        *,
+        background: bool = False,
+    ) -> Future[None] | None:
+        """Write the options and state to one safetensors file, atomically.
+
+        With `background`, the state of this moment is written on another thread.
+        """
+        return storage.save_optimizer(path, self._snapshot(), format, background)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Continue from a file that `save`, mlx-rs or MLX's own recipe wrote."""
+        commit(self._prepare(storage.load_optimizer(path, self._snapshot_header(), self._read)))
+
+    @property
+    @abstractmethod
+    def step(self) -> mx.array:
+        """The number of updates made, skipped ones left out."""
+
+    @property
+    @abstractmethod
+    def learning_rate(self) -> mx.array:
+        """The rate of the latest update. Assigning a number or a schedule replaces `lr`."""
+
+    @learning_rate.setter
+    @abstractmethod
+    def learning_rate(self, value: Scalar | mx.array) -> None: ...
+
+    @property
+    @abstractmethod
+    def metrics(self) -> dict[str, mx.array]:
+        """`grad_norm` (before any transform) and `skipped_steps`, if they are computed."""
+
+    # What a subclass provides
+
+    @abstractmethod
+    def _propose(self, request: Request) -> Proposal: ...
+
+    @abstractmethod
+    def _initialize(self, request: Request) -> list[Commit]: ...
+
+    @abstractmethod
+    def _tree(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _read(self, state: Tree) -> Snapshot:
+        """Understand a tree like `state`."""
+
+    @abstractmethod
+    def _snapshot(self) -> Snapshot: ...
+
+    @abstractmethod
+    def _snapshot_header(self) -> Snapshot:
+        """The kind and the options alone, which a released optimizer still has."""
+
+    @abstractmethod
+    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
+        """Check a snapshot, and return the commits that restore it."""
+
+    @abstractmethod
+    def _release(self) -> None: ...
+
+
+def _overwrite(target: Any, source: Any) -> None:
+    """Thread a compiled function's arguments into the state. Their values cannot be read yet."""
+    for key, value in dict.items(source) if isinstance(source, dict) else enumerate(source):
+        if isinstance(value, mx.array):
+            target[key] = value
+        elif value:
+            _overwrite(target[key], value)

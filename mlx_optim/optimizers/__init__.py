@@ -1,0 +1,36 @@
+"""One file for each rule.
+
+Written by tools/generate_builders.py; run `make builders` rather than editing it.
+"""
+
+from mlx_optim.optimizers.adadelta import AdaDelta
+from mlx_optim.optimizers.adafactor import Adafactor
+from mlx_optim.optimizers.adagrad import AdaGrad
+from mlx_optim.optimizers.adam import Adam, AdamW
+from mlx_optim.optimizers.adamax import Adamax
+from mlx_optim.optimizers.adamp import AdamP
+from mlx_optim.optimizers.langevin import PSGLD, SGLD
+from mlx_optim.optimizers.lion import Lion
+from mlx_optim.optimizers.muon import Muon
+from mlx_optim.optimizers.novograd import Novograd
+from mlx_optim.optimizers.radam import RAdam
+from mlx_optim.optimizers.rmsprop import RmsProp
+from mlx_optim.optimizers.sgd import Sgd
+
+__all__ = [
+    "PSGLD",
+    "SGLD",
+    "AdaDelta",
+    "AdaGrad",
+    "Adafactor",
+    "Adam",
+    "AdamP",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "Muon",
+    "Novograd",
+    "RAdam",
+    "RmsProp",
+    "Sgd",
+]

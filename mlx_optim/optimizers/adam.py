@@ -1,0 +1,100 @@
+"""Adam and AdamW."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.rules import (
+    Betas,
+    MomentumOptimizer,
+    NonNegative,
+    Shape,
+    Slot,
+    Slots,
+    Step,
+    Strength,
+    Values,
+    cautious,
+    with_decay,
+    with_l2,
+)
+
+__all__ = ["Adam", "AdamW"]
+
+
+class Adam(MomentumOptimizer):
+    """Adaptive moment estimation (Kingma and Ba 2015, arXiv 1412.6980).
+
+        m = β₁·m + (1 − β₁)·g
+        v = β₂·v + (1 − β₂)·g²
+        p = p − lr·m / (√v + ε)
+
+    Args:
+        weight_decay: An L2 penalty, added to the gradient.
+        bias_correction: Divide `m` by `1 − β₁ᵗ` and `v` by `1 − β₂ᵗ`, as the paper and PyTorch
+            do. It is off by default, as in mlx-rs and MLX.
+        amsgrad: Divide by the largest `v` so far (Reddi et al. 2018).
+    """
+
+    DEFAULT_BETAS = (0.9, 0.999)
+    DEFAULT_EPS = 1e-8
+    DEFAULT_WEIGHT_DECAY = 0.0
+    DEFAULT_BIAS_CORRECTION = False
+    DEFAULT_AMSGRAD = False
+    ELEMENTWISE = True
+
+    lr: NonNegative
+    betas: Betas = DEFAULT_BETAS
+    eps: NonNegative = DEFAULT_EPS
+    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+    bias_correction: bool = DEFAULT_BIAS_CORRECTION
+    amsgrad: bool = DEFAULT_AMSGRAD
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        slots = {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
+        return slots | ({"v_max": Slot.non_negative(shape)} if o.amsgrad else {})
+
+    @classmethod
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+        if not o.bias_correction:
+            return {"step_size": o.lr}
+        # Both corrections move into two scalars, so that no element pays for them.
+        root = mx.sqrt(o.betas[1].bias(t))
+        return {"step_size": o.lr * root / o.betas[0].bias(t), "eps": o.eps * root}
+
+    @classmethod
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        descent, slots = cls._descent(with_l2(g, p, o), s, o)
+        return -descent, slots
+
+    @staticmethod
+    def _descent(g: mx.array, s: Slots, o: Values) -> Step:
+        m = o.betas[0].average(s["m"], g)
+        v = o.betas[1].average(s["v"], mx.square(g))
+        slots = {"m": m, "v": v}
+        if o.amsgrad:
+            v = slots["v_max"] = mx.maximum(s["v_max"], v)
+        return o.step_size * cautious(m, g, o) / (mx.sqrt(v) + o.eps), slots
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019, arXiv 1711.05101).
+
+        p = p·(1 − lr·weight_decay) − lr·m / (√v + ε)
+
+    The moments and the other options are `Adam`'s.
+    """
+
+    DEFAULT_WEIGHT_DECAY = 0.01
+
+    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+
+    @classmethod
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+        return super().coefficients(t, o) | {"decay": o.lr * o.weight_decay}
+
+    @classmethod
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        descent, slots = cls._descent(g, s, o)
+        return with_decay(descent, p, o), slots

@@ -1,0 +1,97 @@
+"""AdamP."""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.rules import (
+    Betas,
+    MomentumOptimizer,
+    NonNegative,
+    Shape,
+    Slot,
+    Slots,
+    Step,
+    Strength,
+    Values,
+    boundary,
+    cautious,
+    with_decay,
+)
+
+__all__ = ["AdamP"]
+
+
+class AdamP(MomentumOptimizer):
+    """Adam without the steps that only lengthen scale-invariant weights (Heo et al. 2021,
+    arXiv 2006.08217).
+
+        u = m / (√(v / (1 − β₂ᵗ)) + ε)
+        p = p·(1 − lr·weight_decay) − lr·u / (1 − β₁ᵗ)
+
+    A tensor counts as scale-invariant if each of its rows, or else the whole of it, is nearly
+    orthogonal to its gradient. Then `u` loses its component along those rows.
+
+    Args:
+        delta: The cosine, times the root of the row's length, below which a row is orthogonal.
+        wd_ratio: Multiplies the weight decay of a scale-invariant tensor.
+        nesterov: Use `β₁·m + (1 − β₁)·g` in place of `m`.
+    """
+
+    DEFAULT_LR = 1e-3
+    DEFAULT_BETAS = (0.9, 0.999)
+    DEFAULT_EPS = 1e-8
+    DEFAULT_WEIGHT_DECAY = 0.0
+    DEFAULT_DELTA = 0.1
+    DEFAULT_WD_RATIO = 0.1
+    DEFAULT_NESTEROV = False
+
+    lr: NonNegative = DEFAULT_LR
+    betas: Betas = DEFAULT_BETAS
+    eps: NonNegative = DEFAULT_EPS
+    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+    delta: NonNegative = DEFAULT_DELTA
+    wd_ratio: NonNegative = DEFAULT_WD_RATIO
+    nesterov: bool = DEFAULT_NESTEROV
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        return {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
+
+    @classmethod
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+        return {
+            "step_size": o.lr / o.betas[0].bias(t),
+            "correction": mx.rsqrt(o.betas[1].bias(t)),
+            "decay": o.lr * o.weight_decay,
+        }
+
+    @classmethod
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        m = o.betas[0].average(s["m"], g)
+        v = o.betas[1].average(s["v"], mx.square(g))
+        direction = o.betas[0].average(m, g) if o.nesterov else m
+        u = cautious(direction, g, o) / (mx.sqrt(v) * o.correction + o.eps)
+        decaying = p
+        if p.ndim >= 2:
+            radial, invariant = _radial_part(g, p, u, o)
+            u, decaying = u - radial * p, mx.where(invariant, o.wd_ratio, 1.0) * p
+        return with_decay(o.step_size * u, decaying, o), {"m": m, "v": v}
+
+
+def _radial_part(g: mx.array, p: mx.array, u: mx.array, o: Values) -> tuple[mx.array, mx.array]:
+    """The multiple of `p` to take from `u`, and whether either view was orthogonal."""
+
+    def view(sums: list[mx.array], length: int) -> tuple[mx.array, mx.array]:
+        gp, gg, pp, up = sums
+        norm = mx.sqrt(pp) + o.eps
+        cosine = mx.abs(gp) / ((mx.sqrt(gg) + o.eps) * norm)
+        return up / mx.square(norm), mx.all(cosine < o.delta / math.sqrt(length))
+
+    axes = range(1, p.ndim)
+    by_row = [mx.sum(x, list(axes), keepdims=True) for x in (g * p, g * g, p * p, u * p)]
+    row_part, rows_orthogonal = view(by_row, p.size // p.shape[0])
+    whole_part, whole_orthogonal = view([mx.sum(x) for x in by_row], p.size)
+    radial = mx.where(rows_orthogonal, row_part, mx.where(whole_orthogonal, whole_part, 0.0))
+    return boundary(radial), rows_orthogonal | whole_orthogonal

@@ -1,0 +1,67 @@
+"""RMSprop."""
+
+import mlx.core as mx
+
+from mlx_optim.errors import RmsPropBuildError
+from mlx_optim.rules import (
+    Fraction,
+    Momentum,
+    NonNegative,
+    Optimizer,
+    Shape,
+    Slot,
+    Slots,
+    Step,
+    Strength,
+    Values,
+    with_l2,
+)
+
+__all__ = ["RmsProp"]
+
+
+class RmsProp(Optimizer):
+    """Divides by a running root mean square (Tieleman and Hinton 2012).
+
+        v = α·v + (1 − α)·g²
+        p = p − lr·g / (√v + ε)
+
+    Args:
+        weight_decay: An L2 penalty, added to the gradient.
+        momentum: Step along a sum of the normalised gradients that decays at this rate.
+        centered: Subtract the squared running mean of `g` from `v` before the root.
+    """
+
+    DEFAULT_ALPHA = 0.99
+    DEFAULT_EPSILON = 1e-8
+    DEFAULT_WEIGHT_DECAY = 0.0
+    DEFAULT_MOMENTUM = 0.0
+    DEFAULT_CENTERED = False
+    BUILD_ERROR = RmsPropBuildError
+    ELEMENTWISE = True
+
+    lr: NonNegative
+    alpha: Fraction = DEFAULT_ALPHA
+    epsilon: NonNegative = DEFAULT_EPSILON
+    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+    momentum: Momentum = DEFAULT_MOMENTUM
+    centered: bool = DEFAULT_CENTERED
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        slots = {"v": Slot.non_negative(shape)}
+        if o.centered:  # their difference would be mostly rounding noise
+            slots = {"v": Slot.exact(shape), "mean": Slot.exact(shape)}
+        return slots | ({"velocity": Slot.signed(shape)} if o.uses("momentum") else {})
+
+    @classmethod
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        g = with_l2(g, p, o)
+        new = {"v": (variance := o.alpha.average(s["v"], mx.square(g)))}
+        if o.centered:
+            new["mean"] = o.alpha.average(s["mean"], g)
+            variance = mx.maximum(variance - mx.square(new["mean"]), 0.0)
+        direction = g / (mx.sqrt(variance) + o.epsilon)
+        if o.uses("momentum"):
+            direction = new["velocity"] = o.momentum * s["velocity"] + direction
+        return -(o.lr * direction), new

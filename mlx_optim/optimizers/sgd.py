@@ -1,0 +1,57 @@
+"""Stochastic gradient descent."""
+
+import mlx.core as mx
+
+from mlx_optim.rules import (
+    Fraction,
+    Momentum,
+    MomentumOptimizer,
+    NonNegative,
+    Shape,
+    Slot,
+    Slots,
+    Step,
+    Strength,
+    Values,
+    cautious,
+    with_l2,
+)
+
+__all__ = ["Sgd"]
+
+
+class Sgd(MomentumOptimizer):
+    """Gradient descent with momentum (Sutskever et al. 2013).
+
+        v = μ·v + (1 − dampening)·g
+        p = p − lr·v,  or  p − lr·(g + μ·v) with Nesterov
+
+    Args:
+        momentum: μ. At 0 the step is `lr·g`, and there is no slot.
+        weight_decay: An L2 penalty, added to the gradient.
+    """
+
+    DEFAULT_MOMENTUM = 0.0
+    DEFAULT_WEIGHT_DECAY = 0.0
+    DEFAULT_DAMPENING = 0.0
+    DEFAULT_NESTEROV = False
+    ELEMENTWISE = True
+
+    lr: NonNegative
+    momentum: Momentum = DEFAULT_MOMENTUM
+    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+    dampening: Fraction = DEFAULT_DAMPENING
+    nesterov: bool = DEFAULT_NESTEROV
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        return {"v": Slot.signed(shape)} if o.uses("momentum") else {}
+
+    @classmethod
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        g = with_l2(g, p, o)
+        if not o.uses("momentum"):
+            return -(o.lr * g), {}
+        v = o.momentum * s["v"] + o.dampening.complement * g
+        direction = g + o.momentum * v if o.nesterov else v
+        return -(o.lr * cautious(direction, g, o)), {"v": v}

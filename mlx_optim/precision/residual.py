@@ -1,0 +1,43 @@
+"""The part of a weight that half precision rounds away, kept in 16 more bits.
+
+The residual is an int16 count of a unit proportional to the weight, so the pair is about as
+precise as float32 at every magnitude, and a weight that is set to zero from outside is zero.
+"""
+
+import mlx.core as mx
+
+__all__: list[str] = []
+
+RESIDUAL = "residual"
+HALF = (mx.bfloat16, mx.float16)
+
+# Half a unit in the last place is just under 2¹⁵ units, in the subnormal range too.
+_UNIT = {mx.bfloat16: 1.001 * 2.0**-23, mx.float16: 1.001 * 2.0**-26}
+_SMALLEST_UNIT = {mx.bfloat16: 2.0**-125, mx.float16: 1.001 * 2.0**-40}
+
+
+def _unit(weight: mx.array, dtype: mx.Dtype) -> mx.array:
+    return mx.abs(weight) * _UNIT[dtype] + _SMALLEST_UNIT[dtype]
+
+
+def remainder(parameter: mx.array, residual: mx.array) -> mx.array:
+    """The residual in the weight's own units."""
+    weight = parameter.astype(mx.float32)
+    units, unit = residual.astype(mx.float32), _unit(weight, parameter.dtype)
+    # A residual that would move the weight by itself belongs to a weight since overwritten.
+    belongs = (weight + 0.9995 * units * unit).astype(parameter.dtype) == parameter
+    return mx.where(belongs, units * unit, 0.0)
+
+
+def exact_weight(parameter: mx.array, residual: mx.array | None) -> mx.array:
+    weight = parameter.astype(mx.float32)
+    return weight if residual is None else weight + remainder(parameter, residual)
+
+
+def add(parameter: mx.array, change: mx.array) -> tuple[mx.array, mx.array]:
+    """The half-precision weight nearest to `parameter + change`, and its residual."""
+    weight = parameter.astype(mx.float32)
+    rounded = (weight + change).astype(parameter.dtype)
+    kept = rounded.astype(mx.float32)
+    lost = weight - kept + change
+    return rounded, mx.round(lost / _unit(kept, parameter.dtype)).astype(mx.int16)

@@ -1,0 +1,89 @@
+"""What a slot declares about itself, and how each `precision` therefore stores it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import mlx.core as mx
+
+from mlx_optim.precision.blocks import block_count, dequantize, quantize
+from mlx_optim.precision.rounding import Dither, round_stochastically
+
+__all__ = ["Precision", "Slot"]
+
+Precision = Literal["float32", "bfloat16", "int8"]
+Shape = tuple[int, ...]
+Layout = dict[str, tuple[Shape, mx.Dtype]]
+"""The shape and dtype of each array that is stored for one parameter."""
+
+SCALE_SUFFIX = "_scale"
+# Biases and norm gains are too small for int8 to save anything that matters.
+_SMALLEST_INT8 = 1024
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An array that a rule keeps for each parameter. It starts at zero, and reads as float32."""
+
+    shape: Shape
+    kind: Literal["signed", "non_negative", "exact", "random_key", "unused"]
+
+    @classmethod
+    def signed(cls, shape: Shape) -> Self:
+        """A running average, such as a first moment, that tolerates unbiased rounding."""
+        return cls(shape, "signed")
+
+    @classmethod
+    def non_negative(cls, shape: Shape) -> Self:
+        """The same for a divisor, such as a second moment. int8 never rounds it to zero."""
+        return cls(shape, "non_negative")
+
+    @classmethod
+    def exact(cls, shape: Shape) -> Self:
+        """Kept in float32 at every precision: copies of weights, bases, small statistics."""
+        return cls(shape, "exact")
+
+    @classmethod
+    def random_key(cls) -> Self:
+        """A key for `mx.random` that starts different for each parameter."""
+        return cls((2,), "random_key")
+
+    @classmethod
+    def unused(cls, shape: Shape) -> Self:
+        """Zeros that take no memory, and only keep another library's state layout."""
+        return cls(shape, "unused")
+
+    def dtype(self, precision: Precision) -> mx.Dtype:
+        if self.kind == "random_key":
+            return mx.uint32
+        if precision == "float32" or self.kind in ("exact", "unused"):
+            return mx.float32
+        if precision == "bfloat16" or math.prod(self.shape) < _SMALLEST_INT8:
+            return mx.bfloat16
+        return mx.int8 if self.kind == "signed" else mx.uint8
+
+    def layout(self, name: str, precision: Precision) -> Layout:
+        dtype = self.dtype(precision)
+        layout = {name: (self.shape, dtype)}
+        if dtype.size == 1:
+            layout[name + SCALE_SUFFIX] = ((block_count(math.prod(self.shape)),), mx.bfloat16)
+        return layout
+
+
+def decode(stored: Mapping[str, mx.array], name: str) -> mx.array:
+    """A slot's value, whichever precision stored it."""
+    array = stored[name]
+    if array.dtype.size == 1:
+        return dequantize(array, stored[name + SCALE_SUFFIX])
+    return array if array.dtype == mx.uint32 else array.astype(mx.float32)
+
+
+def encode(value: mx.array, name: str, dtype: mx.Dtype, dither: Dither) -> dict[str, mx.array]:
+    """The arrays that store a slot's value as `dtype`."""
+    if dtype.size == 1:
+        codes, scales = quantize(value, dtype, dither)
+        return {name: codes, name + SCALE_SUFFIX: scales}
+    if dtype == mx.bfloat16:
+        return {name: round_stochastically(value, dtype, dither.draw(value.shape))}
+    return {name: value.astype(dtype)}

@@ -1,0 +1,41 @@
+"""Everything for writing an optimizer: the base classes, option types and slot declarations."""
+
+from mlx_optim.core.optimizer import Optimizer
+from mlx_optim.core.options import (
+    Beta,
+    Betas,
+    Count,
+    Fraction,
+    Momentum,
+    NonNegative,
+    Positive,
+    Strength,
+)
+from mlx_optim.core.rule import Slots, Step
+from mlx_optim.core.terms import MomentumOptimizer, cautious, with_decay, with_l2
+from mlx_optim.core.values import Decay, Values
+from mlx_optim.fusion import boundary
+from mlx_optim.precision.slots import Shape, Slot
+
+__all__ = [
+    "Beta",
+    "Betas",
+    "Count",
+    "Decay",
+    "Fraction",
+    "Momentum",
+    "MomentumOptimizer",
+    "NonNegative",
+    "Optimizer",
+    "Positive",
+    "Shape",
+    "Slot",
+    "Slots",
+    "Step",
+    "Strength",
+    "Values",
+    "boundary",
+    "cautious",
+    "with_decay",
+    "with_l2",
+]

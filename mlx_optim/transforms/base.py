@@ -1,0 +1,128 @@
+"""How built-in transforms and plain functions are called and chained."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim import checks
+from mlx_optim.errors import BuildError, GradientError
+from mlx_optim.schedules.base import Schedule, read
+from mlx_optim.trees import Path, Tree, dotted, flatten, nest, replace_leaves
+
+__all__: list[str] = []
+
+Transform = Callable[[Tree], Tree]
+Scalar = float | Schedule
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a transform may need besides the gradients."""
+
+    paths: Sequence[Path]
+    parameters: Sequence[mx.array] | None
+    step: mx.array
+    key: mx.array | None
+
+    def read(self, value: Scalar) -> mx.array:
+        return read(value, self.step) if callable(value) else mx.array(value)
+
+
+class Builtin(ABC):
+    """A transform that works on flat lists, so that an optimizer need not build a tree for it."""
+
+    @abstractmethod
+    def apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+        """The new gradients, in float32 or in their own dtype."""
+
+    def __call__(self, gradients: Tree, parameters: Tree = None, *, step: int = 0) -> Tree:
+        """Transform a tree. Dtypes are kept, and noise comes from MLX's global random state."""
+        leaves = flatten(gradients)
+        chosen = floating(leaves)
+        weights = None if parameters is None else _matching(parameters, chosen, "The parameters")
+        context = Context(list(chosen), weights, mx.array(step, mx.int32), key=None)
+        new = dict(zip(chosen, self.apply(list(chosen.values()), context)))
+        return replace_leaves(
+            gradients, (new[path].astype(old.dtype) if path in new else old for path, old in leaves)
+        )
+
+    def _check(self, **ranges: checks.Number) -> None:
+        for name, check in ranges.items():
+            if not callable(value := getattr(self, name)):
+                object.__setattr__(self, name, check(name, value))
+
+
+def floating(leaves: Iterable[tuple[Path, Any]]) -> dict[Path, mx.array]:
+    chosen = {}
+    for path, leaf in leaves:
+        if leaf is None:
+            continue
+        if not isinstance(leaf, mx.array) or leaf.dtype == mx.complex64:
+            raise GradientError(f"The gradient at {dotted(path)!r} is not a real MLX array.")
+        if leaf.size and mx.issubdtype(leaf.dtype, mx.floating):
+            chosen[path] = leaf
+    return chosen
+
+
+def _matching(tree: Tree, like: dict[Path, mx.array], what: str) -> list[mx.array]:
+    exact = dict(flatten(tree))
+    by_name = {dotted(path): leaf for path, leaf in exact.items()}
+    found = []
+    for path, expected in like.items():
+        leaf = exact[path] if path in exact else by_name.get(dotted(path))
+        if not isinstance(leaf, mx.array) or leaf.shape != expected.shape:
+            got = f"shape {leaf.shape}" if isinstance(leaf, mx.array) else "no array"
+            raise GradientError(
+                f"{what} must have shape {expected.shape} at {dotted(path)!r}, and has {got}."
+            )
+        found.append(leaf)
+    return found
+
+
+def run(transform: Transform, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+    """Apply a built-in transform or a user's function to flat gradients."""
+    if isinstance(transform, Builtin):
+        return transform.apply(gradients, context)
+    by_path = dict(zip(context.paths, gradients))
+    return _matching(transform(nest(by_path.items())), by_path, f"The result of {transform!r}")
+
+
+def steps_of(transforms: Iterable[Transform]) -> list[Transform]:
+    """The transforms in order, with every chain opened."""
+    return [
+        step
+        for transform in transforms
+        for step in (steps_of(transform.steps) if isinstance(transform, chain) else [transform])
+    ]
+
+
+def unit_axes(array: mx.array) -> tuple[int, ...]:
+    return tuple(range(1, array.ndim))
+
+
+@dataclass(frozen=True, init=False)
+class chain(Builtin):
+    """Apply transforms in order."""
+
+    steps: tuple[Transform, ...]
+
+    def __init__(self, *transforms: Transform) -> None:
+        object.__setattr__(self, "steps", check_transforms("chain", transforms))
+
+    def apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+        for step in self.steps:
+            gradients = run(step, gradients, context)
+        return list(gradients)
+
+
+def check_transforms(name: str, value: Any) -> tuple[Transform, ...]:
+    transforms = tuple(value) if isinstance(value, list | tuple) else (value,) * (value is not None)
+    for transform in transforms:
+        if isinstance(transform, type):
+            raise BuildError(f"{name} needs {transform.__name__}(...), with the parentheses.")
+        if not callable(transform):
+            raise BuildError(f"{name} takes functions of the gradients, not {transform!r}.")
+    return transforms

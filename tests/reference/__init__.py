@@ -1,0 +1,52 @@
+"""Float64 NumPy versions of the rules that share no code with the package.
+
+A reference has its optimizer's name and its own copy of the defaults. It takes the parameter, the
+gradient, a dict of state whose entries start at 0, and the update count from 1, and returns the new
+parameter. With `whole_tree=True` the first two are dicts of all the tensors.
+"""
+
+import pkgutil
+from collections import defaultdict
+from importlib import import_module
+
+import numpy as np
+
+REFERENCES = {}
+SETTINGS = {}
+
+
+def reference(*settings, whole_tree=False):
+    """Registers a reference with the options to test. The first set is the one most tests use."""
+
+    def register(function):
+        function.whole_tree = whole_tree
+        REFERENCES[function.__name__] = function
+        SETTINGS[function.__name__] = settings
+        return function
+
+    return register
+
+
+def follow(name, options, parameters, gradients):
+    """The parameters after each of the gradient dicts in turn."""
+    rule = REFERENCES[name]
+    current = {key: np.array(value, np.float64) for key, value in parameters.items()}
+    states = defaultdict(lambda: defaultdict(float))
+    for t, step in enumerate(gradients, start=1):
+        step = {key: np.array(value, np.float64) for key, value in step.items()}
+        if rule.whole_tree:
+            current = rule(current, step, states[None], t, **options)
+        else:
+            current = {k: rule(p, step[k], states[k], t, **options) for k, p in current.items()}
+    return current
+
+
+def careful(direction, g, cautious):
+    if not cautious:
+        return direction
+    mask = direction * g > 0
+    return direction * mask / max(np.mean(mask), 1e-3)
+
+
+for module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{module.name}")
