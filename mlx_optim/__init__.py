@@ -1,9 +1,10 @@
 """Fused, half-precision-safe optimizers and training tools for MLX."""
 
-from mlx_optim import builders, optimizers, rules, schedules, transforms
+from mlx_optim import builders, distributed, optimizers, parameters, rules, schedules, training, transforms
 from mlx_optim.builders import *  # noqa: F403
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import *  # noqa: F403
+from mlx_optim.multi import MultiOptimizer, muon_with_adamw
 from mlx_optim.optimizers import *  # noqa: F403
 from mlx_optim.transforms.clipping import clip_grad_norm

@@ -35,6 +35,7 @@ class Sites:
     frozen: set[int] = field(default_factory=set)
     tags: dict[int, Tag] = field(default_factory=dict)
     aliases: dict[Path, int] = field(default_factory=dict)
+    modules: list[Any] = field(default_factory=list)
     has_tuples: bool = False
 
     def routes(self) -> dict[Path, int]:
@@ -64,6 +65,12 @@ class Sites:
                     "place. Use a list, or `apply_gradients`."
                 )
 
+    def put_back(self) -> None:
+        """Undo whatever has replaced the model's arrays since the survey."""
+        for (container, key), array in zip(self.places, self.arrays):
+            if container[key] is not array:
+                container[key] = array
+
     def write(self, positions: list[int], arrays: list[mx.array]) -> None:
         places = self.places
         for position, array in zip(positions, arrays):
@@ -87,6 +94,7 @@ def survey(model: Tree) -> Sites:
         start, is_dict, is_module = len(paths), isinstance(node, dict), isinstance(node, Module)
         if is_module:
             owner = (node, len(path))
+            sites.modules.append(node)
         no_grad, tags = (owner[0]._no_grad, owner[0].get(TAGS)) if owner else (None, None)
         for key, child in node.items() if is_dict else enumerate(node):
             if is_module and key.startswith("_"):

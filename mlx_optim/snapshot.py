@@ -26,3 +26,7 @@ class Snapshot:
 
     parts: list["Snapshot"] = field(default_factory=list)
     """The snapshots of the optimizers inside this one."""
+
+    def walk(self) -> list["Snapshot"]:
+        """This snapshot and all those inside it."""
+        return [self, *(inner for part in self.parts for inner in part.walk())]

@@ -1,16 +1,17 @@
 """Optimizers that hold other optimizers, and may keep some state of their own."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim.core.options import Scalar
-from mlx_optim.core.request import Commit, Request
+from mlx_optim.core.request import Commit
 from mlx_optim.core.rule import Slots
-from mlx_optim.core.store import UNCAPTURED, Store
+from mlx_optim.core.store import Store
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, CheckpointError
 from mlx_optim.snapshot import Snapshot
@@ -27,20 +28,82 @@ def check_optimizer(value: Any) -> Updatable:
     return value
 
 
-class Composite(Updatable):
-    """Its `state` is a shell around the parts' own state dicts, and its own under "own"."""
+class Holder(Updatable):
+    """Has no options of its own, and says so rather than ignore an assignment."""
 
-    def __init__(self) -> None:
-        self._store = Store(self.KIND)
-        self._store.write(self._first_scalars())
-        mx.eval(self._store.tree)
-        self._shell: dict[str, Any] = {}
+    _is_built = False
 
     @abstractmethod
     def _parts(self) -> Mapping[Path, Updatable]:
         """The optimizers inside, by their place in `state`."""
 
-    def _first_scalars(self) -> Slots:
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_fixed = self._is_built and type(self).__module__.startswith("mlx_optim.")
+        if is_fixed and not name.startswith("_") and not hasattr(type(self), name):
+            raise BuildError(
+                f"{name} cannot be assigned on {type(self).__name__}, whose own settings are "
+                "fixed. Assign an optimizer's option on that optimizer."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def lr(self) -> mx.array:
+        """The same as `learning_rate`."""
+        return self.learning_rate
+
+    @lr.setter
+    def lr(self, value: Scalar | mx.array) -> None:
+        self.learning_rate = value
+
+    def _is_guarded(self) -> bool:
+        return any(part._is_guarded() for part in self._parts().values())
+
+    @contextmanager
+    def _writing(self) -> Iterator[bool]:
+        with ExitStack() as stack:
+            yield all([stack.enter_context(part._writing()) for part in self._parts().values()])  # noqa: C419
+
+
+class Forwarding(Holder):
+    """Holds one optimizer, whose step, rate and metrics it reports."""
+
+    optimizer: Updatable
+
+    def _parts(self) -> Mapping[Path, Updatable]:
+        return {("optimizer",): self.optimizer}
+
+    def _is_shardable(self) -> bool:
+        return False
+
+    @property
+    def step(self) -> mx.array:
+        return self.optimizer.step
+
+    @property
+    def learning_rate(self) -> mx.array:
+        return self.optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Scalar | mx.array) -> None:
+        self.optimizer.learning_rate = value
+
+    @property
+    def metrics(self) -> dict[str, mx.array]:
+        return self.optimizer.metrics
+
+
+class Composite(Holder):
+    """Its `state` is a shell around the parts' own state dicts, and its own under "own"."""
+
+    def __init__(self) -> None:
+        self._store = Store(self.KIND)
+        self._store.write(self._first_scalars({}))
+        mx.eval(self._store.tree)
+        self._shell: dict[str, Any] = {}
+        self._is_built = True
+
+    def _first_scalars(self, at_hand: Slots) -> Slots:
+        """The scalars of its own, as they start."""
         return {}
 
     def _settings(self) -> dict[str, Any]:
@@ -76,7 +139,8 @@ class Composite(Updatable):
         return replace(self._store.snapshot(), options=self._settings(), parts=parts)
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        commits = [self._store.prepare(snapshot, self._first_scalars())]
+        scalars = self._first_scalars(snapshot.scalars)
+        commits = [self._store.prepare(snapshot, scalars), lambda: self._store.keep_only(scalars)]
         for name, own in self._settings().items():
             if (saved := snapshot.options.get(name, own)) != own:
                 raise CheckpointError(f"The file has {name}={saved!r}, but {self.KIND} {own!r}.")
@@ -94,61 +158,3 @@ class Composite(Updatable):
             part._release()
         self._store.release()
         self._shell = {}
-
-
-class Wrapper(Composite):
-    """Adds to what one optimizer does, and may keep a float32 array for each parameter."""
-
-    def __init__(self, optimizer: Updatable) -> None:
-        self.optimizer = check_optimizer(optimizer)
-        super().__init__()
-
-    def _parts(self) -> Mapping[Path, Updatable]:
-        return {("optimizer",): self.optimizer}
-
-    @property
-    def step(self) -> mx.array:
-        return self.optimizer.step
-
-    @property
-    def learning_rate(self) -> mx.array:
-        return self.optimizer.learning_rate
-
-    @learning_rate.setter
-    def learning_rate(self, value: Scalar | mx.array) -> None:
-        self.optimizer.learning_rate = value
-
-    @property
-    def metrics(self) -> dict[str, mx.array]:
-        return self.optimizer.metrics
-
-    def __repr__(self) -> str:
-        settings = "".join(f", {name}={value!r}" for name, value in self._settings().items())
-        return f"{type(self).__name__}({self.optimizer!r}{settings})"
-
-    def _kept(self, request: Request, name: str) -> list[mx.array | None]:
-        """The array kept under `name` for each of the request's parameters, if there is one."""
-        store = self._store
-        if store.begin_step(request.parameters):
-            raise RuntimeError(UNCAPTURED)
-        homes = [store.find(path, request.model) for path in request.paths]
-        store.check_renamed([p for p, home in zip(request.paths, homes) if not home], request.model)
-        kept = [store.entries[home].get(name) if home else None for home in homes]
-        for path, array, parameter in zip(request.paths, kept, request.parameters):
-            if array is not None and array.shape != parameter.shape:
-                raise store.misfit(path, f"{name} has shape {array.shape}, not {parameter.shape}")
-        return kept
-
-    def _keep(self, request: Request, name: str, arrays: list[mx.array], scalars: Slots) -> Commit:
-        store = self._store
-
-        def commit() -> None:
-            store.write(scalars)
-            for path, array in zip(request.paths, arrays):
-                if path in store.entries:
-                    store.entries[path][name] = array
-                else:
-                    store.put(path, {name: array}, replacing=store.find(path, request.model))
-                    store.invalidate()
-
-        return commit

@@ -158,6 +158,9 @@ class Optimizer(Declared, Rule, Updatable):
         the residual, its float32 slots with `count` and the running scalars, and its options."""
         return self._engine.inspect(survey(model))
 
+    def _is_shardable(self) -> bool:
+        return type(self)._propose is Optimizer._propose
+
     def _propose(self, request: Request) -> Proposal:
         return self._engine.propose(request)
 

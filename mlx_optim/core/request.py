@@ -63,6 +63,9 @@ class Proposal:
     residuals: dict[Path, tuple[mx.array, dict[str, mx.array]]] = field(default_factory=dict)
     """Each half-precision weight's new residual, and the slots that will hold it."""
 
+    def residual(self, path: Path) -> mx.array | None:
+        return self.residuals[path][0] if path in self.residuals else None
+
     def absorb(self, part: "Proposal", positions: Iterable[int]) -> None:
         """Take over the proposal for a subset of the parameters."""
         for position, parameter in zip(positions, part.parameters):

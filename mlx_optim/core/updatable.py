@@ -3,8 +3,9 @@
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, Self
 
 import mlx.core as mx
@@ -178,6 +179,18 @@ class Updatable(ABC):
     @abstractmethod
     def metrics(self) -> dict[str, mx.array]:
         """`grad_norm` (before any transform) and `skipped_steps`, if they are computed."""
+
+    def _is_guarded(self) -> bool:
+        return "skipped_steps" in self.metrics
+
+    def _is_shardable(self) -> bool:
+        """Whether it honours `Request.share`."""
+        return False
+
+    @contextmanager
+    def _writing(self) -> Iterator[bool]:
+        """Surrounds the writing of a file, and says whether this process is the one to write."""
+        yield True
 
     # What a subclass provides
 

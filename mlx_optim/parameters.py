@@ -1,0 +1,123 @@
+"""Freezing and routing a model's parameters. Nothing here adds to `model.parameters()`."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim import checks
+from mlx_optim.errors import BuildError, suggest
+from mlx_optim.models import TAGS, Sites, survey
+from mlx_optim.trees import Selector, Tree, check_selector, dotted, nest, nothing_selected, selects
+
+__all__ = [
+    "disable_optimization",
+    "enable_optimization",
+    "freeze_weights",
+    "recover_frozen_weights",
+    "set_optimizer_id",
+    "split_optimizer_parameters",
+]
+
+
+def freeze_weights(model: Tree, selector: Selector, masks: Mapping[str, Any] | None = None) -> None:
+    """Make `update` leave chosen elements of the selected parameters bit-identical.
+
+    `masks` maps a dotted path to as many booleans as that parameter has elements; true is frozen.
+    A selected parameter without a mask is frozen whole. A new mask replaces the old one.
+    """
+    sites, chosen = _select(model, selector)
+    if not isinstance(masks, Mapping | None):
+        raise BuildError(f"masks maps dotted paths to booleans, but is a {type(masks).__name__}.")
+    for name in masks or {}:
+        if name not in chosen:
+            raise BuildError(
+                f"The mask for {name!r} is for no selected path. {suggest(name, chosen)}"
+            )
+    frozen = {at: mx.ones(sites.arrays[at].shape, mx.bool_) for at in chosen.values()}
+    for name, mask in (masks or {}).items():
+        frozen[chosen[name]] = _as_mask(name, mask, sites.arrays[chosen[name]])
+    mx.eval(list(frozen.values()))
+    for position, mask in frozen.items():
+        _tag(sites, position, mask=mask, values=copy.copy(sites.arrays[position]))
+
+
+def _as_mask(name: str, given: Any, parameter: mx.array) -> mx.array:
+    mask = mx.array(given)
+    if mask.size != parameter.size:
+        raise BuildError(
+            f"The mask for {name!r} has {mask.size} elements, but the parameter has {parameter.size}."
+        )
+    if mask.ndim > 1 and mask.shape != parameter.shape:
+        raise BuildError(f"The mask for {name!r} has shape {mask.shape}, not {parameter.shape}.")
+    if mask.dtype != mx.bool_ and not mx.all((mask == 0) | (mask == 1)):
+        raise BuildError(f"The mask for {name!r} must hold only true and false.")
+    return mask.astype(mx.bool_).reshape(parameter.shape)
+
+
+def recover_frozen_weights(model: Tree) -> None:
+    """Put the frozen values back, after anything but this package's optimizers changed them."""
+    sites = survey(model)
+    for position, tag in sites.tags.items():
+        if "mask" in tag:
+            current = sites.arrays[position]
+            recovered = mx.where(tag["mask"], tag["values"].astype(current.dtype), current)
+            sites.write([position], [recovered])
+
+
+def disable_optimization(model: Tree, selector: Selector) -> None:
+    """Freeze whole parameters as `nn.Module.freeze` does, so that they get no gradient."""
+    for module, name in _owners(model, selector):
+        module.freeze(keys=name, recurse=False)
+
+
+def enable_optimization(model: Tree, selector: Selector) -> None:
+    """Undo `disable_optimization`. Masks from `freeze_weights` stay."""
+    for module, name in _owners(model, selector):
+        module.unfreeze(keys=name, recurse=False)
+
+
+def set_optimizer_id(model: Tree, selector: Selector, optimizer_id: int) -> None:
+    """Tag parameters for `split_optimizer_parameters`, and for a `MultiOptimizer` to route by."""
+    optimizer_id = checks.Integer()("optimizer_id", optimizer_id)
+    sites, chosen = _select(model, selector)
+    for position in chosen.values():
+        _tag(sites, position, optimizer_id=optimizer_id)
+
+
+def split_optimizer_parameters(model: Tree) -> list[Tree]:
+    """At index `i`, the nested trainable parameters with id `i`. Untagged ones have id 0."""
+    sites = survey(model)
+    ids = [sites.tags.get(at, {}).get("optimizer_id", 0) for at in range(len(sites.paths))]
+    trainable = [at for at in range(len(ids)) if at not in sites.frozen]
+    return [
+        nest((sites.paths[at], sites.arrays[at]) for at in trainable if ids[at] == optimizer_id)
+        for optimizer_id in range(max(ids, default=0) + 1)
+    ]
+
+
+def _select(model: Tree, selector: Selector) -> tuple[Sites, dict[str, int]]:
+    sites, selector = survey(model), check_selector(selector)
+    named = {dotted(path): position for path, position in sites.routes().items()}
+    for each in selector if isinstance(selector, tuple) and selector else [selector]:
+        if not any(selects(each, name, sites.arrays[at]) for name, at in named.items()):
+            raise BuildError(nothing_selected(each, list(named)))
+    chosen = {name: at for name, at in named.items() if selects(selector, name, sites.arrays[at])}
+    for name, position in chosen.items():
+        if sites.owner(position) is None:
+            raise BuildError(
+                f"{name!r} is not inside an nn.Module, which is where this is recorded."
+            )
+    return sites, chosen
+
+
+def _owners(model: Tree, selector: Selector) -> list[tuple[Any, str]]:
+    sites, chosen = _select(model, selector)
+    return [owner for position in chosen.values() if (owner := sites.owner(position))]
+
+
+def _tag(sites: Sites, position: int, **entries: Any) -> None:
+    if owner := sites.owner(position):
+        module, name = owner
+        module.setdefault(TAGS, {}).setdefault(name, {}).update(entries)
