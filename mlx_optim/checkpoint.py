@@ -1,0 +1,204 @@
+"""A whole run in one file: weights, optimizer, random state, freezing, helpers and your extras."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol, runtime_checkable
+
+import mlx.core as mx
+
+from mlx_optim import storage
+from mlx_optim.core.request import Commit, commit
+from mlx_optim.core.updatable import Updatable
+from mlx_optim.errors import CheckpointError, GradientError, suggest
+from mlx_optim.models import require_training_weights, survey
+from mlx_optim.snapshot import Snapshot
+from mlx_optim.storage import model_state
+from mlx_optim.storage.limits import dump_json
+from mlx_optim.storage.native import Run
+from mlx_optim.trees import Tree, dotted
+
+__all__ = ["load", "save"]
+
+
+@runtime_checkable
+class Helper(Protocol):
+    """A scheduler, a loss scaler, a data loader: anything whose state JSON can hold."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: Tree = None,
+    optimizer: Updatable | Helper | None = None,
+    extra: Any = None,
+    *,
+    helpers: Mapping[str, Helper] | None = None,
+    trainable_only: bool = False,
+    background: bool = False,
+) -> Future[None] | None:
+    """Write the run and this thread's random state to one safetensors file, atomically.
+
+    This evaluates what it saves, so call it outside `mx.compile`.
+
+    Args:
+        model: A module, dict or list. Its frozen sets, masks and optimizer ids are saved too.
+        optimizer: An optimizer, or an `Updater` or `ScheduledOptimizer` around one.
+        extra: Any JSON value, such as the epoch. `load` returns it.
+        helpers: Objects with `state_dict()` and `load_state_dict(state)`, by name.
+        trainable_only: Leave out frozen weights, such as the base model under LoRA. Those that
+            the optimizer has state for, and BatchNorm's statistics, are still saved.
+        background: Write the state of this moment on another thread, and return its future.
+    """
+    inner, drivers = _unwrap(optimizer)
+    run = Run(
+        optimizer=None if inner is None else inner._snapshot(),
+        random=mx.random.state[0],
+        drivers=[_state_of(type(driver).__name__, driver) for driver in drivers],
+        helpers={name: _state_of(name, helper) for name, helper in _checked(helpers).items()},
+        extra=extra,
+    )
+    dump_json(extra, "`extra`")
+    if model is not None:
+        with _as_checkpoint_errors():
+            sites = survey(model)
+            sites.routes()
+            if inner is not None:  # averaged weights do not go with the optimizer's state
+                require_training_weights(sites)
+        trained = set(_trained(run.optimizer or Snapshot()))
+        left_out = model_state.untouched(sites, trained) if trainable_only else set()
+        run.model = model_state.capture(model, sites, left_out)
+    return storage.save_run(path, run, background)
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: Tree = None,
+    optimizer: Updatable | Helper | None = None,
+    *,
+    helpers: Mapping[str, Helper] | None = None,
+    random_state: bool = True,
+) -> Any:
+    """Restore what is passed, in place, and return the `extra` that was saved.
+
+    If anything does not fit, this raises `CheckpointError` and everything is as it was.
+
+    Args:
+        model: It gets the file's weights in the file's dtypes, and the file's freezing.
+        optimizer: As for `save`.
+        helpers: They are restored after the optimizer, since a scheduler assigns to it.
+        random_state: Also restore MLX's random state on this thread.
+    """
+    inner, drivers = _unwrap(optimizer)
+    run = storage.load_run(path, model=model is not None, optimizer=inner is not None)
+    pending = _pair_states(run, drivers, _checked(helpers))
+    last: list[Commit] = []
+    if model is not None:
+        with _as_checkpoint_errors():
+            require_training_weights(sites := survey(model))
+            last.append(model_state.Restoration(model, sites, _held(run.model, "a model")))
+    if random_state and run.random is not None:
+        # The state is read-only, but a seed's two halves become its two words.
+        seed = int(run.random[0]) << 32 | int(run.random[1])
+        last.append(lambda: mx.random.seed(seed))
+    first = [] if inner is None else inner._prepare(_held(run.optimizer, "an optimizer"))
+    if pending:
+        _restore_or_undo(inner, first, pending)
+    commit(last if pending else first + last)
+    return run.extra
+
+
+def _unwrap(optimizer: Any) -> tuple[Updatable | None, list[Helper]]:
+    """The optimizer itself, and the host-side drivers around it from the inside out."""
+    if optimizer is None or isinstance(optimizer, Updatable):
+        return optimizer, []
+    if not isinstance(optimizer, Helper) or getattr(optimizer, "optimizer", None) is None:
+        raise CheckpointError(
+            f"Expected one of this package's optimizers or a driver of one, but got {optimizer!r}. "
+            "The classes of mlx.optimizers have counterparts in mlx_optim.compat."
+        )
+    inner, drivers = _unwrap(optimizer.optimizer)  # type: ignore[attr-defined]
+    return inner, [*drivers, optimizer]
+
+
+def _checked(helpers: Mapping[str, Helper] | None) -> Mapping[str, Helper]:
+    if not isinstance(helpers, Mapping | None):
+        raise CheckpointError(f"helpers must map names to objects, but is {helpers!r}.")
+    for name, helper in (helpers or {}).items():
+        if not (isinstance(name, str) and isinstance(helper, Helper)):
+            raise CheckpointError(
+                "A helper has a string for a name, `state_dict()` and `load_state_dict(state)`, "
+                f"but {name!r} is {helper!r}."
+            )
+    return helpers or {}
+
+
+def _state_of(name: str, helper: Helper) -> Any:
+    dump_json(state := helper.state_dict(), f"the state of {name!r}")
+    return state
+
+
+def _pair_states(
+    run: Run, drivers: list[Helper], helpers: Mapping[str, Helper]
+) -> list[tuple[str, Helper, Any]]:
+    if drivers and len(drivers) != len(run.drivers):
+        raise CheckpointError(
+            f"The file was not saved with this {type(drivers[-1]).__name__}. "
+            "Pass its `.optimizer` to load the optimizer alone."
+        )
+    for name in helpers:
+        if name not in run.helpers:
+            raise CheckpointError(f"The file has no helper {name!r}. {suggest(name, run.helpers)}")
+    pairs = [(type(driver).__name__, driver, state) for driver, state in zip(drivers, run.drivers)]
+    return pairs + [(name, helper, run.helpers[name]) for name, helper in helpers.items()]
+
+
+def _held(part: Any, what: str) -> Any:
+    if part is None:
+        raise CheckpointError(f"The file was saved without {what}.")
+    return part
+
+
+def _trained(snapshot: Snapshot) -> Iterator[str]:
+    yield from map(dotted, snapshot.slots)
+    for part in snapshot.parts:
+        yield from _trained(part)
+
+
+def _restore_or_undo(
+    optimizer: Updatable | None, commits: list[Commit], helpers: list[tuple[str, Helper, Any]]
+) -> None:
+    """A helper cannot be asked whether it would accept a state, so each step has its undo."""
+    with ExitStack() as undo:
+        if optimizer is not None:
+            undo.callback(commit, _way_back(optimizer))
+        for _, helper, _ in helpers:
+            undo.callback(helper.load_state_dict, copy.deepcopy(helper.state_dict()))
+        commit(commits)
+        for name, helper, state in helpers:
+            try:
+                helper.load_state_dict(state)
+            except Exception as error:
+                raise CheckpointError(f"The saved state does not fit {name!r}: {error}") from error
+        undo.pop_all()
+
+
+def _way_back(optimizer: Updatable) -> list[Commit]:
+    try:
+        snapshot = optimizer._snapshot()
+    except CheckpointError:  # its state was released
+        return [*optimizer._prepare(optimizer._snapshot_header()), optimizer._release]
+    return optimizer._prepare(snapshot)
+
+
+@contextmanager
+def _as_checkpoint_errors() -> Iterator[None]:
+    try:
+        yield
+    except GradientError as error:
+        raise CheckpointError(*error.args) from None

@@ -1,0 +1,92 @@
+"""Saving and loading by file name: which format, on which thread, and whose error."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+import mlx.core as mx
+
+from mlx_optim.errors import CheckpointError, suggest
+from mlx_optim.snapshot import Snapshot
+from mlx_optim.storage import foreign, native
+from mlx_optim.storage.atomic import Location, destination, replacing
+from mlx_optim.storage.background import settle, submit
+from mlx_optim.storage.container import Reader, Writer
+from mlx_optim.storage.native import Run
+from mlx_optim.trees import Tree
+
+__all__: list[str] = []
+
+_PACKERS: dict[str, Callable[[Snapshot], Writer]] = {
+    "mlx_optim": lambda snapshot: native.pack(Run(optimizer=snapshot)),
+    "mlx": foreign.pack_mlx,
+    "mlx-rs": foreign.pack_rust,
+}
+
+
+def save_optimizer(
+    location: Location, snapshot: Snapshot, format: str, background: bool
+) -> Future[None] | None:
+    if format not in _PACKERS:
+        raise CheckpointError(f"There is no format {format!r}. {suggest(format, _PACKERS)}")
+    writer = _PACKERS[format](snapshot)
+    if format == "mlx_optim":  # the others decode compact slots, which is best done one at a time
+        mx.eval(writer.arrays)
+    return _save(location, writer, background)
+
+
+def save_run(location: Location, run: Run, background: bool) -> Future[None] | None:
+    writer = native.pack(run)
+    mx.eval(writer.arrays)
+    return _save(location, writer, background)
+
+
+def _save(location: Location, writer: Writer, background: bool) -> Future[None] | None:
+    path = destination(location)
+
+    def write() -> None:
+        with replacing(path) as file:
+            writer.write(file)
+
+    settle()  # keeps the order, and keeps a slow disk from piling up old states in memory
+    if background:
+        mx.eval(writer.arrays)  # a lazy array belongs to the thread that made it
+        return submit(write, path)
+    write()
+    return None
+
+
+def load_optimizer(
+    location: Location, header: Snapshot, read: Callable[[Tree], Snapshot]
+) -> Snapshot:
+    """`header` describes the optimizer that is loading, and `read` understands its state tree."""
+    with _opened(location) as reader:
+        if not native.is_native(reader):
+            return foreign.unpack(reader, header, read)
+        if (snapshot := native.unpack(reader, model=False, optimizer=True).optimizer) is None:
+            raise CheckpointError("It is a checkpoint that was saved without an optimizer.")
+        return snapshot
+
+
+def load_run(location: Location, *, model: bool, optimizer: bool) -> Run:
+    with _opened(location) as reader:
+        if not native.is_native(reader):
+            raise CheckpointError(
+                "It is a safetensors file, but not a checkpoint of mlx_optim. Load weights with "
+                "`model.load_weights`, and a state from MLX or mlx-rs with `optimizer.load`."
+            )
+        return native.unpack(reader, model=model, optimizer=optimizer)
+
+
+@contextmanager
+def _opened(location: Location) -> Iterator[Reader]:
+    settle()
+    try:
+        if not stat.S_ISREG(os.stat(location).st_mode):
+            raise CheckpointError("It is not a regular file.")
+        with open(location, "rb") as file:
+            yield Reader(file)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot load {os.fspath(location)!r}. {error}") from None

@@ -1,0 +1,196 @@
+"""The optimizer state files of MLX's recipe and of mlx-rs. Neither says whose state it holds."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import NoReturn
+
+import mlx.core as mx
+
+from mlx_optim.errors import CheckpointError
+from mlx_optim.precision.residual import RESIDUAL
+from mlx_optim.precision.slots import SCALE_SUFFIX, decode
+from mlx_optim.snapshot import Snapshot
+from mlx_optim.storage.container import Reader, Tensors, Writer
+from mlx_optim.storage.limits import check_tree
+from mlx_optim.trees import Path, Tree, dotted, nest, undotted
+
+__all__: list[str] = []
+
+_Named = Iterator[tuple[str, mx.array]]
+
+_MLX_SCALARS = ("step", "learning_rate")
+_BOOKKEEPING = (RESIDUAL, "count", "clock")
+
+_MOMENTS = {".0": "m", ".1": "v"}
+_FACTORS = ("exp_avg_sq_row", "exp_avg_sq_col", "exp_avg_sq", "exp_avg")
+_RUST_SLOTS = {
+    "sgd": {"": "v"},
+    "rmsprop": {"": "v"},
+    "adagrad": {"": "v"},
+    "lion": {"": "m"},
+    "adadelta": {".0": "v", ".1": "u"},
+    "adam": _MOMENTS,
+    "adamw": _MOMENTS,
+    "adamax": _MOMENTS,
+    "adafactor": {".step": "count"} | {f".{name}": name for name in _FACTORS},
+}
+"""For each optimizer of mlx-rs: what it appends to a parameter's key, and that slot's name here."""
+
+
+# Writing
+
+
+def pack_mlx(snapshot: Snapshot) -> Writer:
+    """What `tree_flatten(optimizer.state)` gives in `mlx.optimizers`."""
+    if snapshot.kind != "MultiOptimizer" and snapshot.parts:
+        _refuse("mlx", f"the state of {snapshot.kind}. Save the optimizer inside it")
+    return _pack("mlx", _mlx_tensors(snapshot), _losses(snapshot, keeps_counts=False))
+
+
+def _mlx_tensors(snapshot: Snapshot) -> _Named:
+    for index, part in enumerate(snapshot.parts):
+        if part.parts and part.kind != snapshot.kind:
+            _refuse("mlx", f"the state of {part.kind}")
+        yield from ((f"states.{index}.{name}", array) for name, array in _mlx_tensors(part))
+    yield from ((name, snapshot.scalars[name]) for name in _MLX_SCALARS if name in snapshot.scalars)
+    for path, stored in snapshot.slots.items():
+        if path[0] in _MLX_SCALARS:
+            _refuse("mlx", f"a parameter called {path[0]!r}")
+        yield from ((dotted((*path, name)), array) for name, array in _decoded(stored).items())
+
+
+def pack_rust(snapshot: Snapshot) -> Writer:
+    kind = _rust_kind(snapshot) or _refuse("mlx-rs", f"{snapshot.kind}, which mlx-rs lacks")
+    losses = _losses(snapshot, keeps_counts=True)
+    if kind != "adafactor" and _reads_step(snapshot):
+        losses.add("the step, which a schedule or bias correction reads")
+    return _pack("mlx-rs", _rust_tensors(snapshot, kind), losses)
+
+
+def _rust_tensors(snapshot: Snapshot, kind: str) -> _Named:
+    suffixes = {slot: suffix for suffix, slot in _RUST_SLOTS[kind].items()}
+    for path, stored in snapshot.slots.items():
+        slots = _decoded(stored)
+        if kind == "sgd":
+            slots.setdefault("v", mx.array(0.0))
+        if kind == "adafactor":
+            slots["count"] = stored.get("count", snapshot.scalars["step"]).astype(mx.int32)
+        for name, array in slots.items():
+            if name not in suffixes:
+                _refuse("mlx-rs", f"the slot {name!r} that {snapshot.kind} has with these options")
+            yield dotted(path) + suffixes[name], array
+
+
+def _decoded(stored: Tensors) -> Tensors:
+    """The rule's own slots, lazily in float32."""
+    scales = [name + SCALE_SUFFIX for name in stored]
+    return {name: decode(stored, name) for name in stored if name not in (*scales, *_BOOKKEEPING)}
+
+
+def _losses(snapshot: Snapshot, keeps_counts: bool) -> set[str]:
+    losses = {loss for part in snapshot.parts for loss in _losses(part, keeps_counts)}
+    if "key" in snapshot.scalars:
+        losses.add("the random key")
+    for stored in snapshot.slots.values():
+        if RESIDUAL in stored:
+            losses.add("the residuals of half-precision weights")
+        if not keeps_counts and "count" in stored and stored["count"] != snapshot.scalars["step"]:
+            losses.add("the counts of parameters that missed some steps")
+    return losses
+
+
+def _pack(format: str, named: Iterable[tuple[str, mx.array]], losses: set[str]) -> Writer:
+    tensors: Tensors = {}
+    for name, array in named:
+        if tensors.setdefault(name, array) is not array:
+            _refuse(format, f"two paths that are both spelt {name!r}")
+    if losses:
+        warnings.warn(f"The format {format!r} drops {'; '.join(sorted(losses))}.", stacklevel=5)
+    return Writer(tensors, {})
+
+
+def _refuse(format: str, what: str) -> NoReturn:
+    raise CheckpointError(f"The format {format!r} cannot hold {what}.")
+
+
+# Reading
+
+
+def unpack(reader: Reader, header: Snapshot, read: Callable[[Tree], Snapshot]) -> Snapshot:
+    """`header` describes the optimizer that is loading, and `read` understands its state tree."""
+    if not reader.names:
+        raise CheckpointError("It holds no tensors.")
+    step = "step" if not header.parts else next(filter(_is_step, reader.names), None)
+    if step in reader.names:
+        leaves = [(undotted(name), array) for name, array in reader.tensors().items()]
+        check_tree([path for path, _ in leaves])
+        return read(nest(leaves))
+    if "states.0.step" in reader.names:
+        raise CheckpointError(f"It holds the state of a MultiOptimizer, not of {header.kind}.")
+    if (kind := _rust_kind(header)) is None or "format" in reader.metadata:
+        raise _not_state(header, "it has no 'step'")
+    snapshot = _unpack_rust(reader, header, kind)
+    _warn_of_guesses(snapshot, header, kind)
+    return snapshot
+
+
+def _is_step(name: str) -> bool:
+    return name.rpartition(".")[2] == "step"
+
+
+def _unpack_rust(reader: Reader, header: Snapshot, kind: str) -> Snapshot:
+    places = {name: _rust_place(name, header, kind) for name in reader.names}
+    check_tree({path for path, _ in places.values()})
+    slots: dict[Path, Tensors] = {}
+    for name, array in reader.tensors().items():
+        path, slot = places[name]
+        is_count = slot == "count"
+        is_signed = kind == "sgd" or slot in ("m", "exp_avg")
+        if not mx.issubdtype(array.dtype, mx.integer if is_count else mx.floating):
+            raise _not_state(header, f"{name!r} has the type {array.dtype}")
+        if (is_count and array.shape) or (not is_signed and (array < 0).any()):
+            raise _not_state(header, f"{name!r} has values that its {slot!r} cannot have")
+        if kind != "sgd" or array.any():  # zeros stand in for a velocity that is not kept
+            slots.setdefault(path, {})[slot] = array.astype(mx.int32) if is_count else array
+    if kind == "sgd" and slots and not any(map(header.options.get, ("momentum", "groups"))):
+        raise _not_state(header, "without momentum that is all zeros")
+    step = mx.stack([mx.array(0), *(s["count"] for s in slots.values() if "count" in s)]).max()
+    for entry in slots.values():
+        if "count" in entry and entry["count"] == step:
+            del entry["count"]
+    return Snapshot(scalars={"step": step}, slots=slots)
+
+
+def _rust_place(name: str, header: Snapshot, kind: str) -> tuple[Path, str]:
+    for suffix, slot in _RUST_SLOTS[kind].items():
+        if name.endswith(suffix):
+            return undotted(name.removesuffix(suffix)), slot
+    raise _not_state(header, f"{name!r} is not named like one of its slots")
+
+
+def _warn_of_guesses(snapshot: Snapshot, header: Snapshot, kind: str) -> None:
+    guesses = []
+    if kind in ("sgd", "lion") and snapshot.slots:
+        guesses.append("A file of weights would look the same.")
+    if kind != "adafactor" and _reads_step(header):
+        guesses.append("It has no step, so schedules and bias correction start again from 0.")
+    if guesses:
+        reading = f"Reading the file as the state of mlx-rs's {header.kind}."
+        warnings.warn(" ".join([reading, *guesses]), stacklevel=5)
+
+
+def _not_state(header: Snapshot, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"It holds model weights or other tensors, not the state of {header.kind}: {reason}."
+    )
+
+
+def _rust_kind(snapshot: Snapshot) -> str | None:
+    kind = str(snapshot.kind).lower()
+    return kind if kind in _RUST_SLOTS else None
+
+
+def _reads_step(snapshot: Snapshot) -> bool:
+    options = snapshot.options
+    is_scheduled = any(isinstance(value, dict) for value in options.values())
+    return is_scheduled or any(map(options.get, ("bias_correction", "lr_decay")))

@@ -1,0 +1,132 @@
+"""A model's weights, frozen sets and tags, taken out as plain data and put back in place."""
+
+from collections.abc import Collection
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+from mlx.nn.layers.normalization import BatchNorm
+
+from mlx_optim.errors import CheckpointError, suggest
+from mlx_optim.models import TAGS, Sites, Tag
+from mlx_optim.storage.native import ModelState, ModuleMarks
+from mlx_optim.trees import Path, Tree, dotted
+
+__all__: list[str] = []
+
+
+def capture(model: Tree, sites: Sites, left_out: Collection[int]) -> ModelState:
+    weights = enumerate(zip(sites.paths, sites.arrays))
+    return ModelState(
+        weights={path: array for position, (path, array) in weights if position not in left_out},
+        left_out=[sites.paths[position] for position in sorted(left_out)],
+        modules={
+            path: ModuleMarks(sorted(module._no_grad), module.get(TAGS, {}))
+            for path, module in _modules(model).items()
+            if module._no_grad or module.get(TAGS)
+        },
+    )
+
+
+def untouched(sites: Sites, trained: Collection[str]) -> set[int]:
+    """The frozen weights, but for those that have been trained and BatchNorm's statistics."""
+    return {
+        position
+        for position in sites.frozen
+        if dotted(sites.paths[position]) not in trained
+        and not isinstance((sites.owners[position] or [None])[0], BatchNorm)
+    }
+
+
+class Restoration:
+    """Creating one checks that the state fits the model, and calling it cannot fail."""
+
+    def __init__(self, model: Tree, sites: Sites, state: ModelState) -> None:
+        self._sites, self._state, self._modules = sites, state, _modules(model)
+        routes = sites.routes()
+        _check_paths(sites.paths, [*state.weights, *state.left_out])
+        self._positions = [routes[path] for path in state.weights]
+        sites.require_writable(self._positions)
+        for position, saved in zip(self._positions, state.weights.values()):
+            _check_shape(dotted(sites.paths[position]), saved, sites.arrays[position])
+        by_name = {dotted(path): sites.arrays[position] for path, position in routes.items()}
+        for path, marks in state.modules.items():
+            if path not in self._modules:
+                raise CheckpointError(
+                    f"The file has frozen or tagged parameters in {dotted(path) or 'the model'!r}, "
+                    "which is not an nn.Module here."
+                )
+            for local, tag in marks.tags.items():
+                name = dotted((*path, local))
+                _check_tag(name, tag, by_name.get(name))
+
+    def __call__(self) -> None:
+        self._sites.write(self._positions, list(self._state.weights.values()))
+        for path, module in self._modules.items():
+            marks = self._state.modules.get(path, ModuleMarks([], {}))
+            module._no_grad.clear()
+            module._no_grad.update(marks.frozen)
+            if marks.tags:
+                _mirror(module.setdefault(TAGS, {}), marks.tags)
+            else:
+                module.pop(TAGS, None)
+
+
+def _modules(model: Tree) -> dict[Path, Any]:
+    """Each module under its first path, as in `survey`."""
+    modules, seen = {}, set()
+    stack: list[tuple[Path, Any]] = [((), model)]
+    while stack:
+        path, node = stack.pop()
+        if id(node) in seen or not isinstance(node, dict | list | tuple):
+            continue
+        seen.add(id(node))
+        children = [
+            ((*path, str(key) if isinstance(node, dict) else key), child)
+            for key, child in (node.items() if isinstance(node, dict) else enumerate(node))
+            if not (isinstance(node, Module) and key.startswith("_"))
+        ]
+        stack += reversed(children)
+        if isinstance(node, Module):
+            modules[path] = node
+    return modules
+
+
+def _check_paths(own: list[Path], saved: list[Path]) -> None:
+    own_set, saved_set = set(own), set(saved)
+    missing = [dotted(path) for path in own if path not in saved_set]
+    unknown = [dotted(path) for path in saved if path not in own_set]
+    if unknown and unknown[0] in missing:
+        raise CheckpointError(f"{unknown[0]!r} is nested differently in the file and the model.")
+    if unknown:
+        hint = f" {suggest(unknown[0], missing)}" if missing else ""
+        raise CheckpointError(f"The file has {unknown[0]!r}, which the model lacks.{hint}")
+    if missing:
+        raise CheckpointError(f"The model has {missing[0]!r}, which the file lacks.")
+
+
+def _check_shape(name: str, saved: mx.array, own: mx.array) -> None:
+    if saved.shape != own.shape:
+        raise CheckpointError(
+            f"{name!r} has shape {saved.shape} in the file, but {own.shape} in the model."
+        )
+
+
+def _check_tag(name: str, tag: Tag, parameter: mx.array | None) -> None:
+    if parameter is None:
+        raise CheckpointError(f"The file has a tag for {name!r}, which the model lacks.")
+    for key in tag.keys() & {"mask", "values"}:
+        _check_shape(f"{name}.{key}", tag[key], parameter)
+    if "mask" in tag and tag["mask"].dtype != mx.bool_:
+        raise CheckpointError(f"The mask of {name!r} is not boolean.")
+
+
+def _mirror(target: dict[str, Any], source: dict[str, Any]) -> None:
+    """Keys that stay keep their order, since a compiled step matches arrays by position."""
+    for key in target.keys() - source.keys():
+        del target[key]
+    for key, value in source.items():
+        if isinstance(value, dict):
+            _mirror(target.setdefault(key, {}), value)
+        else:
+            target[key] = value

@@ -1,0 +1,211 @@
+"""Format 1: a JSON table of contents that gives each tensor its exact place in a run."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.errors import CheckpointError
+from mlx_optim.models import Tag
+from mlx_optim.snapshot import Snapshot
+from mlx_optim.storage.container import BLANK_CHECKSUM, CHECKSUM, Reader, Tensors, Writer
+from mlx_optim.storage.limits import check_tree, dump_json, expect, parse_json
+from mlx_optim.trees import Path, dotted
+
+__all__: list[str] = []
+
+FORMAT_VERSION = 1
+_VERSION, _CONTENTS = "mlx_optim.version", "mlx_optim.contents"
+
+
+@dataclass
+class ModuleMarks:
+    """What an `nn.Module` knows about its parameters, by their local names."""
+
+    frozen: list[str]
+    tags: dict[str, Tag]
+
+
+@dataclass
+class ModelState:
+    weights: dict[Path, mx.array]
+    left_out: list[Path]
+    """The frozen weights that the file does without."""
+    modules: dict[Path, ModuleMarks]
+
+
+@dataclass
+class Run:
+    """Everything that a file can hold."""
+
+    optimizer: Snapshot | None = None
+    model: ModelState | None = None
+    random: mx.array | None = None
+    drivers: list[Any] = field(default_factory=list)
+    helpers: dict[str, Any] = field(default_factory=dict)
+    extra: Any = None
+
+
+def is_native(reader: Reader) -> bool:
+    """Any one key will do, so that damage to another does not make the file look foreign."""
+    return any(key in reader.metadata for key in (CHECKSUM, _VERSION, _CONTENTS))
+
+
+def pack(run: Run) -> Writer:
+    packer = _Packer()
+    contents = {
+        "optimizer": run.optimizer and packer.optimizer(run.optimizer, "optimizer"),
+        "model": run.model and packer.model(run.model),
+        "random": None if run.random is None else packer.tensor("random", run.random),
+        "drivers": run.drivers,
+        "helpers": run.helpers,
+        "extra": run.extra,
+    }
+    text = dump_json(contents, "the extras, options and helpers' states")
+    metadata = {CHECKSUM: BLANK_CHECKSUM, _VERSION: str(FORMAT_VERSION), _CONTENTS: text}
+    return Writer(packer.tensors, metadata)
+
+
+def unpack(reader: Reader, *, model: bool, optimizer: bool) -> Run:
+    """The whole file is verified, but only the wanted parts take memory."""
+    _check_version(reader.metadata)
+    wanted = {"model": model, "optimizer": optimizer}
+    unpacker = _Unpacker(reader.tensors(tuple(f"{part}." for part in wanted if not wanted[part])))
+    contents = parse_json(reader.metadata[_CONTENTS], "the table of contents")
+    run = Run(
+        drivers=_get(contents, "drivers", list),
+        helpers=_get(contents, "helpers", dict),
+        extra=contents.get("extra"),
+    )
+    if optimizer and contents.get("optimizer") is not None:
+        run.optimizer = unpacker.optimizer(contents["optimizer"])
+    if model and contents.get("model") is not None:
+        run.model = unpacker.model(contents["model"])
+    if contents.get("random") is not None:
+        run.random = unpacker.tensor(contents["random"])
+        if (run.random.shape, run.random.dtype) != ((2,), mx.uint32):
+            raise CheckpointError("It is damaged: the random state is not a key.")
+    return run
+
+
+def _check_version(metadata: Mapping[str, str]) -> None:
+    if (version := metadata.get(_VERSION, "")) != str(FORMAT_VERSION):
+        if version.isdecimal() and version != "0":
+            raise CheckpointError(
+                f"It has format version {version:.20}, which is newer than this release's "
+                f"{FORMAT_VERSION}. Upgrade mlx_optim."
+            )
+        raise CheckpointError(f"It is damaged: its format version is {version!r:.20}.")
+    for key in (CHECKSUM, _CONTENTS):
+        if key not in metadata:
+            raise CheckpointError(f"It is damaged: its metadata lacks {key!r}.")
+
+
+class _Packer:
+    """Each method returns JSON, in which names stand for the tensors that it has collected."""
+
+    def __init__(self) -> None:
+        self.tensors: Tensors = {}
+
+    def tensor(self, name: str, array: mx.array) -> str:
+        name = name.encode(errors="backslashreplace").decode()
+        while name in self.tensors:
+            name += f"#{len(self.tensors)}"
+        self.tensors[name] = copy.copy(array)  # `+=` on the original cannot reach a new handle
+        return name
+
+    def named(self, prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: self.tensor(f"{prefix}.{key}", value) if isinstance(value, mx.array) else value
+            for key, value in values.items()
+        }
+
+    def optimizer(self, snapshot: Snapshot, prefix: str) -> dict[str, Any]:
+        check_tree(snapshot.slots)
+        return {
+            "kind": snapshot.kind,
+            "options": snapshot.options,
+            "scalars": self.named(prefix, snapshot.scalars),
+            "slots": [
+                [p, self.named(f"{prefix}.{dotted(p)}", s)] for p, s in snapshot.slots.items()
+            ],
+            "parts": [self.optimizer(p, f"{prefix}.{i}") for i, p in enumerate(snapshot.parts)],
+        }
+
+    def model(self, model: ModelState) -> dict[str, Any]:
+        return {
+            "weights": [[p, self.tensor(_in_model(p), w)] for p, w in model.weights.items()],
+            "left_out": model.left_out,
+            "modules": [[path, self._marks(path, marks)] for path, marks in model.modules.items()],
+        }
+
+    def _marks(self, path: Path, marks: ModuleMarks) -> dict[str, Any]:
+        tags = {name: self.named(_in_model((*path, name)), tag) for name, tag in marks.tags.items()}
+        return {"frozen": marks.frozen, "tags": tags}
+
+
+def _in_model(path: Path) -> str:
+    return f"model.{dotted(path)}"
+
+
+class _Unpacker:
+    """Trusts nothing: a right checksum shows that a file is whole, not that it is well made."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._unused = tensors
+
+    def tensor(self, name: Any) -> mx.array:
+        if expect(name, str, "a tensor's name") not in self._unused:
+            raise CheckpointError(f"It is damaged: the tensor {name!r} is missing or used twice.")
+        return self._unused.pop(name)
+
+    def named(self, names: Any) -> Tensors:
+        return {key: self.tensor(name) for key, name in expect(names, dict, "an entry").items()}
+
+    def optimizer(self, record: Any) -> Snapshot:
+        slots = [(path, self.named(names)) for path, names in _by_path(record, "slots")]
+        check_tree([path for path, _ in slots])
+        return Snapshot(
+            kind=None if record.get("kind", "") is None else _get(record, "kind", str),
+            options=_get(record, "options", dict),
+            scalars=self.named(record.get("scalars")),
+            slots=dict(slots),
+            parts=[self.optimizer(part) for part in _get(record, "parts", list)],
+        )
+
+    def model(self, record: Any) -> ModelState:
+        return ModelState(
+            weights={path: self.tensor(name) for path, name in _by_path(record, "weights")},
+            left_out=[_path(path) for path in _get(record, "left_out", list)],
+            modules={path: self._marks(marks) for path, marks in _by_path(record, "modules")},
+        )
+
+    def _marks(self, record: Any) -> ModuleMarks:
+        frozen = [expect(name, str, "a frozen name") for name in _get(record, "frozen", list)]
+        return ModuleMarks(frozen, {n: self._tag(t) for n, t in _get(record, "tags", dict).items()})
+
+    def _tag(self, record: Any) -> Tag:
+        return {
+            key: expect(value, int, key) if key == "optimizer_id" else self.tensor(value)
+            for key, value in expect(record, dict, "a tag").items()
+        }
+
+
+def _get(record: Any, key: str, kind: type) -> Any:
+    return expect(expect(record, dict, f"the record with {key!r}").get(key), kind, repr(key))
+
+
+def _by_path(record: Any, key: str) -> Iterator[tuple[Path, Any]]:
+    for pair in _get(record, key, list):
+        if len(expect(pair, list, f"an entry of {key!r}")) != 2:
+            raise CheckpointError(f"It is damaged: an entry of {key!r} is not a path and a value.")
+        yield _path(pair[0]), pair[1]
+
+
+def _path(parts: Any) -> Path:
+    for part in expect(parts, list, "a path"):
+        if type(part) is not str and expect(part, int, "a list index") < 0:
+            raise CheckpointError("It is damaged: a path has a negative list index.")
+    return tuple(parts)
