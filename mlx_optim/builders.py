@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 from mlx_optim.core.builder import Builder
 from mlx_optim.core.options import Scalar
 from mlx_optim.optimizers import (
+    LAMB,
+    LBFGS,
     PSGLD,
     SGLD,
+    SOAP,
     AdaDelta,
     Adafactor,
     AdaGrad,
@@ -18,15 +21,23 @@ from mlx_optim.optimizers import (
     Adamax,
     AdamP,
     AdamW,
+    AdEMAMix,
     Lion,
     Muon,
+    NAdam,
     Novograd,
+    Prodigy,
     RAdam,
     RmsProp,
+    Rprop,
+    ScheduleFreeAdamW,
+    ScheduleFreeSgd,
     Sgd,
+    SparseAdam,
 )
 
 __all__ = [
+    "AdEMAMixBuilder",
     "AdaDeltaBuilder",
     "AdaGradBuilder",
     "AdafactorBuilder",
@@ -34,14 +45,23 @@ __all__ = [
     "AdamPBuilder",
     "AdamWBuilder",
     "AdamaxBuilder",
+    "LAMBBuilder",
+    "LBFGSBuilder",
     "LionBuilder",
     "MuonBuilder",
+    "NAdamBuilder",
     "NovogradBuilder",
     "PSGLDBuilder",
+    "ProdigyBuilder",
     "RAdamBuilder",
     "RmsPropBuilder",
+    "RpropBuilder",
     "SGLDBuilder",
+    "SOAPBuilder",
+    "ScheduleFreeAdamWBuilder",
+    "ScheduleFreeSgdBuilder",
     "SgdBuilder",
+    "SparseAdamBuilder",
 ]
 
 
@@ -260,6 +280,102 @@ class AdamWBuilder(Builder[AdamW], builds=AdamW):
         return self._set("cautious", cautious)
 
 
+class AdEMAMixBuilder(Builder[AdEMAMix], builds=AdEMAMix):
+    """Builds `AdEMAMix`."""
+
+    def __init__(self, lr: Scalar = AdEMAMix.DEFAULT_LR) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar = AdEMAMix.DEFAULT_LR) -> Self:  # type: ignore[override]
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def betas(self, betas: Sequence[Scalar]) -> Self:
+        return self._set("betas", betas)
+
+    def alpha(self, alpha: Scalar) -> Self:
+        return self._set("alpha", alpha)
+
+    def eps(self, eps: Scalar) -> Self:
+        return self._set("eps", eps)
+
+    def weight_decay(self, weight_decay: Scalar) -> Self:
+        return self._set("weight_decay", weight_decay)
+
+    def alpha_warmup(self, alpha_warmup: int) -> Self:
+        return self._set("alpha_warmup", alpha_warmup)
+
+    def beta3_warmup(self, beta3_warmup: int) -> Self:
+        return self._set("beta3_warmup", beta3_warmup)
+
+    def cautious(self, cautious: bool) -> Self:
+        return self._set("cautious", cautious)
+
+
+class LAMBBuilder(Builder[LAMB], builds=LAMB):
+    """Builds `LAMB`."""
+
+    def __init__(self, lr: Scalar = LAMB.DEFAULT_LR) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar = LAMB.DEFAULT_LR) -> Self:  # type: ignore[override]
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def betas(self, betas: Sequence[Scalar]) -> Self:
+        return self._set("betas", betas)
+
+    def eps(self, eps: Scalar) -> Self:
+        return self._set("eps", eps)
+
+    def weight_decay(self, weight_decay: Scalar) -> Self:
+        return self._set("weight_decay", weight_decay)
+
+    def bias_correction(self, bias_correction: bool) -> Self:
+        return self._set("bias_correction", bias_correction)
+
+    def cautious(self, cautious: bool) -> Self:
+        return self._set("cautious", cautious)
+
+
+class LBFGSBuilder(Builder[LBFGS], builds=LBFGS):
+    """Builds `LBFGS`."""
+
+    def __init__(self, lr: Scalar = LBFGS.DEFAULT_LR) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar = LBFGS.DEFAULT_LR) -> Self:  # type: ignore[override]
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def max_iter(self, max_iter: int) -> Self:
+        return self._set("max_iter", max_iter)
+
+    def max_eval(self, max_eval: int | None) -> Self:
+        return self._set("max_eval", max_eval)
+
+    def tolerance_grad(self, tolerance_grad: float) -> Self:
+        return self._set("tolerance_grad", tolerance_grad)
+
+    def tolerance_change(self, tolerance_change: float) -> Self:
+        return self._set("tolerance_change", tolerance_change)
+
+    def history_size(self, history_size: int) -> Self:
+        return self._set("history_size", history_size)
+
+    def line_search_fn(self, line_search_fn: Literal["strong_wolfe"] | None) -> Self:
+        return self._set("line_search_fn", line_search_fn)
+
+
 class LionBuilder(Builder[Lion], builds=Lion):
     """Builds `Lion`."""
 
@@ -318,6 +434,38 @@ class MuonBuilder(Builder[Muon], builds=Muon):
         return self._set("cautious", cautious)
 
 
+class NAdamBuilder(Builder[NAdam], builds=NAdam):
+    """Builds `NAdam`."""
+
+    def __init__(self, lr: Scalar = NAdam.DEFAULT_LR) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar = NAdam.DEFAULT_LR) -> Self:  # type: ignore[override]
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def betas(self, betas: Sequence[Scalar]) -> Self:
+        return self._set("betas", betas)
+
+    def eps(self, eps: Scalar) -> Self:
+        return self._set("eps", eps)
+
+    def weight_decay(self, weight_decay: Scalar) -> Self:
+        return self._set("weight_decay", weight_decay)
+
+    def momentum_decay(self, momentum_decay: Scalar) -> Self:
+        return self._set("momentum_decay", momentum_decay)
+
+    def decoupled_weight_decay(self, decoupled_weight_decay: bool) -> Self:
+        return self._set("decoupled_weight_decay", decoupled_weight_decay)
+
+    def cautious(self, cautious: bool) -> Self:
+        return self._set("cautious", cautious)
+
+
 class NovogradBuilder(Builder[Novograd], builds=Novograd):
     """Builds `Novograd`."""
 
@@ -348,6 +496,50 @@ class NovogradBuilder(Builder[Novograd], builds=Novograd):
 
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
+
+
+class ProdigyBuilder(Builder[Prodigy], builds=Prodigy):
+    """Builds `Prodigy`."""
+
+    def __init__(self, lr: Scalar = Prodigy.DEFAULT_LR) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar = Prodigy.DEFAULT_LR) -> Self:  # type: ignore[override]
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def betas(self, betas: Sequence[Scalar]) -> Self:
+        return self._set("betas", betas)
+
+    def beta3(self, beta3: Scalar | None) -> Self:
+        return self._set("beta3", beta3)
+
+    def eps(self, eps: Scalar) -> Self:
+        return self._set("eps", eps)
+
+    def weight_decay(self, weight_decay: Scalar) -> Self:
+        return self._set("weight_decay", weight_decay)
+
+    def decoupled_weight_decay(self, decoupled_weight_decay: bool) -> Self:
+        return self._set("decoupled_weight_decay", decoupled_weight_decay)
+
+    def bias_correction(self, bias_correction: bool) -> Self:
+        return self._set("bias_correction", bias_correction)
+
+    def safeguard_warmup(self, safeguard_warmup: bool) -> Self:
+        return self._set("safeguard_warmup", safeguard_warmup)
+
+    def d0(self, d0: Scalar) -> Self:
+        return self._set("d0", d0)
+
+    def d_coef(self, d_coef: Scalar) -> Self:
+        return self._set("d_coef", d_coef)
+
+    def growth_rate(self, growth_rate: Scalar | None) -> Self:
+        return self._set("growth_rate", growth_rate)
 
 
 class PSGLDBuilder(Builder[PSGLD], builds=PSGLD):
@@ -431,6 +623,87 @@ class RmsPropBuilder(Builder[RmsProp], builds=RmsProp):
         return self._set("centered", centered)
 
 
+class RpropBuilder(Builder[Rprop], builds=Rprop):
+    """Builds `Rprop`."""
+
+    def __init__(self, lr: Scalar = Rprop.DEFAULT_LR) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar = Rprop.DEFAULT_LR) -> Self:  # type: ignore[override]
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def etas(self, etas: Sequence[Scalar]) -> Self:
+        return self._set("etas", etas)
+
+    def step_sizes(self, step_sizes: Sequence[Scalar]) -> Self:
+        return self._set("step_sizes", step_sizes)
+
+
+class ScheduleFreeAdamWBuilder(Builder[ScheduleFreeAdamW], builds=ScheduleFreeAdamW):
+    """Builds `ScheduleFreeAdamW`."""
+
+    def __init__(self, lr: Scalar = ScheduleFreeAdamW.DEFAULT_LR) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar = ScheduleFreeAdamW.DEFAULT_LR) -> Self:  # type: ignore[override]
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def betas(self, betas: Sequence[Scalar]) -> Self:
+        return self._set("betas", betas)
+
+    def eps(self, eps: Scalar) -> Self:
+        return self._set("eps", eps)
+
+    def weight_decay(self, weight_decay: Scalar) -> Self:
+        return self._set("weight_decay", weight_decay)
+
+    def warmup_steps(self, warmup_steps: int) -> Self:
+        return self._set("warmup_steps", warmup_steps)
+
+    def r(self, r: Scalar) -> Self:
+        return self._set("r", r)
+
+    def weight_lr_power(self, weight_lr_power: Scalar) -> Self:
+        return self._set("weight_lr_power", weight_lr_power)
+
+
+class ScheduleFreeSgdBuilder(Builder[ScheduleFreeSgd], builds=ScheduleFreeSgd):
+    """Builds `ScheduleFreeSgd`."""
+
+    def __init__(self, lr: Scalar = ScheduleFreeSgd.DEFAULT_LR) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar = ScheduleFreeSgd.DEFAULT_LR) -> Self:  # type: ignore[override]
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def momentum(self, momentum: Scalar) -> Self:
+        return self._set("momentum", momentum)
+
+    def weight_decay(self, weight_decay: Scalar) -> Self:
+        return self._set("weight_decay", weight_decay)
+
+    def warmup_steps(self, warmup_steps: int) -> Self:
+        return self._set("warmup_steps", warmup_steps)
+
+    def r(self, r: Scalar) -> Self:
+        return self._set("r", r)
+
+    def weight_lr_power(self, weight_lr_power: Scalar) -> Self:
+        return self._set("weight_lr_power", weight_lr_power)
+
+
 class SgdBuilder(Builder[Sgd], builds=Sgd):
     """Builds `Sgd`."""
 
@@ -477,6 +750,64 @@ class SGLDBuilder(Builder[SGLD], builds=SGLD):
         return self._set("weight_decay", weight_decay)
 
 
+class SOAPBuilder(Builder[SOAP], builds=SOAP):
+    """Builds `SOAP`."""
+
+    def __init__(self, lr: Scalar = SOAP.DEFAULT_LR) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar = SOAP.DEFAULT_LR) -> Self:  # type: ignore[override]
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def betas(self, betas: Sequence[Scalar]) -> Self:
+        return self._set("betas", betas)
+
+    def shampoo_beta(self, shampoo_beta: Scalar | None) -> Self:
+        return self._set("shampoo_beta", shampoo_beta)
+
+    def eps(self, eps: Scalar) -> Self:
+        return self._set("eps", eps)
+
+    def weight_decay(self, weight_decay: Scalar) -> Self:
+        return self._set("weight_decay", weight_decay)
+
+    def precondition_frequency(self, precondition_frequency: int) -> Self:
+        return self._set("precondition_frequency", precondition_frequency)
+
+    def max_precond_dim(self, max_precond_dim: int) -> Self:
+        return self._set("max_precond_dim", max_precond_dim)
+
+    def precondition_1d(self, precondition_1d: bool) -> Self:
+        return self._set("precondition_1d", precondition_1d)
+
+    def bias_correction(self, bias_correction: bool) -> Self:
+        return self._set("bias_correction", bias_correction)
+
+
+class SparseAdamBuilder(Builder[SparseAdam], builds=SparseAdam):
+    """Builds `SparseAdam`."""
+
+    def __init__(self, lr: Scalar = SparseAdam.DEFAULT_LR) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar = SparseAdam.DEFAULT_LR) -> Self:  # type: ignore[override]
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def betas(self, betas: Sequence[Scalar]) -> Self:
+        return self._set("betas", betas)
+
+    def eps(self, eps: Scalar) -> Self:
+        return self._set("eps", eps)
+
+
 if TYPE_CHECKING:
 
     class BuilderOf:
@@ -491,15 +822,29 @@ if TYPE_CHECKING:
         @overload
         def __get__(self, instance: Any, owner: type[AdamP]) -> type[AdamPBuilder]: ...
         @overload
+        def __get__(self, instance: Any, owner: type[AdEMAMix]) -> type[AdEMAMixBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[LAMB]) -> type[LAMBBuilder]: ...
+        @overload
         def __get__(self, instance: Any, owner: type[Lion]) -> type[LionBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[Muon]) -> type[MuonBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[NAdam]) -> type[NAdamBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[Novograd]) -> type[NovogradBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[PSGLD]) -> type[PSGLDBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[RAdam]) -> type[RAdamBuilder]: ...
+        @overload
+        def __get__(
+            self, instance: Any, owner: type[ScheduleFreeAdamW]
+        ) -> type[ScheduleFreeAdamWBuilder]: ...
+        @overload
+        def __get__(
+            self, instance: Any, owner: type[ScheduleFreeSgd]
+        ) -> type[ScheduleFreeSgdBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[Sgd]) -> type[SgdBuilder]: ...
         @overload
@@ -509,9 +854,19 @@ if TYPE_CHECKING:
         @overload
         def __get__(self, instance: Any, owner: type[AdaGrad]) -> type[AdaGradBuilder]: ...
         @overload
+        def __get__(self, instance: Any, owner: type[LBFGS]) -> type[LBFGSBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[Prodigy]) -> type[ProdigyBuilder]: ...
+        @overload
         def __get__(self, instance: Any, owner: type[RmsProp]) -> type[RmsPropBuilder]: ...
         @overload
+        def __get__(self, instance: Any, owner: type[Rprop]) -> type[RpropBuilder]: ...
+        @overload
         def __get__(self, instance: Any, owner: type[SGLD]) -> type[SGLDBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[SOAP]) -> type[SOAPBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[SparseAdam]) -> type[SparseAdamBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type) -> Any: ...
         def __get__(self, instance: Any, owner: Any) -> Any: ...

@@ -1,0 +1,70 @@
+"""LAMB."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.rules import (
+    Betas,
+    MomentumOptimizer,
+    NonNegative,
+    Shape,
+    Slot,
+    Slots,
+    Step,
+    Strength,
+    Values,
+    boundary,
+    cautious,
+    with_l2,
+)
+
+__all__ = ["LAMB"]
+
+
+class LAMB(MomentumOptimizer):
+    """AdamW whose step for each tensor is `lr` times that tensor's norm (You et al. 2020,
+    arXiv 1904.00962).
+
+        m = β₁·m + (1 − β₁)·g
+        v = β₂·v + (1 − β₂)·g²
+        u = m / (1 − β₁ᵗ) / (√(v / (1 − β₂ᵗ)) + ε) + weight_decay·p
+        p = p − lr·(‖p‖ / ‖u‖)·u
+
+    The ratio is 1 while either norm is zero.
+
+    Args:
+        bias_correction: If false, leave out the divisions by `1 − βᵗ`.
+    """
+
+    DEFAULT_LR = 1e-3
+    DEFAULT_BETAS = (0.9, 0.999)
+    DEFAULT_EPS = 1e-6
+    DEFAULT_WEIGHT_DECAY = 0.01
+    DEFAULT_BIAS_CORRECTION = True
+
+    lr: NonNegative = DEFAULT_LR
+    betas: Betas = DEFAULT_BETAS
+    eps: NonNegative = DEFAULT_EPS
+    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+    bias_correction: bool = DEFAULT_BIAS_CORRECTION
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        return {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
+
+    @classmethod
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+        if not o.bias_correction:
+            return {"correction": 1.0}
+        root = mx.sqrt(o.betas[1].bias(t))
+        return {"correction": root / o.betas[0].bias(t), "eps": o.eps * root}
+
+    @classmethod
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        m = o.betas[0].average(s["m"], g)
+        v = o.betas[1].average(s["v"], mx.square(g))
+        u = with_l2(o.correction * cautious(m, g, o) / (mx.sqrt(v) + o.eps), p, o)
+        p_size, u_size = mx.sum(mx.square(p)), mx.sum(mx.square(u))
+        trust = mx.where(mx.minimum(p_size, u_size) > 0, mx.sqrt(p_size) / mx.sqrt(u_size), 1.0)
+        return boundary(-o.lr * trust) * u, {"m": m, "v": v}

@@ -1,0 +1,175 @@
+"""Schedule-free AdamW and SGD."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import mlx.core as mx
+
+from mlx_optim.models import Sites, require_training_weights, survey, swapped
+from mlx_optim.rules import (
+    Beta,
+    Betas,
+    Decay,
+    NonNegative,
+    Optimizer,
+    Shape,
+    Slot,
+    Slots,
+    Step,
+    Strength,
+    Values,
+    with_decay,
+)
+from mlx_optim.trees import Tree, nest
+
+__all__ = ["ScheduleFreeAdamW", "ScheduleFreeSgd"]
+
+
+class ScheduleFree(Optimizer):
+    """Averaging in place of a decaying rate (Defazio et al. 2024, arXiv 2405.15682).
+
+        z = z − lr·(u + weight_decay·y)
+        x = x + c·(z − x)
+        y = (1 − β)·z + β·x
+
+    `u` is the subclass's direction, and `c` is this update's share of all the weights
+    `tʳ·(largest lr so far)^weight_lr_power`. The model holds `y`, where gradients are taken.
+    Evaluate and export the average `x`, from `averaged` or `averaged_parameters`.
+
+    Only the `lead` `z − x` is stored, so weights changed from outside take `x` and `z` along.
+
+    Args:
+        warmup_steps: Multiply `lr` by `min(1, t / warmup_steps)`.
+        r: Above 0, later updates weigh more in the average.
+        weight_lr_power: Above 0, the warm-up weighs less in the average.
+    """
+
+    DEFAULT_WARMUP_STEPS = 0
+    DEFAULT_R = 0.0
+    DEFAULT_WEIGHT_LR_POWER = 2.0
+    ELEMENTWISE = True
+    RUNNING: ClassVar[Mapping[str, float]] = {"lr_max": 0.0, "weight_sum": 0.0}
+
+    _: KW_ONLY
+    warmup_steps: int = DEFAULT_WARMUP_STEPS
+    r: NonNegative = DEFAULT_R
+    weight_lr_power: NonNegative = DEFAULT_WEIGHT_LR_POWER
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        return {"lead": Slot.exact(shape)}  # it sums the whole run, and so would its rounding
+
+    @classmethod
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+        rate = o.lr * mx.minimum(t / o.warmup_steps, 1) if o.warmup_steps else o.lr
+        lr_max = mx.maximum(o.lr_max, rate)
+        weight = t**o.r * lr_max**o.weight_lr_power
+        weight_sum = o.weight_sum + weight
+        c, beta = mx.where(weight_sum > 0, weight / weight_sum, 0.0), cls._beta(o)
+        return {
+            "step_size": rate,
+            "decay": rate * o.weight_decay,
+            # With Δx = c·(lead + Δz) multiplied out, the step is shallow enough for one kernel.
+            "follows_z": beta.complement + beta.value * c,
+            "follows_lead": beta.value * c,
+            "keeps": 1 - c,
+            "lr_max": lr_max,
+            "weight_sum": weight_sum,
+        }
+
+    @staticmethod
+    def _beta(o: Values) -> Decay:
+        raise NotImplementedError
+
+    @classmethod
+    def _follow(cls, descent: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        """The change of `y` and the new lead, for `z = z − descent − decay·y`."""
+        z_change = with_decay(descent, p, o)
+        change = o.follows_z * z_change + o.follows_lead * s["lead"]
+        return change, {"lead": o.keeps * (s["lead"] + z_change)}
+
+    def averaged_parameters(self, model: Tree) -> Tree:
+        """The model's parameters with the averages `x` in place. Nothing is changed."""
+        sites = survey(model)
+        arrays = dict(enumerate(sites.arrays)) | self._averages(model, sites)
+        return nest((path, arrays[position]) for path, position in sites.routes().items())
+
+    def averaged(self, model: Tree) -> AbstractContextManager[None]:
+        """`with optimizer.averaged(model):` evaluates or saves the averages `x`.
+
+        The model cannot be updated meanwhile, and gets its exact training weights back after.
+        """
+        sites = survey(model)
+        return swapped(sites, self._averages(model, sites))
+
+    def _averages(self, model: Tree, sites: Sites) -> dict[int, mx.array]:
+        require_training_weights(sites)
+        averages = {}
+        for position, y, s, o in self._inspect(model):
+            if position not in sites.frozen:
+                held = sites.arrays[position]
+                x = (y - self._beta(o).complement * s["lead"]).astype(held.dtype)
+                mask = sites.tags.get(position, {}).get("mask")
+                averages[position] = x if mask is None else mx.where(mask, held, x)
+        return averages
+
+
+class ScheduleFreeSgd(ScheduleFree):
+    """Schedule-free SGD: `ScheduleFree` with `u = g` and `β = momentum`."""
+
+    DEFAULT_LR = 1.0
+    DEFAULT_MOMENTUM = 0.9
+    DEFAULT_WEIGHT_DECAY = 0.0
+
+    lr: NonNegative = DEFAULT_LR
+    momentum: Beta = DEFAULT_MOMENTUM
+    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+
+    @staticmethod
+    def _beta(o: Values) -> Decay:
+        beta: Decay = o.momentum
+        return beta
+
+    @classmethod
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        return cls._follow(o.step_size * g, p, s, o)
+
+
+class ScheduleFreeAdamW(ScheduleFree):
+    """Schedule-free AdamW: `ScheduleFree` with `β = β₁` and this direction.
+
+    v = β₂·v + (1 − β₂)·g²
+    u = g / (√(v / (1 − β₂ᵗ)) + ε)
+    """
+
+    DEFAULT_LR = 0.0025
+    DEFAULT_BETAS = (0.9, 0.999)
+    DEFAULT_EPS = 1e-8
+    DEFAULT_WEIGHT_DECAY = 0.0
+
+    lr: NonNegative = DEFAULT_LR
+    betas: Betas = DEFAULT_BETAS
+    eps: NonNegative = DEFAULT_EPS
+    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+
+    @staticmethod
+    def _beta(o: Values) -> Decay:
+        beta: Decay = o.betas[0]
+        return beta
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        return super().slots(shape, o) | {"v": Slot.non_negative(shape)}
+
+    @classmethod
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+        shared, root = super().coefficients(t, o), mx.sqrt(o.betas[1].bias(t))
+        return shared | {"step_size": shared["step_size"] * root, "eps": o.eps * root}
+
+    @classmethod
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        v = o.betas[1].average(s["v"], mx.square(g))
+        change, slots = cls._follow(o.step_size * g / (mx.sqrt(v) + o.eps), p, s, o)
+        return change, {"v": v} | slots

@@ -1,0 +1,148 @@
+"""SOAP."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.rules import (
+    Beta,
+    Betas,
+    Count,
+    NonNegative,
+    Optimizer,
+    Shape,
+    Slot,
+    Slots,
+    Step,
+    Strength,
+    Values,
+    with_decay,
+)
+
+__all__ = ["SOAP"]
+
+Bases = dict[int, mx.array]
+"""An orthogonal matrix for each preconditioned axis."""
+
+
+class SOAP(Optimizer):
+    """Adam in the eigenbases of Shampoo's preconditioner (Vyas et al. 2024, arXiv 2409.11321).
+
+        m = β₁·m + (1 − β₁)·g
+        v = β₂·v + (1 − β₂)·rotate(g)²
+        p = (p − lr·rotate⁻¹(rotate(m) / (√v + ε)))·(1 − lr·weight_decay)
+
+    Each axis keeps an average of the gradient's Gram matrix, and `rotate` turns that axis to the
+    average's eigenvectors. As in the authors' code, a parameter's first update only finds those,
+    and does not move it. Later they are refreshed by one power iteration.
+
+    The factorizations run on the CPU stream. To leave them out in between, your own `mx.compile`
+    traces each step of the first period anew. Once a step may be skipped on the device, as with
+    `skip_nonfinite`, they are part of every step, though their result is used no more often.
+
+    Args:
+        shampoo_beta: The decay of the Gram matrices, or None for β₂.
+        precondition_frequency: The number of updates between refreshes.
+        max_precond_dim: Longer axes are not rotated. An axis of length n keeps 8·n² bytes.
+        precondition_1d: Rotate vectors too, rather than give them plain Adam.
+        bias_correction: Multiply the step by `√(1 − β₂ᵏ) / (1 − β₁ᵏ)`, where `k = t − 1`.
+    """
+
+    DEFAULT_LR = 3e-3
+    DEFAULT_BETAS = (0.95, 0.95)
+    DEFAULT_SHAMPOO_BETA = None
+    DEFAULT_EPS = 1e-8
+    DEFAULT_WEIGHT_DECAY = 0.01
+    DEFAULT_PRECONDITION_FREQUENCY = 10
+    DEFAULT_MAX_PRECOND_DIM = 10_000
+    DEFAULT_PRECONDITION_1D = False
+    DEFAULT_BIAS_CORRECTION = True
+    STACKABLE = False
+
+    lr: NonNegative = DEFAULT_LR
+    betas: Betas = DEFAULT_BETAS
+    shampoo_beta: Beta | None = DEFAULT_SHAMPOO_BETA
+    eps: NonNegative = DEFAULT_EPS
+    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+    precondition_frequency: Count = DEFAULT_PRECONDITION_FREQUENCY
+    max_precond_dim: int = DEFAULT_MAX_PRECOND_DIM
+    precondition_1d: bool = DEFAULT_PRECONDITION_1D
+    bias_correction: bool = DEFAULT_BIAS_CORRECTION
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        slots = {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
+        for axis in _rotated_axes(shape, o):
+            slots[f"gram{axis}"] = slots[f"basis{axis}"] = Slot.exact((shape[axis], shape[axis]))
+        return slots
+
+    @classmethod
+    def period(cls, o: Values) -> int:
+        return int(o.precondition_frequency)
+
+    @classmethod
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+        k = mx.maximum(t - 1, 1)
+        correction = mx.sqrt(o.betas[1].bias(k)) / o.betas[0].bias(k) if o.bias_correction else 1
+        return {
+            "step_size": o.lr * correction * (1 - o.lr * o.weight_decay),
+            "decay": o.lr * o.weight_decay,
+            "first": o.count == 1,
+            "due": (o.count > 1) & ((o.count - 1) % o.precondition_frequency == 0),
+        }
+
+    @classmethod
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        bases = {axis: s[f"basis{axis}"] for axis in _rotated_axes(p.shape, o)}
+        inverses = {axis: basis.T for axis, basis in bases.items()}
+        m = o.betas[0].average(s["m"], g)
+        v = o.betas[1].average(s["v"], mx.square(_rotate(g, bases)))
+        u = _rotate(_rotate(m, bases) / (mx.sqrt(v) + o.eps), inverses)
+        change = with_decay(o.step_size * u, p, o)
+        if o.may_be_first:
+            change, m, v = (mx.where(o.first, 0.0, x) for x in (change, m, v))
+
+        slots = {}
+        beta = o.shampoo_beta if o.uses("shampoo_beta") else o.betas[1]
+        for axis, basis in bases.items():
+            rows = g.swapaxes(0, axis).reshape(g.shape[axis], -1)
+            gram = slots[f"gram{axis}"] = beta.average(s[f"gram{axis}"], rows @ rows.T)
+            if o.may_be_due:
+                basis, order = _refreshed(basis, gram, o.due)
+                v = mx.take(v, order, axis)
+            if o.may_be_first:
+                basis = mx.where(o.first, _eigenvectors(gram, o.first), basis)
+            if o.may_be_due or o.may_be_first:
+                slots[f"basis{axis}"] = basis
+        return change, slots | {"m": m, "v": v}
+
+
+def _rotated_axes(shape: Shape, o: Values) -> list[int]:
+    if len(shape) == 1 and not o.precondition_1d:
+        return []
+    return [axis for axis, length in enumerate(shape) if 1 < length <= o.max_precond_dim]
+
+
+def _rotate(x: mx.array, bases: Bases) -> mx.array:
+    for axis, basis in bases.items():
+        x = (x.swapaxes(axis, -1) @ basis).swapaxes(axis, -1)
+    return x
+
+
+def _eigenvectors(gram: mx.array, wanted: mx.array) -> mx.array:
+    """As columns, by falling eigenvalue."""
+    return mx.linalg.eigh(_for_lapack(gram, wanted), stream=mx.cpu)[1][:, ::-1]
+
+
+def _refreshed(basis: mx.array, gram: mx.array, due: mx.array) -> tuple[mx.array, mx.array]:
+    """If `due`, the basis after one power iteration, and the old index of each of its columns."""
+    product = _for_lapack(gram @ basis, due)
+    eigenvalues = mx.sum(basis * product, axis=0)
+    order = mx.where(due, mx.argsort(-eigenvalues), mx.arange(len(basis), dtype=mx.uint32))
+    orthogonal, _ = mx.linalg.qr(mx.take(product, order, axis=1), stream=mx.cpu)
+    return mx.where(due, orthogonal, basis), order
+
+
+def _for_lapack(matrix: mx.array, wanted: mx.array) -> mx.array:
+    """Zeros for what is not finite, which could abort LAPACK, or not wanted, as they are quick."""
+    return mx.where(wanted & mx.isfinite(matrix), matrix, 0.0)
