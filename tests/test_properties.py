@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import mlx_optim as optim
+from mlx_optim.trees import flatten
 from reference import SETTINGS, follow
 from support import (
     RULES,
@@ -143,7 +144,8 @@ def test_compact_state_takes_nearly_the_same_path(name, precision):
         np.array(train(o, dict(start), steps)["wide"] - start["wide"]) for o in (compact, full)
     ]
     assert np.linalg.norm(moved[0] - moved[1]) < 0.1 * np.linalg.norm(moved[1])
-    assert compact.memory(start) == sum(array.nbytes for array in compact.updatable_states())
+    held = [array for path, array in flatten(compact.state) if path[-1] != "clock"]
+    assert compact.memory(start) == sum(array.nbytes for array in held)
 
 
 @every_rule

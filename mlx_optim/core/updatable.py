@@ -89,7 +89,8 @@ class Updatable(ABC):
         twin = self.clone()
         twin.state = {}
         twin._init_lazily(parameters)
-        return sum(array.nbytes for array in twin.updatable_states())
+        # A clock's few bytes vary from step to step.
+        return sum(array.nbytes for path, array in twin._sorted_state() if path[-1] != "clock")
 
     def _init_lazily(self, parameters: Tree) -> None:
         sites = survey(parameters)
