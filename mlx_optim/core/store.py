@@ -214,6 +214,7 @@ class Store:
             not self.released
             and self.is_intact(self.entries)
             and _names(slots) == _names(self.entries)
+            and slots.keys() <= self.entries.keys()  # even an empty entry says "in every step"
         ):
             for path, entry in slots.items():
                 self.entries.get(path, {}).update(entry)
