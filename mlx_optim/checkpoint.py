@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol, runtime_checkable
 
 import mlx.core as mx
@@ -58,7 +58,7 @@ def save(
     inner, drivers = _unwrap(optimizer)
     run = Run(
         optimizer=None if inner is None else inner._snapshot(),
-        random=mx.random.state[0],
+        random=mx.random.state[0],  # type: ignore[index]
         drivers=[_state_of(type(driver).__name__, driver) for driver in drivers],
         helpers={name: _state_of(name, helper) for name, helper in _checked(helpers).items()},
         extra=extra,
@@ -70,10 +70,11 @@ def save(
             sites.routes()
             if inner is not None:  # averaged weights do not go with the optimizer's state
                 require_training_weights(sites)
-        trained = set(_trained(run.optimizer or Snapshot()))
+        trained = {dotted(p) for part in (run.optimizer or Snapshot()).walk() for p in part.slots}
         left_out = model_state.untouched(sites, trained) if trainable_only else set()
         run.model = model_state.capture(model, sites, left_out)
-    return storage.save_run(path, run, background)
+    with nullcontext(True) if inner is None else inner._writing() as writes:
+        return storage.save_run(path, run, background) if writes else None
 
 
 def load(
@@ -162,12 +163,6 @@ def _held(part: Any, what: str) -> Any:
     if part is None:
         raise CheckpointError(f"The file was saved without {what}.")
     return part
-
-
-def _trained(snapshot: Snapshot) -> Iterator[str]:
-    yield from map(dotted, snapshot.slots)
-    for part in snapshot.parts:
-        yield from _trained(part)
 
 
 def _restore_or_undo(

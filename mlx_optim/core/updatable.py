@@ -156,7 +156,9 @@ class Updatable(ABC):
 
         With `background`, the state of this moment is written on another thread.
         """
-        return storage.save_optimizer(path, self._snapshot(), format, background)
+        snapshot = self._snapshot()
+        with self._writing() as writes:
+            return storage.save_optimizer(path, snapshot, format, background) if writes else None
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file that `save`, mlx-rs or MLX's own recipe wrote."""

@@ -42,15 +42,17 @@ _RUST_SLOTS = {
 
 def pack_mlx(snapshot: Snapshot) -> Writer:
     """What `tree_flatten(optimizer.state)` gives in `mlx.optimizers`."""
-    if snapshot.kind != "MultiOptimizer" and snapshot.parts:
-        _refuse("mlx", f"the state of {snapshot.kind}. Save the optimizer inside it")
-    return _pack("mlx", _mlx_tensors(snapshot), _losses(snapshot, keeps_counts=False))
+    losses = _losses(snapshot, keeps_counts=False)
+    paths = [path for part in snapshot.walk() for path in part.slots]
+    if odd := next((path for path in paths if undotted(dotted(path)) != path), None):
+        losses.add(f"the nesting of {odd}, as MLX splits keys at dots and reads digits as indices")
+    return _pack("mlx", _mlx_tensors(snapshot), losses)
 
 
 def _mlx_tensors(snapshot: Snapshot) -> _Named:
+    if snapshot.parts and snapshot.kind != "MultiOptimizer":
+        _refuse("mlx", f"the state of {snapshot.kind}. Save the optimizer inside it")
     for index, part in enumerate(snapshot.parts):
-        if part.parts and part.kind != snapshot.kind:
-            _refuse("mlx", f"the state of {part.kind}")
         yield from ((f"states.{index}.{name}", array) for name, array in _mlx_tensors(part))
     yield from ((name, snapshot.scalars[name]) for name in _MLX_SCALARS if name in snapshot.scalars)
     for path, stored in snapshot.slots.items():

@@ -84,7 +84,7 @@ def _modules(model: Tree) -> dict[Path, Any]:
         children = [
             ((*path, str(key) if isinstance(node, dict) else key), child)
             for key, child in (node.items() if isinstance(node, dict) else enumerate(node))
-            if not (isinstance(node, Module) and key.startswith("_"))
+            if not (isinstance(node, Module) and str(key).startswith("_"))
         ]
         stack += reversed(children)
         if isinstance(node, Module):
@@ -115,6 +115,8 @@ def _check_shape(name: str, saved: mx.array, own: mx.array) -> None:
 def _check_tag(name: str, tag: Tag, parameter: mx.array | None) -> None:
     if parameter is None:
         raise CheckpointError(f"The file has a tag for {name!r}, which the model lacks.")
+    if ("mask" in tag) != ("values" in tag) or tag.get("optimizer_id", 0) < 0:
+        raise CheckpointError(f"The file's tag for {name!r} is damaged.")
     for key in tag.keys() & {"mask", "values"}:
         _check_shape(f"{name}.{key}", tag[key], parameter)
     if "mask" in tag and tag["mask"].dtype != mx.bool_:
