@@ -1,0 +1,252 @@
+"""The optimizers of `mlx.optimizers`: our rules under MLX's names, signatures and defaults."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypedDict, Unpack
+
+import mlx.core as mx
+
+from mlx_optim import multi
+from mlx_optim import optimizers as main
+from mlx_optim.compat.hooked import Hooked
+from mlx_optim.compat.port import Port
+from mlx_optim.core.options import Scalar
+from mlx_optim.core.settings import Groups
+from mlx_optim.errors import BuildError
+from mlx_optim.precision.slots import Precision
+from mlx_optim.rules import Positive, Shape, Slot, Values
+from mlx_optim.transforms import clipping
+from mlx_optim.transforms.base import Transform
+from mlx_optim.trees import Tree
+
+__all__ = [
+    "SGD",
+    "AdaDelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "MultiOptimizer",
+    "Muon",
+    "Optimizer",
+    "RMSprop",
+    "clip_grad_norm",
+]
+
+
+class Common(TypedDict, total=False):
+    """The options that every optimizer of `mlx_optim` has."""
+
+    transforms: Sequence[Transform]
+    groups: Groups
+    skip_nonfinite: bool
+    precision: Precision
+
+
+class Optimizer(Hooked):
+    """The base of an optimizer that is written as MLX's are. Such a class runs unfused.
+
+    Call `super().__init__()`, keep the rate with `self._maybe_schedule("learning_rate", ...)`,
+    and define `init_single` and `apply_single`. `transforms` and `skip_nonfinite` can be passed
+    here or assigned later.
+
+    Args:
+        schedulers: Schedules by name. Each step begins by putting their values in `state`.
+    """
+
+    def __init__(self, schedulers: Mapping[str, Any] | None = None, **common: Unpack[Common]):
+        self._start(schedulers or {}, common)
+
+    def init_single(self, parameter: mx.array, state: dict[str, Any]) -> None:
+        """Put the parameter's first state in the dict `state`."""
+        raise NotImplementedError(f"{type(self).__name__} does not define init_single.")
+
+    def apply_single(
+        self, gradient: mx.array, parameter: mx.array, state: dict[str, Any]
+    ) -> mx.array:
+        """Update the dict `state`, and return the new parameter."""
+        raise NotImplementedError(f"{type(self).__name__} does not define apply_single.")
+
+
+class MultiOptimizer(multi.MultiOptimizer):
+    """`mlx_optim.MultiOptimizer`: each parameter goes to the first optimizer that accepts it."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        if unused := vars(cls).keys() & {"apply_gradients", "_split_dictionary"}:
+            raise TypeError(
+                f"{cls.__name__} overrides {min(unused)}, which `update` would not call. "
+                "Use `transforms` and `filters`, or subclass compat.Optimizer."
+            )
+        super().__init_subclass__(**kwargs)
+
+
+class SGD(Port, main.Sgd):
+    """`mlx_optim.Sgd`. As in MLX, the state has a `v` even without momentum."""
+
+    KIND = main.Sgd.KIND
+
+    def __init__(
+        self,
+        learning_rate: Scalar,
+        momentum: Scalar = main.Sgd.DEFAULT_MOMENTUM,
+        weight_decay: Scalar = main.Sgd.DEFAULT_WEIGHT_DECAY,
+        dampening: Scalar = main.Sgd.DEFAULT_DAMPENING,
+        nesterov: bool = main.Sgd.DEFAULT_NESTEROV,
+        **common: Unpack[Common],
+    ) -> None: ...
+
+    @classmethod
+    def validate(cls, options: Mapping[str, Any]) -> None:
+        if options["nesterov"] and (options["momentum"] == 0 or options["dampening"] != 0):
+            raise BuildError(
+                "nesterov needs a momentum above 0 and a dampening of 0, but they are "
+                f"{options['momentum']} and {options['dampening']}."
+            )
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        return super().slots(shape, o) or {"v": Slot.unused(shape)}
+
+
+class RMSprop(Port, main.RmsProp):
+    """`mlx_optim.RmsProp`."""
+
+    KIND = main.RmsProp.KIND
+
+    epsilon: Positive = main.RmsProp.DEFAULT_EPSILON
+
+    def __init__(
+        self,
+        learning_rate: Scalar,
+        alpha: Scalar = main.RmsProp.DEFAULT_ALPHA,
+        eps: Scalar = main.RmsProp.DEFAULT_EPSILON,
+        **common: Unpack[Common],
+    ) -> None: ...
+
+
+class Adagrad(Port, main.AdaGrad):
+    """`mlx_optim.AdaGrad`."""
+
+    KIND = main.AdaGrad.KIND
+
+    eps: Positive = main.AdaGrad.DEFAULT_EPS
+
+    def __init__(
+        self,
+        learning_rate: Scalar,
+        eps: Scalar = main.AdaGrad.DEFAULT_EPS,
+        **common: Unpack[Common],
+    ) -> None: ...
+
+
+class AdaDelta(Port, main.AdaDelta):
+    """`mlx_optim.AdaDelta`, with ρ = 0.9."""
+
+    DEFAULT_RHO = 0.9
+
+    def __init__(
+        self,
+        learning_rate: Scalar,
+        rho: Scalar = DEFAULT_RHO,
+        eps: Scalar = main.AdaDelta.DEFAULT_EPS,
+        **common: Unpack[Common],
+    ) -> None: ...
+
+
+class Adam(Port, main.Adam):
+    """`mlx_optim.Adam`."""
+
+    def __init__(
+        self,
+        learning_rate: Scalar,
+        betas: Sequence[Scalar] = main.Adam.DEFAULT_BETAS,
+        eps: Scalar = main.Adam.DEFAULT_EPS,
+        bias_correction: bool = main.Adam.DEFAULT_BIAS_CORRECTION,
+        **common: Unpack[Common],
+    ) -> None: ...
+
+
+class AdamW(Adam, main.AdamW):
+    """`mlx_optim.AdamW`."""
+
+    def __init__(
+        self,
+        learning_rate: Scalar,
+        betas: Sequence[Scalar] = main.AdamW.DEFAULT_BETAS,
+        eps: Scalar = main.AdamW.DEFAULT_EPS,
+        weight_decay: Scalar = main.AdamW.DEFAULT_WEIGHT_DECAY,
+        bias_correction: bool = main.AdamW.DEFAULT_BIAS_CORRECTION,
+        **common: Unpack[Common],
+    ) -> None: ...
+
+
+@Adam.register
+class Adamax(Port, main.Adamax):
+    """`mlx_optim.Adamax`."""
+
+    def __init__(
+        self,
+        learning_rate: Scalar,
+        betas: Sequence[Scalar] = main.Adamax.DEFAULT_BETAS,
+        eps: Scalar = main.Adamax.DEFAULT_EPS,
+        **common: Unpack[Common],
+    ) -> None: ...
+
+
+class Lion(Port, main.Lion):
+    """`mlx_optim.Lion`, with the paper's β₂ = 0.99."""
+
+    DEFAULT_BETAS = (0.9, 0.99)
+
+    def __init__(
+        self,
+        learning_rate: Scalar,
+        betas: Sequence[Scalar] = DEFAULT_BETAS,
+        weight_decay: Scalar = main.Lion.DEFAULT_WEIGHT_DECAY,
+        **common: Unpack[Common],
+    ) -> None: ...
+
+
+class Adafactor(Port, main.Adafactor):
+    """`mlx_optim.Adafactor`."""
+
+    def __init__(
+        self,
+        learning_rate: Scalar | None = main.Adafactor.DEFAULT_LR,
+        eps: Sequence[Scalar] = main.Adafactor.DEFAULT_EPS,
+        clip_threshold: Scalar = main.Adafactor.DEFAULT_CLIP_THRESHOLD,
+        decay_rate: Scalar = main.Adafactor.DEFAULT_DECAY_RATE,
+        beta_1: Scalar | None = main.Adafactor.DEFAULT_BETA1,
+        weight_decay: Scalar = main.Adafactor.DEFAULT_WEIGHT_DECAY,
+        scale_parameter: bool = main.Adafactor.DEFAULT_SCALE_PARAMETER,
+        relative_step: bool = main.Adafactor.DEFAULT_RELATIVE_STEP,
+        warmup_init: bool = main.Adafactor.DEFAULT_WARMUP_INIT,
+        **common: Unpack[Common],
+    ) -> None: ...
+
+
+class Muon(Port, main.Muon):
+    """`mlx_optim.Muon`, with decay in the gradient and a scale from a tensor's last two axes."""
+
+    DEFAULT_DECOUPLED_WEIGHT_DECAY = False
+    DEFAULT_SCALE_BY: ClassVar[Literal["matrix", "last_axes"]] = "last_axes"
+
+    def __init__(
+        self,
+        learning_rate: Scalar,
+        momentum: Scalar = main.Muon.DEFAULT_MOMENTUM,
+        weight_decay: Scalar = main.Muon.DEFAULT_WEIGHT_DECAY,
+        nesterov: bool = main.Muon.DEFAULT_NESTEROV,
+        ns_steps: int = main.Muon.DEFAULT_NS_STEPS,
+        **common: Unpack[Common],
+    ) -> None: ...
+
+
+Optimizer.register(Port)
+Optimizer.register(MultiOptimizer)
+
+
+def clip_grad_norm(grads: Tree, max_norm: float | mx.array) -> tuple[Tree, mx.array]:
+    """The gradients times `min(1, max_norm / (norm + 1e-6))`, and their global norm."""
+    return clipping.clip_grad_norm(grads, max_norm)
