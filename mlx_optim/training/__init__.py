@@ -3,6 +3,18 @@
 from mlx_optim.training.accumulate import Accumulate
 from mlx_optim.training.ema import Ema
 from mlx_optim.training.lookahead import Lookahead
+from mlx_optim.training.loss_scaler import LossScaler
+from mlx_optim.training.scheduled import ScheduledOptimizer
 from mlx_optim.training.step import compile_step
+from mlx_optim.training.updater import Updater, gradient_noise_
 
-__all__ = ["Accumulate", "Ema", "Lookahead", "compile_step"]
+__all__ = [
+    "Accumulate",
+    "Ema",
+    "Lookahead",
+    "LossScaler",
+    "ScheduledOptimizer",
+    "Updater",
+    "compile_step",
+    "gradient_noise_",
+]

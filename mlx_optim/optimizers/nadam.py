@@ -1,0 +1,78 @@
+"""NAdam."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import mlx.core as mx
+
+from mlx_optim.rules import (
+    Betas,
+    MomentumOptimizer,
+    NonNegative,
+    Shape,
+    Slot,
+    Slots,
+    Step,
+    Strength,
+    Values,
+    cautious,
+    with_decay,
+    with_l2,
+)
+
+__all__ = ["NAdam"]
+
+
+class NAdam(MomentumOptimizer):
+    """Adam with Nesterov momentum (Dozat 2016). `m` and `v` are Adam's.
+
+        μₜ = β₁·(1 − 0.96^(t·momentum_decay) / 2);  Πₜ = μ₁·μ₂·…·μₜ
+        u = μₜ₊₁·m / (1 − Πₜ₊₁) + (1 − μₜ)·g / (1 − Πₜ)
+        p = p − lr·u / (√(v / (1 − β₂ᵗ)) + ε)
+
+    Args:
+        weight_decay: An L2 penalty, added to the gradient.
+        momentum_decay: How fast μ rises from β₁/2 to β₁.
+        decoupled_weight_decay: Multiply `p` by `1 − lr·weight_decay` instead, as AdamW does.
+    """
+
+    DEFAULT_LR = 2e-3
+    DEFAULT_BETAS = (0.9, 0.999)
+    DEFAULT_EPS = 1e-8
+    DEFAULT_WEIGHT_DECAY = 0.0
+    DEFAULT_MOMENTUM_DECAY = 4e-3
+    DEFAULT_DECOUPLED_WEIGHT_DECAY = False
+    ELEMENTWISE = True
+    RUNNING: ClassVar[Mapping[str, float]] = {"mu_product": 1.0}
+
+    lr: NonNegative = DEFAULT_LR
+    betas: Betas = DEFAULT_BETAS
+    eps: NonNegative = DEFAULT_EPS
+    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+    momentum_decay: NonNegative = DEFAULT_MOMENTUM_DECAY
+    decoupled_weight_decay: bool = DEFAULT_DECOUPLED_WEIGHT_DECAY
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        return {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
+
+    @classmethod
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+        beta1, beta2 = o.betas
+        mu, next_mu = (beta1.value * (1 - 0.96 ** (n * o.momentum_decay) / 2) for n in (t, t + 1))
+        product, root = o.mu_product * mu, mx.sqrt(beta2.bias(t))
+        return {
+            "mu_product": product,
+            "m_rate": o.lr * root * next_mu / (1 - product * next_mu),
+            "g_rate": o.lr * root * (1 - mu) / (1 - product),
+            "eps": o.eps * root,
+            "decay": o.lr * o.weight_decay,
+        }
+
+    @classmethod
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        g = g if o.decoupled_weight_decay else with_l2(g, p, o)
+        m = o.betas[0].average(s["m"], g)
+        v = o.betas[1].average(s["v"], mx.square(g))
+        descent = cautious(o.m_rate * m + o.g_rate * g, g, o) / (mx.sqrt(v) + o.eps)
+        return with_decay(descent, p, o) if o.decoupled_weight_decay else -descent, {"m": m, "v": v}

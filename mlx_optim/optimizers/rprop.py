@@ -1,0 +1,62 @@
+"""Rprop."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import mlx.core as mx
+
+from mlx_optim import checks
+from mlx_optim.core.options import Numeric, Scalar, Several
+from mlx_optim.errors import BuildError
+from mlx_optim.rules import NonNegative, Optimizer, Shape, Slot, Slots, Step, Values
+
+__all__ = ["Rprop"]
+
+_BELOW_ONE, _ABOVE_ONE = Numeric(checks.Number(0, 1)), Numeric(checks.Number(1))
+_Etas = Annotated[Sequence[Scalar], Several((_BELOW_ONE, _ABOVE_ONE))]
+_Bounds = Annotated[Sequence[Scalar], Several((Numeric(checks.non_negative),) * 2)]
+
+
+class Rprop(Optimizer):
+    """Resilient backpropagation, for full batches (Riedmiller and Braun 1993).
+
+        Δ = Δ·etas[1] if g kept its sign;  Δ·etas[0], and g = 0, if the sign flipped
+        p = p − Δ·sign(g)
+
+    Args:
+        lr: Each element's first Δ. As in PyTorch, a later change of `lr` has no effect.
+        step_sizes: The smallest and the largest Δ.
+    """
+
+    DEFAULT_LR = 1e-2
+    DEFAULT_ETAS = (0.5, 1.2)
+    DEFAULT_STEP_SIZES = (1e-6, 50.0)
+    ELEMENTWISE = True
+
+    lr: NonNegative = DEFAULT_LR
+    etas: _Etas = DEFAULT_ETAS
+    step_sizes: _Bounds = DEFAULT_STEP_SIZES
+
+    @classmethod
+    def validate(cls, options: Mapping[str, Any]) -> None:
+        low, high = bounds = options["step_sizes"]
+        if not any(map(callable, bounds)) and low > high:
+            raise BuildError(f"step_sizes must be (smallest, largest), but is {bounds}.")
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        # Neighbouring step sizes differ by more orders of magnitude than a compact block holds.
+        return {"sign": Slot.signed(shape), "step_size": Slot.exact(shape)}
+
+    @classmethod
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+        return {"is_first": t == 1}
+
+    @classmethod
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+        sign = mx.sign(g)
+        agreement = sign * s["sign"]
+        factor = mx.where(agreement > 0, o.etas[1], mx.where(agreement < 0, o.etas[0], 1.0))
+        size = mx.clip(factor * mx.where(o.is_first, o.lr, s["step_size"]), *o.step_sizes)
+        sign = mx.where(agreement < 0, 0.0, sign)
+        return -(size * sign), {"sign": sign, "step_size": size}

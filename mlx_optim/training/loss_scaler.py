@@ -1,0 +1,111 @@
+"""Dynamic loss scaling, for gradients that would underflow in float16."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import mlx.core as mx
+
+from mlx_optim import checks
+from mlx_optim.core.updatable import Updatable
+from mlx_optim.fusion import is_placeholder, is_traced
+from mlx_optim.norms import global_norm
+from mlx_optim.schedules.base import checked, count, positive_count
+from mlx_optim.schedules.stateful import Stateful
+from mlx_optim.transforms.base import floating
+from mlx_optim.trees import Tree, flatten, replace_leaves
+
+__all__ = ["LossScaler"]
+
+_SMALLEST_SCALE = 2.0**-14
+_LARGEST_SCALE = 2.0**64
+
+
+class LossScaler(Stateful):
+    """PyTorch's `GradScaler`, decided on the device (Micikevicius et al. 2018, arXiv 1710.03740).
+
+    Differentiate `scale(loss)`, and hand the gradients to `step`. In `mx.compile`, capture `state`.
+
+    Args:
+        init_scale: The first scale. It stays between 2⁻¹⁴ and 2⁶⁴.
+        growth_factor: Multiplies the scale after `growth_interval` finite steps in a row.
+        backoff_factor: Multiplies it after an overflow, whose step is left out.
+    """
+
+    _SETTINGS: ClassVar[dict[str, checks.Check]] = {
+        "growth_factor": checks.Number(1),
+        "backoff_factor": checks.Number(0, 1),
+        "growth_interval": positive_count,
+    }
+    _PROGRESS: ClassVar[dict[str, checks.Check]] = {
+        "loss_scale": checks.Number(_SMALLEST_SCALE, _LARGEST_SCALE, "[]"),
+        "finite_steps": count,
+    }
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+    ) -> None:
+        settings = dict(zip(self._SETTINGS, (growth_factor, backoff_factor, growth_interval)))
+        scale = self._PROGRESS["loss_scale"]("init_scale", init_scale)
+        self._state: dict[str, mx.array] = {}
+        self._restore(checked(settings, self._SETTINGS) | {"loss_scale": scale, "finite_steps": 0})
+
+    @property
+    def state(self) -> dict[str, mx.array]:
+        """The scale, its counter and the settings, in one dict for life."""
+        return self._state
+
+    def get_scale(self) -> float:
+        """The present scale. This synchronises."""
+        return float(self._state["loss_scale"])
+
+    def scale(self, loss: mx.array) -> mx.array:
+        """The loss to differentiate, in float32."""
+        return loss.astype(mx.float32) * self._state["loss_scale"]
+
+    def step(self, optimizer: Updatable, model: Tree, gradients: Tree) -> mx.array:
+        """Unscale the gradients, update unless they overflowed, and adjust the scale.
+
+        Returns whether they were finite. An overflow reaches the optimizer's `skip_nonfinite`, and
+        so counts among its skipped steps, only once the scale can shrink no further.
+        """
+        state, leaves = self._state, flatten(gradients)
+        scale, scaled = state["loss_scale"], floating(leaves)
+        # The counter is the one to ask: `mx.grad` clears the mark of the arrays that it has seen.
+        inputs = [optimizer.step, *list(scaled.values())[:1]]
+        if not is_traced(state["finite_steps"]) and any(map(is_placeholder, inputs)):
+            raise RuntimeError(
+                "This compiled function does not capture the loss scale. Add `scaler.state` to "
+                "the `inputs` and `outputs` of `mx.compile`."
+            )
+        unscaled = {path: _divided(gradient, scale) for path, gradient in scaled.items()}
+        finite = global_norm(list(unscaled.values())) < mx.inf
+        when = finite | (scale <= _SMALLEST_SCALE) if optimizer._is_guarded() else finite
+        gradients = replace_leaves(gradients, (unscaled.get(path, g) for path, g in leaves))
+        optimizer.update(model, gradients, when=when)
+        state.update(_adjusted(state, finite))
+        return finite
+
+    def _values(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self._state[name].item() for name in names}
+
+    def _restore(self, fields: dict[str, Any]) -> None:
+        self._state.update({name: mx.array(value) for name, value in fields.items()})
+
+
+@mx.compile
+def _divided(gradient: mx.array, scale: mx.array) -> mx.array:
+    return gradient.astype(mx.float32) / scale
+
+
+def _adjusted(state: dict[str, mx.array], finite: mx.array) -> dict[str, mx.array]:
+    streak = mx.where(finite, state["finite_steps"] + 1, 0)
+    grows = streak >= state["growth_interval"]
+    factor = mx.where(finite, mx.where(grows, state["growth_factor"], 1), state["backoff_factor"])
+    return {
+        "loss_scale": mx.clip(state["loss_scale"] * factor, _SMALLEST_SCALE, _LARGEST_SCALE),
+        "finite_steps": mx.where(grows, 0, streak),
+    }

@@ -1,0 +1,164 @@
+"""kospeech's optimizer wrapper: clipping, and a scheduler that lasts for a given period."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim import checks
+from mlx_optim.core.composite import check_optimizer
+from mlx_optim.core.updatable import Updatable
+from mlx_optim.errors import BuildError, CheckpointError, GradientError
+from mlx_optim.fusion import is_placeholder
+from mlx_optim.schedules import EpochScheduler, ReduceOnPlateau
+from mlx_optim.schedules.base import Schedule, checked, count, optional, positive_count
+from mlx_optim.schedules.stateful import saved_fields
+from mlx_optim.training.screened import screened
+from mlx_optim.transforms import clip_by_global_norm
+from mlx_optim.trees import Tree
+
+__all__ = ["ScheduledOptimizer"]
+
+_PROGRESS: dict[str, checks.Check] = {
+    "start": count,
+    "period": optional(positive_count),
+    "lr": checks.non_negative,
+}
+
+
+@dataclass(frozen=True)
+class _Window:
+    """A schedule that begins at the optimizer's step `start`, and stays at its last rate."""
+
+    schedule: Schedule
+    start: int = field(repr=False)
+    period: int | None = field(repr=False)
+
+    def __call__(self, step: mx.array) -> mx.array | float:
+        last = None if self.period is None else self.period - 1
+        return self.schedule(mx.clip(step - self.start, 0, last))
+
+
+class ScheduledOptimizer:
+    """Clips, updates and advances a scheduler in one `step`.
+
+    Args:
+        optim: The optimizer. It is changed in place, and is `optimizer` from here on.
+        scheduler: A schedule, which runs on the device and counts the updates made from now on.
+            Or one of `get_scheduler`'s, which `step` advances on the host, outside `mx.compile`.
+            A `ReduceOnPlateau` is left for you to advance with your metric.
+        scheduler_period: After this many updates the scheduler is dropped and its last rate
+            stays. None or 0 keeps it.
+        max_grad_norm: Above 0, the limit of the gradients' global norm.
+    """
+
+    def __init__(
+        self,
+        optim: Updatable,
+        scheduler: Schedule | EpochScheduler | None = None,
+        scheduler_period: int | None = None,
+        max_grad_norm: float = 0,
+    ) -> None:
+        limit = checks.non_negative("max_grad_norm", max_grad_norm)
+        _checked_period(scheduler, scheduler_period)
+        self.optimizer = screened(
+            check_optimizer(optim), [clip_by_global_norm(limit)] * (limit > 0)
+        )
+        self._scheduler: Schedule | EpochScheduler | None = None
+        self.set_scheduler(scheduler, scheduler_period)
+
+    def step(
+        self,
+        model: Tree,
+        gradients: Tree = None,
+        *,
+        closure: Callable[[], tuple[Any, Tree]] | None = None,
+    ) -> Any:
+        """Update with `gradients`, or with `closure() -> (loss, gradients)` and return the loss."""
+        if (gradients is None) == (closure is None):
+            raise GradientError("step takes either the gradients or a closure.")
+        scheduler = self._scheduler
+        if not isinstance(scheduler, EpochScheduler) or isinstance(scheduler, ReduceOnPlateau):
+            return self.optimizer.minimize(model, closure or (lambda: (None, gradients)))
+        if is_placeholder(self.optimizer.step):
+            raise RuntimeError(
+                f"A {type(scheduler).__name__} runs on the host. In mx.compile, use a schedule."
+            )
+        before = self._elapsed()
+        loss = self.optimizer.minimize(model, closure or (lambda: (None, gradients)))
+        if before < self._elapsed() and self.scheduler is not None:
+            scheduler.step()
+        return loss
+
+    @property
+    def scheduler(self) -> Schedule | EpochScheduler | None:
+        """None once its period is over. Reading it synchronises."""
+        is_over = self._period is not None and self._elapsed() >= self._period
+        return None if is_over else self._scheduler
+
+    def set_scheduler(
+        self, scheduler: Schedule | EpochScheduler | None, scheduler_period: int | None = None
+    ) -> None:
+        """Start another scheduler from its beginning. With None, the present rate stays."""
+        period, start = _checked_period(scheduler, scheduler_period), int(self.optimizer.step)
+        if callable(scheduler):
+            self.optimizer.learning_rate = _Window(scheduler, start, period)
+        elif callable(self._scheduler):
+            self.optimizer.learning_rate = self.get_lr()
+        self._scheduler, self._start, self._period = scheduler, start, period
+
+    def get_lr(self) -> float:
+        """The optimizer's rate: under a schedule, that of the latest update. This synchronises."""
+        return float(self.optimizer.learning_rate)
+
+    def set_lr(self, lr: float) -> None:
+        """Assign the rate. That ends a schedule; a host-side scheduler goes on from it."""
+        self.optimizer.learning_rate = lr
+        if callable(self._scheduler):
+            self._scheduler = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the scheduler stands, as JSON values. The optimizer saves its own state."""
+        scheduler = self.scheduler
+        state = scheduler.state_dict() if isinstance(scheduler, EpochScheduler) else None
+        return {
+            "class": type(self).__name__,
+            "scheduler": "schedule" if callable(scheduler) else state,
+            "start": self._start,
+            "period": self._period,
+            "lr": self.get_lr(),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved state. If a scheduler was running then, this must have it too."""
+        fields = saved_fields(self, state_dict, ["scheduler", *_PROGRESS])
+        saved, scheduler = fields.pop("scheduler"), self._scheduler
+        try:
+            start, period, lr = checked({n: fields[n] for n in _PROGRESS}, _PROGRESS).values()
+        except BuildError as error:
+            raise CheckpointError(f"Cannot load this ScheduledOptimizer: {error}") from error
+        if saved is None:
+            if callable(scheduler):
+                self.optimizer.learning_rate = lr
+            self._scheduler = None
+        elif saved == "schedule" and callable(scheduler):
+            if (start, period) != (self._start, self._period):
+                self.optimizer.learning_rate = _Window(scheduler, start, period)
+        elif saved != "schedule" and isinstance(scheduler, EpochScheduler):
+            scheduler.load_state_dict(saved)
+        else:
+            raise CheckpointError(
+                f"The saved run had the scheduler {saved!r}, but this one has {scheduler!r}. "
+                "Call set_scheduler before loading."
+            )
+        self._start, self._period = start, period
+
+    def _elapsed(self) -> int:
+        return int(self.optimizer.step) - self._start
+
+
+def _checked_period(scheduler: Any, period: Any) -> int | None:
+    if not (scheduler is None or callable(scheduler) or isinstance(scheduler, EpochScheduler)):
+        raise BuildError(f"scheduler must be a schedule or an EpochScheduler, not {scheduler!r}.")
+    return optional(count)("scheduler_period", period) or None

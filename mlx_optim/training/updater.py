@@ -1,0 +1,189 @@
+"""RETURNN's `Updater`: an optimizer, its rate and its gradient treatment, all from one config."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from mlx_optim import checkpoint, checks
+from mlx_optim.core.options import canonical
+from mlx_optim.core.updatable import Updatable
+from mlx_optim.errors import BuildError
+from mlx_optim.fusion import is_placeholder
+from mlx_optim.models import survey
+from mlx_optim.registry import get_optimizer
+from mlx_optim.schedules.base import checked, optional
+from mlx_optim.schedules.stateful import Stateful
+from mlx_optim.training.config import BLACKLIST, Config, Undecayed
+from mlx_optim.training.loss_scaler import LossScaler
+from mlx_optim.training.screened import screened
+from mlx_optim.transforms import gradient_noise
+from mlx_optim.trees import Tree, dotted
+
+__all__ = ["Updater", "gradient_noise_"]
+
+
+class Updater(Stateful):
+    """Trains `network` as a RETURNN config says. Its optimizer is `optimizer`, from the start.
+
+    Args:
+        config: A mapping, of which these keys are read:
+            `optimizer`: an instance, or for `get_optimizer` a name, a class or
+            `{"class": name, **options}`. Unless it is an instance, biases and the layers of
+            `weight_decay_modules_blacklist` (norms and embeddings) get no weight decay.
+            `dynamic_learning_rate`: gives the effective rate from the keywords
+            `global_train_step`, `epoch`, `epoch_continuous` and `learning_rate`.
+            `gradient_noise`, `gradient_clip`, `gradient_clip_global_norm`: applied in this order.
+            `num_allowed_consec_invalid_gradient_steps`: skip non-finite steps, and raise
+            `RuntimeError` after more than this many in a row. Counting them synchronises.
+        device: Ignored, since MLX's arrays belong to no device.
+        initial_learning_rate: Left at 1.0, it gives way to a rate in the `optimizer` entry.
+    """
+
+    _PROGRESS: ClassVar[dict[str, checks.Check]] = {
+        "learning_rate": checks.non_negative,
+        "effective_learning_rate": checks.non_negative,
+        "global_train_step": checks.Integer(),
+        "epoch": checks.Integer(),
+        "epoch_continuous": optional(checks.non_negative),
+        "updates": checks.Integer(),
+        "skipped_before_last_update": checks.Integer(),
+    }
+
+    def __init__(
+        self,
+        *,
+        config: Mapping[str, Any],
+        network: Tree,
+        device: Any = None,
+        initial_learning_rate: float = 1.0,
+    ) -> None:
+        self.network = network
+        self._config = Config.read(config)
+        self.learning_rate = checks.non_negative("initial_learning_rate", initial_learning_rate)
+        self.global_train_step, self.epoch = 0, 1
+        self.epoch_continuous: float | None = 0.0
+        self._has_rate = self.learning_rate != 1.0
+        self.create_optimizer()
+
+    def create_optimizer(self) -> None:
+        """Build the optimizer anew, at the present rate. An instance in the config is kept."""
+        config = self._config
+        built = config.optimizer if isinstance(config.optimizer, Updatable) else self._build()
+        rate = self.learning_rate if self._has_rate else _rate_of(built)
+        effective = self._effective(learning_rate=rate)
+        self.optimizer = screened(
+            built, config.transforms, config.allowed_invalid_steps is not None
+        )
+        self.learning_rate = rate
+        if self._has_rate or config.dynamic_learning_rate:  # or a schedule would be replaced
+            self.optimizer.learning_rate = effective
+        self.updates, self.skipped_before_last_update = self._counts()
+
+    def _build(self) -> Updatable:
+        entry = self._config.optimizer
+        options = dict(entry) if isinstance(entry, Mapping) else {"class": entry}
+        if "class" not in options:
+            raise BuildError(f"The config's optimizer needs a 'class', but has {list(options)}.")
+        name, blacklist = options.pop("class"), options.pop(BLACKLIST, self._config.blacklist)
+        undecayed = Undecayed.within(self.network, blacklist)
+        if not any(canonical(str(key).strip(), {"lr": None}) for key in options):
+            options["lr"] = self.learning_rate
+        optimizer = get_optimizer(name, None, options)
+        paths = map(dotted, survey(self.network).paths)
+        if hasattr(optimizer, "weight_decay") and any(map(undecayed, paths)):
+            optimizer.groups = [(undecayed, {"weight_decay": 0.0}), *dict(optimizer.groups).items()]
+        return optimizer
+
+    def get_optimizer(self) -> Updatable:
+        return self.optimizer
+
+    def set_learning_rate(self, value: float) -> None:
+        """Set the rate that `dynamic_learning_rate` starts from, usually once an epoch."""
+        self._move(learning_rate=value)
+        self._has_rate = True
+
+    def set_current_train_step(
+        self, *, global_train_step: int, epoch: int, epoch_continuous: float | None = None
+    ) -> None:
+        """Tell `dynamic_learning_rate` where training stands. Call it outside `mx.compile`."""
+        self._check_invalid_steps()
+        self._move(
+            global_train_step=global_train_step, epoch=epoch, epoch_continuous=epoch_continuous
+        )
+
+    def get_effective_learning_rate(self) -> float:
+        """The rate that the optimizer is using."""
+        return _rate_of(self.optimizer)
+
+    effective_learning_rate = property(get_effective_learning_rate)
+
+    def step(self, gradients: Tree, *, grad_scaler: LossScaler | None = None) -> None:
+        """Update the network. With `grad_scaler`, these are the gradients of its scaled loss.
+
+        Inside `mx.compile`, invalid steps are counted by the next `set_current_train_step`.
+        """
+        if grad_scaler is None:
+            self.optimizer.update(self.network, gradients)
+        else:
+            grad_scaler.step(self.optimizer, self.network, gradients)
+        self._check_invalid_steps()
+
+    def save_optimizer(self, filename: str | os.PathLike[str]) -> None:
+        """Write the optimizer's state and this updater's progress to one file."""
+        checkpoint.save(filename, optimizer=self)
+
+    def load_optimizer(self, filename: str | os.PathLike[str]) -> None:
+        """Go on from a file that `save_optimizer` wrote."""
+        checkpoint.load(filename, optimizer=self)
+
+    def __repr__(self) -> str:
+        return f"Updater({self.optimizer!r})"
+
+    def _move(self, **progress: Any) -> None:
+        progress = checked(progress, self._PROGRESS)
+        if "learning_rate" in progress or self._config.dynamic_learning_rate:
+            self.optimizer.learning_rate = self._effective(**progress)
+        vars(self).update(progress)
+
+    def _effective(self, **changes: Any) -> float:
+        now = self._values(("global_train_step", "epoch", "epoch_continuous", "learning_rate"))
+        now |= changes
+        dynamic = self._config.dynamic_learning_rate
+        rate = now["learning_rate"] if dynamic is None else dynamic(**now)
+        return checks.non_negative("The result of dynamic_learning_rate", rate)
+
+    def _restore(self, fields: dict[str, Any]) -> None:
+        rate = fields.pop("effective_learning_rate")
+        if rate != _rate_of(self.optimizer) and not callable(getattr(self.optimizer, "lr", None)):
+            self.optimizer.learning_rate = rate
+        super()._restore(fields)
+
+    def _counts(self) -> tuple[int, int]:
+        return int(self.optimizer.step), int(self.optimizer.metrics.get("skipped_steps", 0))
+
+    def _check_invalid_steps(self) -> None:
+        allowed = self._config.allowed_invalid_steps
+        if allowed is None or is_placeholder(self.optimizer.step):
+            return
+        updates, skipped = self._counts()
+        if updates != self.updates:
+            self.updates, self.skipped_before_last_update = updates, skipped
+        if (in_a_row := skipped - self.skipped_before_last_update) > allowed:
+            raise RuntimeError(
+                f"The gradients were not finite in {in_a_row} steps in a row, but "
+                f"num_allowed_consec_invalid_gradient_steps is {allowed}. None of them was applied."
+            )
+
+
+def _rate_of(optimizer: Updatable) -> float:
+    """As it was assigned, if that is known: `learning_rate` has been rounded to float32."""
+    lr = getattr(optimizer, "lr", None)
+    return lr if isinstance(lr, float) else float(optimizer.learning_rate)
+
+
+def gradient_noise_(gradients: Tree, std: float) -> None:
+    """Add `transforms.gradient_noise(std)` to a dict or list of gradients, in place."""
+    sites = survey(gradients)
+    positions = list(range(len(sites.arrays)))
+    sites.require_writable(positions)
+    sites.write(positions, gradient_noise(std)(sites.arrays))
