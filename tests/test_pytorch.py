@@ -98,10 +98,11 @@ def test_lbfgs_takes_pytorchs_path(case):
     for step in range(1, len(GRADIENTS) + 1):
         optimizer.minimize(model, closure)
         if expected := case["weights"].get(str(step)):
-            # A float32 loss stops falling within about √ε of its minimum.
-            at_bottom = bowl(arrays(expected)) - bowl(arrays(case["weights"]["40"])) < 1e-4
-            assert_close(model, arrays(expected), atol=2e-3 if at_bottom else 2e-5)
-            assert at_bottom or len(calls) == case["calls"][step - 1]
+            if bowl(arrays(expected)) - bowl(arrays(case["weights"]["40"])) > 1e-4:
+                assert_close(model, arrays(expected), rtol=0, atol=1e-5)
+                assert len(calls) == case["calls"][step - 1]
+            else:  # this near the minimum, a float32 loss cannot tell the weights apart
+                assert bowl(model).item() == pytest.approx(bowl(arrays(expected)).item(), rel=1e-5)
 
 
 def test_sparse_adam_leaves_an_absent_row_and_its_moments_alone():
