@@ -1,6 +1,6 @@
 """Fused, half-precision-safe optimizers and training tools for MLX."""
 
-from mlx_optim import builders, distributed, optimizers, parameters, rules, schedules, training, transforms
+from mlx_optim import builders, checkpoint, distributed, optimizers, parameters, rules, schedules, training, transforms
 from mlx_optim.builders import *  # noqa: F403
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.core.updatable import Updatable

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 from mlx_optim.core.builder import Builder
 from mlx_optim.core.options import Scalar
 from mlx_optim.optimizers import (
+    ASGD,
     LAMB,
     LBFGS,
     PSGLD,
@@ -37,6 +38,7 @@ from mlx_optim.optimizers import (
 )
 
 __all__ = [
+    "ASGDBuilder",
     "AdEMAMixBuilder",
     "AdaDeltaBuilder",
     "AdaGradBuilder",
@@ -72,7 +74,7 @@ class AdaDeltaBuilder(Builder[AdaDelta], builds=AdaDelta):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -95,7 +97,7 @@ class AdafactorBuilder(Builder[Adafactor], builds=Adafactor):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar | None = Adafactor.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar | None = Adafactor.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar | None) -> Self:
@@ -133,7 +135,7 @@ class AdaGradBuilder(Builder[AdaGrad], builds=AdaGrad):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -159,7 +161,7 @@ class AdamBuilder(Builder[Adam], builds=Adam):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -191,7 +193,7 @@ class AdamaxBuilder(Builder[Adamax], builds=Adamax):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -220,7 +222,7 @@ class AdamPBuilder(Builder[AdamP], builds=AdamP):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = AdamP.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = AdamP.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -255,7 +257,7 @@ class AdamWBuilder(Builder[AdamW], builds=AdamW):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -287,7 +289,7 @@ class AdEMAMixBuilder(Builder[AdEMAMix], builds=AdEMAMix):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = AdEMAMix.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = AdEMAMix.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -315,6 +317,32 @@ class AdEMAMixBuilder(Builder[AdEMAMix], builds=AdEMAMix):
         return self._set("cautious", cautious)
 
 
+class ASGDBuilder(Builder[ASGD], builds=ASGD):
+    """Builds `ASGD`."""
+
+    def __init__(self, lr: Scalar = ASGD.DEFAULT_LR) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar = ASGD.DEFAULT_LR) -> Self:
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def lambd(self, lambd: Scalar) -> Self:
+        return self._set("lambd", lambd)
+
+    def alpha(self, alpha: Scalar) -> Self:
+        return self._set("alpha", alpha)
+
+    def t0(self, t0: Scalar) -> Self:
+        return self._set("t0", t0)
+
+    def weight_decay(self, weight_decay: Scalar) -> Self:
+        return self._set("weight_decay", weight_decay)
+
+
 class LAMBBuilder(Builder[LAMB], builds=LAMB):
     """Builds `LAMB`."""
 
@@ -322,7 +350,7 @@ class LAMBBuilder(Builder[LAMB], builds=LAMB):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = LAMB.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = LAMB.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -351,7 +379,7 @@ class LBFGSBuilder(Builder[LBFGS], builds=LBFGS):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = LBFGS.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = LBFGS.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -383,7 +411,7 @@ class LionBuilder(Builder[Lion], builds=Lion):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -406,7 +434,7 @@ class MuonBuilder(Builder[Muon], builds=Muon):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -441,7 +469,7 @@ class NAdamBuilder(Builder[NAdam], builds=NAdam):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = NAdam.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = NAdam.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -473,7 +501,7 @@ class NovogradBuilder(Builder[Novograd], builds=Novograd):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = Novograd.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = Novograd.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -505,7 +533,7 @@ class ProdigyBuilder(Builder[Prodigy], builds=Prodigy):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = Prodigy.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = Prodigy.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -549,7 +577,7 @@ class PSGLDBuilder(Builder[PSGLD], builds=PSGLD):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -572,7 +600,7 @@ class RAdamBuilder(Builder[RAdam], builds=RAdam):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = RAdam.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = RAdam.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -601,7 +629,7 @@ class RmsPropBuilder(Builder[RmsProp], builds=RmsProp):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -630,7 +658,7 @@ class RpropBuilder(Builder[Rprop], builds=Rprop):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = Rprop.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = Rprop.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -650,7 +678,7 @@ class ScheduleFreeAdamWBuilder(Builder[ScheduleFreeAdamW], builds=ScheduleFreeAd
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = ScheduleFreeAdamW.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = ScheduleFreeAdamW.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -682,7 +710,7 @@ class ScheduleFreeSgdBuilder(Builder[ScheduleFreeSgd], builds=ScheduleFreeSgd):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = ScheduleFreeSgd.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = ScheduleFreeSgd.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -711,7 +739,7 @@ class SgdBuilder(Builder[Sgd], builds=Sgd):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -740,7 +768,7 @@ class SGLDBuilder(Builder[SGLD], builds=SGLD):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -757,7 +785,7 @@ class SOAPBuilder(Builder[SOAP], builds=SOAP):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = SOAP.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = SOAP.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -795,7 +823,7 @@ class SparseAdamBuilder(Builder[SparseAdam], builds=SparseAdam):
         super().__init__(lr)
 
     @classmethod
-    def new(cls, lr: Scalar = SparseAdam.DEFAULT_LR) -> Self:  # type: ignore[override]
+    def new(cls, lr: Scalar = SparseAdam.DEFAULT_LR) -> Self:
         return cls(lr)
 
     def lr(self, lr: Scalar) -> Self:
@@ -814,7 +842,17 @@ if TYPE_CHECKING:
         """Tells a type checker which builder `X.builder` is."""
 
         @overload
+        def __get__(
+            self, instance: Any, owner: type[ScheduleFreeAdamW]
+        ) -> type[ScheduleFreeAdamWBuilder]: ...
+        @overload
+        def __get__(
+            self, instance: Any, owner: type[ScheduleFreeSgd]
+        ) -> type[ScheduleFreeSgdBuilder]: ...
+        @overload
         def __get__(self, instance: Any, owner: type[AdamW]) -> type[AdamWBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[ASGD]) -> type[ASGDBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[Adam]) -> type[AdamBuilder]: ...
         @overload
@@ -837,14 +875,6 @@ if TYPE_CHECKING:
         def __get__(self, instance: Any, owner: type[PSGLD]) -> type[PSGLDBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[RAdam]) -> type[RAdamBuilder]: ...
-        @overload
-        def __get__(
-            self, instance: Any, owner: type[ScheduleFreeAdamW]
-        ) -> type[ScheduleFreeAdamWBuilder]: ...
-        @overload
-        def __get__(
-            self, instance: Any, owner: type[ScheduleFreeSgd]
-        ) -> type[ScheduleFreeSgdBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[Sgd]) -> type[SgdBuilder]: ...
         @overload

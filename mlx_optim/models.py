@@ -96,7 +96,8 @@ def survey(model: Tree) -> Sites:
             owner = (node, len(path))
             sites.modules.append(node)
         no_grad, tags = (owner[0]._no_grad, owner[0].get(TAGS)) if owner else (None, None)
-        for key, child in node.items() if is_dict else enumerate(node):
+        children: Any = node.items() if is_dict else enumerate(node)
+        for key, child in children:
             if is_module and key.startswith("_"):
                 continue
             here = (*path, str(key) if is_dict else key)

@@ -47,7 +47,7 @@ def _as_mask(name: str, given: Any, parameter: mx.array) -> mx.array:
     mask = mx.array(given)
     if mask.size != parameter.size:
         raise BuildError(
-            f"The mask for {name!r} has {mask.size} elements, but the parameter has {parameter.size}."
+            f"The mask for {name!r} has {mask.size} elements, but the parameter {parameter.size}."
         )
     if mask.ndim > 1 and mask.shape != parameter.shape:
         raise BuildError(f"The mask for {name!r} has shape {mask.shape}, not {parameter.shape}.")

@@ -1,5 +1,6 @@
 """Everything for writing an optimizer: the base classes, option types and slot declarations."""
 
+from mlx_optim.core.averaging import AveragingOptimizer
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.core.options import (
     Beta,
@@ -18,6 +19,7 @@ from mlx_optim.fusion import boundary
 from mlx_optim.precision.slots import Shape, Slot
 
 __all__ = [
+    "AveragingOptimizer",
     "Beta",
     "Betas",
     "Count",

@@ -9,6 +9,9 @@ from mlx_optim.trees import Path
 
 __all__: list[str] = []
 
+COUNT, CLOCK = "count", "clock"
+"""Kept among a parameter's slots by the engine; see `core.counters`."""
+
 
 @dataclass
 class Snapshot:

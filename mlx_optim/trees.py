@@ -109,7 +109,7 @@ def look_up(tree: Tree, path: Path) -> Any:
     """What `insert` put at `path`, or None."""
     try:
         for key in path:
-            tree = tree[key] if type(tree) is list else tree[str(key)]
+            tree = tree[int(key)] if type(tree) is list else tree[str(key)]
     except (LookupError, TypeError, ValueError):
         return None
     return tree

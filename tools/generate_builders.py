@@ -65,7 +65,7 @@ def builder_source(optimizer):
         f"    def __init__(self, {signature}) -> None:",
         f"        super().__init__({', '.join(names)})",
         "    @classmethod",
-        f"    def new(cls, {signature}) -> Self:  # type: ignore[override]",
+        f"    def new(cls, {signature}) -> Self:",
         f"        return cls({', '.join(names)})",
     ]
     for option, parameter in typed.items():

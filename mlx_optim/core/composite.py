@@ -128,7 +128,10 @@ class Composite(Holder):
             parts.append(part._read(tree))
         if len(state.get("states", ())) > len(parts):
             raise CheckpointError(f"The state is for more than {len(parts)} optimizers.")
-        return replace(self._store.read(state.get(_OWN, {})), parts=parts)
+        own = state.get(_OWN, {})
+        if isinstance(own, list):  # `tree_unflatten` makes one of keys that are all digits
+            own = {str(index): item for index, item in enumerate(own)}
+        return replace(self._store.read(own), parts=parts)
 
     def _snapshot_header(self) -> Snapshot:
         parts = [part._snapshot_header() for part in self._parts().values()]

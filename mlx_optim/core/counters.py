@@ -11,11 +11,10 @@ import mlx.core as mx
 
 from mlx_optim.core.rule import Slots
 from mlx_optim.errors import CheckpointError
+from mlx_optim.snapshot import CLOCK, COUNT
 from mlx_optim.trees import Path, dotted
 
 __all__: list[str] = []
-
-COUNT, CLOCK = "count", "clock"
 
 
 class Cohorts:

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.core.counters import COUNT, Cohorts
+from mlx_optim.core.counters import Cohorts
 from mlx_optim.core.plan import Plan, signature
 from mlx_optim.core.request import Commit, Proposal, Request
 from mlx_optim.core.rule import Rule, Slots
@@ -21,7 +21,7 @@ from mlx_optim.fusion import is_placeholder
 from mlx_optim.models import Sites
 from mlx_optim.precision.residual import RESIDUAL, exact_weight
 from mlx_optim.precision.slots import decode
-from mlx_optim.snapshot import Snapshot
+from mlx_optim.snapshot import COUNT, Snapshot
 from mlx_optim.trees import dotted, nothing_selected, selects
 
 __all__: list[str] = []
@@ -103,6 +103,8 @@ class Engine:
         self._forget_plans()
 
     def inspect(self, model: Sites) -> Iterator[tuple[int, mx.array, Slots, Values]]:
+        """For each parameter with state: its position, its value with the residual, its float32
+        slots with `count` and the running scalars, and its options."""
         self.store.require()
         step = self.store.tree["step"].astype(mx.int32)
         levels = levels_at(step, self.settings, self.store)
@@ -127,7 +129,7 @@ class Engine:
         return lambda: self._adopt(plan, key, stepping=False)
 
     def propose(self, request: Request) -> Proposal:
-        uncaptured = self.store.begin_step(request.parameters)
+        uncaptured = self.store.begin_step(request.parameters, request.gradients)
         if request.model is None and self.rule.TOTALS:
             raise GradientError(
                 f"{self.store.kind} sums over all parameters in each step, so it cannot update "

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 
@@ -11,9 +11,10 @@ from mlx_optim.core.rule import Rule, Slots
 from mlx_optim.core.values import Values, Variant, pack
 from mlx_optim.fusion import both, boundary, choose, together, together_with_later
 from mlx_optim.precision import residual
-from mlx_optim.precision.residual import HALF, RESIDUAL, exact_weight
+from mlx_optim.precision.residual import HALF, RESIDUAL
 from mlx_optim.precision.rounding import Dither, round_stochastically
 from mlx_optim.precision.slots import Layout, Shape, decode, encode
+from mlx_optim.snapshot import CLOCK, COUNT
 from mlx_optim.trees import flatten, replace_leaves
 
 __all__: list[str] = []
@@ -31,12 +32,19 @@ _STACK = 1 << 20
 _BATCH = 64
 
 
-@lru_cache(maxsize=256)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _cached(function: _Function) -> _Function:
+    return cast(_Function, lru_cache(maxsize=1024)(function))
+
+
+@_cached
 def scalar_kernel(rule: type[Rule], variant: Variant) -> Callable[[Numbers], Numbers]:
     """The rule's coefficients for one step."""
 
     def coefficients(numbers: Numbers) -> Numbers:
-        t = numbers["count"].astype(mx.float32)
+        t = numbers[COUNT].astype(mx.float32)
         return _finished(rule.coefficients(t, Values(variant, numbers)))
 
     return mx.compile(coefficients)
@@ -63,7 +71,7 @@ class TensorKernel:
         self.precision = o.precision
         self.layout: Layout = {}
         for name, slot in self.slots.items():
-            if name in (RESIDUAL, "count", "clock") or not name.isidentifier():
+            if name in (RESIDUAL, COUNT, CLOCK) or not name.isidentifier():
                 raise TypeError(f"{rule.__name__} cannot have a slot called {name!r}.")
             self.layout |= slot.layout(name, o.precision)
         if dtype in HALF and o.precision == "float32":
@@ -105,14 +113,11 @@ class TensorKernel:
         gradient = arrays[GRADIENT].astype(mx.float32)
         if FACTOR in numbers:
             gradient = gradient * numbers[FACTOR]
+        weight = arrays[PARAMETER]
+        # Without a view of its own, a cast would be shared between kernels, and so be stored.
+        weight = (boundary(weight) if weight.dtype in HALF else weight).astype(mx.float32)
         if self._rule.EXACT_WEIGHTS and RESIDUAL in arrays:
-            weight = boundary(exact_weight(arrays[PARAMETER], arrays[RESIDUAL]))
-        elif arrays[PARAMETER].dtype in HALF:
-            # Without a view of its own, this cast would be shared with the second kernel's, and
-            # so be written to memory.
-            weight = boundary(arrays[PARAMETER]).astype(mx.float32)
-        else:
-            weight = arrays[PARAMETER].astype(mx.float32)
+            weight = weight + self._owed(arrays)
         slots = {name: decode(arrays, name) for name in self._used}
         return gradient, weight, slots, Values(self._variant, numbers)
 
@@ -120,9 +125,9 @@ class TensorKernel:
         change, slots = self._rule.rule(*self._arguments(arrays, numbers))
         parameter, applied = arrays[PARAMETER], numbers.get(APPLIED)
         self._check(change, slots, parameter.shape)
-        dither = Dither(numbers["count"])
+        dither = Dither(numbers[COUNT])
         new: Slots = {}
-        fused = []
+        fused: list[mx.array] = []
         for name, value in slots.items():
             dtype = self.layout[name][1]
             for key, array in encode(value, name, dtype, dither).items():
@@ -139,12 +144,18 @@ class TensorKernel:
         else:
             # The rule and the rounding are too much for one kernel, and MLX would cut it badly.
             change = boundary(together(change, fused))
-            owed = residual.remainder(parameter, arrays[RESIDUAL])
+            owed = self._owed(arrays)
             rounded, rest = residual.add(parameter, owed + change)
             new[RESIDUAL] = choose(moves, rest, arrays[RESIDUAL])
             rounded = together(choose(moves, rounded, parameter), [owed])
             new[PARAMETER] = together_with_later(rounded, new[RESIDUAL])
         return new
+
+    def _owed(self, arrays: Slots) -> mx.array:
+        if self._rule.EXACT_WEIGHTS:  # both kernels need it, so it gets one of its own
+            view = boundary(boundary(arrays[PARAMETER]))
+            return boundary(residual.remainder(view, arrays[RESIDUAL]))
+        return residual.remainder(arrays[PARAMETER], arrays[RESIDUAL])
 
     def _check(self, change: mx.array, slots: Slots, shape: Shape) -> None:
         declared = {name: self.slots[name].shape for name in self._used} | {"the change": shape}
@@ -160,4 +171,4 @@ def _unstack(stack: mx.array) -> list[mx.array]:
     return [part.squeeze(0) for part in mx.split(stack, stack.shape[0])]
 
 
-tensor_kernel = lru_cache(maxsize=1024)(TensorKernel)
+tensor_kernel = _cached(TensorKernel)

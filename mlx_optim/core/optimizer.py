@@ -1,5 +1,6 @@
 """The base class of every optimizer that runs a rule."""
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, replace
@@ -13,14 +14,12 @@ from mlx_optim.core.engine import Engine
 from mlx_optim.core.options import Scalar, canonical, canonical_names
 from mlx_optim.core.request import Commit, Proposal, Request
 from mlx_optim.core.resuming import check_slot_names, resumed_options
-from mlx_optim.core.rule import Rule, Slots
+from mlx_optim.core.rule import Rule
 from mlx_optim.core.screening import METRICS
 from mlx_optim.core.settings import COMMON, Groups, Settings, describe
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.core.values import Values
 from mlx_optim.errors import BuildError, CheckpointError, suggest
 from mlx_optim.fusion import is_placeholder
-from mlx_optim.models import survey
 from mlx_optim.precision.slots import Precision
 from mlx_optim.snapshot import Snapshot
 from mlx_optim.transforms.base import Transform, check_transforms
@@ -153,11 +152,6 @@ class Optimizer(Declared, Rule, Updatable):
         self._engine.store.require()
         return self._engine.store.scalars()
 
-    def _inspect(self, model: Tree) -> Iterator[tuple[int, mx.array, Slots, Values]]:
-        """For each parameter with state: its position in `survey(model)`, its float32 value with
-        the residual, its float32 slots with `count` and the running scalars, and its options."""
-        return self._engine.inspect(survey(model))
-
     def _is_shardable(self) -> bool:
         return type(self)._propose is Optimizer._propose
 
@@ -168,7 +162,9 @@ class Optimizer(Declared, Rule, Updatable):
         return [self._engine.initialize(request)]
 
     def _tree(self) -> dict[str, Any]:
-        return self._engine.store.tree
+        tree = self._engine.store.tree
+        tree.owner = weakref.ref(self)
+        return tree
 
     def _read(self, state: Tree) -> Snapshot:
         return self._engine.store.read(state)

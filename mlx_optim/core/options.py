@@ -106,6 +106,7 @@ class Option:
             return cls(arguments[1])
         if origin is Literal:
             return cls(checks.Choice(arguments))
+        plain: dict[Any, checks.Check]
         plain = {bool: checks.flag, int: checks.Integer(), float: Numeric(checks.finite)}
         return cls(Numeric(checks.finite) if annotation == Scalar else plain.get(annotation))
 

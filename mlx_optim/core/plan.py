@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from mlx_optim.core.counters import CLOCK, COUNT, Cohorts, new_clock
+from mlx_optim.core.counters import Cohorts, new_clock
 from mlx_optim.core.kernels import TensorKernel, tensor_kernel
 from mlx_optim.core.request import Request
 from mlx_optim.core.rule import Rule, Slots
@@ -15,6 +15,7 @@ from mlx_optim.core.values import Values, Variant
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.rounding import Dither
 from mlx_optim.precision.slots import SCALE_SUFFIX, Shape, decode, encode
+from mlx_optim.snapshot import CLOCK, COUNT
 from mlx_optim.transforms.noise import key_for
 from mlx_optim.trees import Path, dotted
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.core.counters import CLOCK, COUNT
 from mlx_optim.core.rule import Rule
 from mlx_optim.core.settings import COMMON, Settings, describe
 from mlx_optim.core.values import Values
 from mlx_optim.errors import CheckpointError
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.slots import SCALE_SUFFIX
-from mlx_optim.snapshot import Snapshot
+from mlx_optim.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.trees import dotted
 
 __all__: list[str] = []

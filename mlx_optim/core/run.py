@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_optim.core.counters import CLOCK, COUNT, read_clock
+from mlx_optim.core.counters import read_clock
 from mlx_optim.core.kernels import (
     APPLIED,
     FACTOR,
@@ -23,6 +23,7 @@ from mlx_optim.core.store import Store
 from mlx_optim.core.values import Variant
 from mlx_optim.fusion import boundary, choose
 from mlx_optim.precision.residual import RESIDUAL
+from mlx_optim.snapshot import CLOCK, COUNT
 
 __all__: list[str] = []
 

@@ -31,9 +31,20 @@ UNCAPTURED = (
 
 
 class StateDict(dict[str, Any]):
-    """Remembers which kind of optimizer it belongs to."""
+    """Remembers whose it is."""
 
     kind: str | None = None
+    owner: weakref.ref[Any] | None = None
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        """Restore as assigning `state` does. Merely swapping entries could reorder the arrays."""
+        if self.owner is None or (optimizer := self.owner()) is None:
+            super().update(*args, **kwargs)
+        else:
+            optimizer.state = self | dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"kind": self.kind}
 
 
 class Captured(dict[str, Any]):
@@ -90,13 +101,14 @@ class Store:
 
     # Compiled steps
 
-    def begin_step(self, parameters: Sequence[mx.array]) -> bool:
+    def begin_step(self, *inputs: Sequence[mx.array]) -> bool:
         """Returns whether the step is being compiled without this state among its inputs."""
         self.require()
         if is_traced(self.captured["revision"]) or any(map(is_traced, self._first_scalar())):
             self._compiled_against = True
             return False
-        return any(map(is_placeholder, parameters[:1]))
+        # `mx.grad` clears the mark of the parameters that it has seen, but not of the gradients.
+        return any(is_placeholder(arrays[0]) for arrays in inputs if arrays)
 
     def _first_scalar(self) -> list[mx.array]:
         """A state that is passed as an argument after `tree_map` has no revision."""

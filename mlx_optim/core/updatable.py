@@ -16,7 +16,7 @@ from mlx_optim.core.request import Commit, Proposal, Request, commit, is_trainab
 from mlx_optim.errors import CheckpointError, GradientError
 from mlx_optim.fusion import is_placeholder, is_traced
 from mlx_optim.models import survey
-from mlx_optim.snapshot import Snapshot
+from mlx_optim.snapshot import CLOCK, Snapshot
 from mlx_optim.trees import Tree, dotted, flatten, nest, replace_leaves, undotted
 
 __all__ = ["Updatable"]
@@ -90,7 +90,7 @@ class Updatable(ABC):
         twin.state = {}
         twin._init_lazily(parameters)
         # A clock's few bytes vary from step to step.
-        return sum(array.nbytes for path, array in twin._sorted_state() if path[-1] != "clock")
+        return sum(array.nbytes for path, array in twin._sorted_state() if path[-1] != CLOCK)
 
     def _init_lazily(self, parameters: Tree) -> None:
         sites = survey(parameters)
@@ -134,7 +134,7 @@ class Updatable(ABC):
         if len(given) != len(current):
             raise CheckpointError(f"The state has {len(current)} arrays, not {len(given)}.")
         for (path, old), new in zip(current, given):
-            if not isinstance(new, mx.array) or (new.shape != old.shape and path[-1] != "clock"):
+            if not isinstance(new, mx.array) or (new.shape != old.shape and path[-1] != CLOCK):
                 raise CheckpointError(f"{dotted(path)!r} must be an array of shape {old.shape}.")
         self.state = nest((path, new) for (path, _), new in zip(current, given))
 

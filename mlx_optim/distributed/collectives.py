@@ -60,7 +60,7 @@ class Collectives:
         """Every rank's JSON value. This waits for them all."""
         text = json.dumps(value).encode()
         lengths = self._run(mx.distributed.all_gather, mx.array([len(text)]))
-        padded = memoryview(text.ljust(int(lengths.max())))
+        padded: Any = memoryview(text.ljust(int(lengths.max())))
         rows = self._run(mx.distributed.all_gather, mx.array(padded)[None])
         return [json.loads(bytes(row)) for row in rows]
 

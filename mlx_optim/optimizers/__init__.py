@@ -10,6 +10,7 @@ from mlx_optim.optimizers.adam import Adam, AdamW
 from mlx_optim.optimizers.adamax import Adamax
 from mlx_optim.optimizers.adamp import AdamP
 from mlx_optim.optimizers.ademamix import AdEMAMix
+from mlx_optim.optimizers.asgd import ASGD
 from mlx_optim.optimizers.lamb import LAMB
 from mlx_optim.optimizers.langevin import PSGLD, SGLD
 from mlx_optim.optimizers.lbfgs import LBFGS
@@ -27,6 +28,7 @@ from mlx_optim.optimizers.soap import SOAP
 from mlx_optim.optimizers.sparse_adam import SparseAdam
 
 __all__ = [
+    "ASGD",
     "LAMB",
     "LBFGS",
     "PSGLD",

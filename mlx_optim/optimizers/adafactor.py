@@ -96,7 +96,8 @@ class Adafactor(Optimizer):
 
     @classmethod
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
-        squares, new = mx.square(g), {}
+        squares = mx.square(g)
+        new: Slots = {}
         if g.ndim >= 2:
             row = o.beta2.average(s["exp_avg_sq_row"], mx.mean(squares, axis=-1) + o.eps[0])
             col = o.beta2.average(s["exp_avg_sq_col"], mx.mean(squares, axis=-2) + o.eps[0])

@@ -1,19 +1,17 @@
 """Schedule-free AdamW and SGD."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_optim.models import Sites, require_training_weights, survey, swapped
 from mlx_optim.rules import (
+    AveragingOptimizer,
     Beta,
     Betas,
     Decay,
     NonNegative,
-    Optimizer,
     Shape,
     Slot,
     Slots,
@@ -22,12 +20,11 @@ from mlx_optim.rules import (
     Values,
     with_decay,
 )
-from mlx_optim.trees import Tree, nest
 
 __all__ = ["ScheduleFreeAdamW", "ScheduleFreeSgd"]
 
 
-class ScheduleFree(Optimizer):
+class ScheduleFree(AveragingOptimizer):
     """Averaging in place of a decaying rate (Defazio et al. 2024, arXiv 2405.15682).
 
         z = z − lr·(u + weight_decay·y)
@@ -90,30 +87,9 @@ class ScheduleFree(Optimizer):
         change = o.follows_z * z_change + o.follows_lead * s["lead"]
         return change, {"lead": o.keeps * (s["lead"] + z_change)}
 
-    def averaged_parameters(self, model: Tree) -> Tree:
-        """The model's parameters with the averages `x` in place. Nothing is changed."""
-        sites = survey(model)
-        arrays = dict(enumerate(sites.arrays)) | self._averages(model, sites)
-        return nest((path, arrays[position]) for path, position in sites.routes().items())
-
-    def averaged(self, model: Tree) -> AbstractContextManager[None]:
-        """`with optimizer.averaged(model):` evaluates or saves the averages `x`.
-
-        The model cannot be updated meanwhile, and gets its exact training weights back after.
-        """
-        sites = survey(model)
-        return swapped(sites, self._averages(model, sites))
-
-    def _averages(self, model: Tree, sites: Sites) -> dict[int, mx.array]:
-        require_training_weights(sites)
-        averages = {}
-        for position, y, s, o in self._inspect(model):
-            if position not in sites.frozen:
-                held = sites.arrays[position]
-                x = (y - self._beta(o).complement * s["lead"]).astype(held.dtype)
-                mask = sites.tags.get(position, {}).get("mask")
-                averages[position] = x if mask is None else mx.where(mask, held, x)
-        return averages
+    @classmethod
+    def average(cls, p: mx.array, s: Slots, o: Values) -> mx.array:
+        return p - cls._beta(o).complement * s["lead"]
 
 
 class ScheduleFreeSgd(ScheduleFree):

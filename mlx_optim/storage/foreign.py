@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_optim.errors import CheckpointError
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.slots import SCALE_SUFFIX, decode
-from mlx_optim.snapshot import Snapshot
+from mlx_optim.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.storage.container import Reader, Tensors, Writer
 from mlx_optim.storage.limits import check_tree
 from mlx_optim.trees import Path, Tree, dotted, nest, undotted
@@ -19,7 +19,7 @@ __all__: list[str] = []
 _Named = Iterator[tuple[str, mx.array]]
 
 _MLX_SCALARS = ("step", "learning_rate")
-_BOOKKEEPING = (RESIDUAL, "count", "clock")
+_BOOKKEEPING = (RESIDUAL, COUNT, CLOCK)
 
 _MOMENTS = {".0": "m", ".1": "v"}
 _FACTORS = ("exp_avg_sq_row", "exp_avg_sq_col", "exp_avg_sq", "exp_avg")
@@ -32,7 +32,7 @@ _RUST_SLOTS = {
     "adam": _MOMENTS,
     "adamw": _MOMENTS,
     "adamax": _MOMENTS,
-    "adafactor": {".step": "count"} | {f".{name}": name for name in _FACTORS},
+    "adafactor": {".step": COUNT} | {f".{name}": name for name in _FACTORS},
 }
 """For each optimizer of mlx-rs: what it appends to a parameter's key, and that slot's name here."""
 
@@ -76,7 +76,7 @@ def _rust_tensors(snapshot: Snapshot, kind: str) -> _Named:
         if kind == "sgd":
             slots.setdefault("v", mx.array(0.0))
         if kind == "adafactor":
-            slots["count"] = stored.get("count", snapshot.scalars["step"]).astype(mx.int32)
+            slots[COUNT] = stored.get(COUNT, snapshot.scalars["step"]).astype(mx.int32)
         for name, array in slots.items():
             if name not in suffixes:
                 _refuse("mlx-rs", f"the slot {name!r} that {snapshot.kind} has with these options")
@@ -96,7 +96,7 @@ def _losses(snapshot: Snapshot, keeps_counts: bool) -> set[str]:
     for stored in snapshot.slots.values():
         if RESIDUAL in stored:
             losses.add("the residuals of half-precision weights")
-        if not keeps_counts and "count" in stored and stored["count"] != snapshot.scalars["step"]:
+        if not keeps_counts and COUNT in stored and stored[COUNT] != snapshot.scalars["step"]:
             losses.add("the counts of parameters that missed some steps")
     return losses
 
@@ -146,7 +146,7 @@ def _unpack_rust(reader: Reader, header: Snapshot, kind: str) -> Snapshot:
     slots: dict[Path, Tensors] = {}
     for name, array in reader.tensors().items():
         path, slot = places[name]
-        is_count = slot == "count"
+        is_count = slot == COUNT
         is_signed = kind == "sgd" or slot in ("m", "exp_avg")
         if not mx.issubdtype(array.dtype, mx.integer if is_count else mx.floating):
             raise _not_state(header, f"{name!r} has the type {array.dtype}")
@@ -156,10 +156,10 @@ def _unpack_rust(reader: Reader, header: Snapshot, kind: str) -> Snapshot:
             slots.setdefault(path, {})[slot] = array.astype(mx.int32) if is_count else array
     if kind == "sgd" and slots and not any(map(header.options.get, ("momentum", "groups"))):
         raise _not_state(header, "without momentum that is all zeros")
-    step = mx.stack([mx.array(0), *(s["count"] for s in slots.values() if "count" in s)]).max()
+    step = mx.stack([mx.array(0), *(s[COUNT] for s in slots.values() if COUNT in s)]).max()
     for entry in slots.values():
-        if "count" in entry and entry["count"] == step:
-            del entry["count"]
+        if COUNT in entry and entry[COUNT] == step:
+            del entry[COUNT]
     return Snapshot(scalars={"step": step}, slots=slots)
 
 

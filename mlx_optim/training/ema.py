@@ -1,19 +1,22 @@
 """An exponential moving average of the weights."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_optim.core.averaging import Averaging
 from mlx_optim.core.options import BETA, Scalar
 from mlx_optim.core.request import Proposal, Request
 from mlx_optim.core.updatable import Updatable
+from mlx_optim.models import Sites
 from mlx_optim.precision.residual import exact_weight
 from mlx_optim.training.wrapper import Wrapper
 
 __all__ = ["Ema"]
 
 
-class Ema(Wrapper):
+class Ema(Averaging, Wrapper):
     """Trains as `optimizer` does, and keeps `average += (1 − decay)·(weights − average)`.
 
     The average is float32, starts at the first weights, and stands still on a skipped step.
@@ -28,6 +31,12 @@ class Ema(Wrapper):
 
     def _settings(self) -> dict[str, Any]:
         return {"decay": "a schedule" if callable(self.decay) else self.decay}
+
+    def _float32_averages(self, sites: Sites) -> Iterator[tuple[int, mx.array]]:
+        self._store.require()
+        for position, path in enumerate(sites.paths):
+            if home := self._store.find(path, sites):
+                yield position, self._store.entries[home][self._slot]
 
     def _propose(self, request: Request) -> Proposal:
         averages = self._kept(request)

@@ -1,0 +1,1 @@
+"""Run each as `python -m benchmarks.NAME`. Results go to `runs/`, or to `--out`."""

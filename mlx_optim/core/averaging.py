@@ -1,0 +1,58 @@
+"""Evaluating an average of the weights, while the model goes on holding the training weights."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+import mlx.core as mx
+
+from mlx_optim.core.optimizer import Optimizer
+from mlx_optim.core.rule import Slots
+from mlx_optim.core.values import Values
+from mlx_optim.models import Sites, require_training_weights, survey, swapped
+from mlx_optim.trees import Tree, nest
+
+__all__: list[str] = []
+
+
+class Averaging:
+    """Frozen weights are their own average."""
+
+    def _float32_averages(self, sites: Sites) -> Iterator[tuple[int, mx.array]]:
+        """Each average that there is, with its parameter's position."""
+        raise NotImplementedError
+
+    def averaged_parameters(self, model: Tree) -> Tree:
+        """The model's parameters with the averages in place. Nothing is changed."""
+        sites = survey(model)
+        arrays = dict(enumerate(sites.arrays)) | self._averages(sites)
+        return nest((path, arrays[position]) for path, position in sites.routes().items())
+
+    def averaged(self, model: Tree) -> AbstractContextManager[None]:
+        """`with optimizer.averaged(model):` evaluates or saves the averages.
+
+        The model cannot be updated meanwhile, and gets its exact training weights back after.
+        """
+        sites = survey(model)
+        return swapped(sites, self._averages(sites))
+
+    def _averages(self, sites: Sites) -> dict[int, mx.array]:
+        require_training_weights(sites)
+        averages = {}
+        for position, exact in self._float32_averages(sites):
+            if position not in sites.frozen:
+                held, mask = sites.arrays[position], sites.tags.get(position, {}).get("mask")
+                average = exact.astype(held.dtype)
+                averages[position] = average if mask is None else mx.where(mask, held, average)
+        return averages
+
+
+class AveragingOptimizer(Averaging, Optimizer):
+    """An optimizer whose result is an average that follows from its slots."""
+
+    @classmethod
+    def average(cls, p: mx.array, s: Slots, o: Values) -> mx.array:
+        """Here `s` also holds `count` and the running scalars."""
+        raise NotImplementedError
+
+    def _float32_averages(self, sites: Sites) -> Iterator[tuple[int, mx.array]]:
+        return ((at, self.average(p, s, o)) for at, p, s, o in self._engine.inspect(sites))
