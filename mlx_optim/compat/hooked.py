@@ -235,7 +235,7 @@ class Hooked(Updatable):
                 f"{type(self).__name__} runs its own apply_single, with one step count for the "
                 "whole model, so it has no update_single. Use `update`."
             )
-        return self._store.begin_step(request.parameters)
+        return self._store.begin_step(request.parameters, request.gradients)
 
     def _accepted(self, result: Tree, request: Request, applied: mx.array | None) -> list[mx.array]:
         """The new parameters in their old dtypes, with frozen elements put back."""

@@ -41,7 +41,7 @@ class Wrapper(Forwarding, Composite):
             raise GradientError(
                 f"{self.KIND} counts whole steps. Use `update`, not `update_single`."
             )
-        if store.begin_step(request.parameters):
+        if store.begin_step(request.parameters, request.gradients):
             raise RuntimeError(UNCAPTURED)
         homes = [store.find(path, request.model) for path in request.paths]
         store.check_renamed([p for p, home in zip(request.paths, homes) if not home], request.model)
