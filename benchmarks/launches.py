@@ -30,7 +30,8 @@ def launches(*trees):
     graph = dot_graph(*trees)
     inputs = Counter(re.findall(r'^"\w+" -> (\d+)$', graph, flags=re.MULTILINE))
     counts = Counter()
+    # Calls of one compiled function share their node numbers, so `pop` counts the inputs once.
     for node, name in re.findall(r'(\d+) \[label ="([^"]+)"', graph):
         if name.split()[0] not in VIEWS:
-            counts[name] += inputs[node] if name == "Concatenate" else 1
+            counts[name] += inputs.pop(node, 0) if name == "Concatenate" else 1
     return counts

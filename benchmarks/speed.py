@@ -60,13 +60,13 @@ def race(contenders, rounds):
 
 def copy_bandwidth():
     """Bytes read and written per millisecond, by the plainest kernel that MLX has."""
-    mx.eval(source := mx.ones(1 << 25))
-    times = []
+    array, times = mx.ones(1 << 25), []
     for _ in range(9):
         start = time.perf_counter()
-        mx.eval(source + 1)
+        array = array + 1  # in place, so that no time goes to mapping new memory
+        mx.eval(array)
         times.append(1e3 * (time.perf_counter() - start))
-    return 2 * source.nbytes / min(times)
+    return 2 * array.nbytes / min(times)
 
 
 def speed_ups(case, results):

@@ -1,6 +1,6 @@
 """Where a model keeps its parameters, and which of them are frozen, shared or tagged."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -71,7 +71,7 @@ class Sites:
             if container[key] is not array:
                 container[key] = array
 
-    def write(self, positions: list[int], arrays: list[mx.array]) -> None:
+    def write(self, positions: list[int], arrays: Sequence[mx.array]) -> None:
         places = self.places
         for position, array in zip(positions, arrays):
             container, key = places[position]
@@ -139,6 +139,10 @@ def swapped(sites: Sites, values: Mapping[int, mx.array]) -> Iterator[None]:
         sites.write(positions, [sites.arrays[i] for i in positions])
         for mark in marks:
             _SWAPPED.remove(mark)
+
+
+def is_any_swapped() -> bool:
+    return bool(_SWAPPED)
 
 
 def require_training_weights(sites: Sites) -> None:

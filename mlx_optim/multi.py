@@ -59,6 +59,7 @@ class MultiOptimizer(Composite):
             )
         self.transforms = check_transforms("transforms", transforms)
         self.skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
+        self._routed: tuple[object, list[list[int]]] = (None, [])
         super().__init__()
 
     def __repr__(self) -> str:
@@ -112,6 +113,8 @@ class MultiOptimizer(Composite):
 
     def _routes(self, request: Request) -> list[list[int]]:
         """The positions in the request that go to each optimizer."""
+        if request.structure is not None and request.structure == self._routed[0]:
+            return self._routed[1]
         routes: list[list[int]] = [[] for _ in self.optimizers]
         for position, (path, tag) in enumerate(zip(request.paths, request.tags)):
             name, parameter = dotted(path), request.parameters[position]
@@ -123,6 +126,7 @@ class MultiOptimizer(Composite):
             routes[index].append(position)
         if not self.filters and len(routes) > 1 and not _has_ids(request):
             raise GradientError("MultiOptimizer needs filters, or a model with optimizer ids.")
+        self._routed = (request.structure, routes)
         return routes
 
     def _initialize(self, request: Request) -> list[Commit]:

@@ -19,6 +19,7 @@ from mlx_optim.core.values import Values
 from mlx_optim.errors import GradientError
 from mlx_optim.fusion import is_placeholder
 from mlx_optim.models import Sites
+from mlx_optim.outline import pick
 from mlx_optim.precision.residual import RESIDUAL, exact_weight
 from mlx_optim.precision.slots import decode
 from mlx_optim.snapshot import COUNT, Snapshot
@@ -135,28 +136,32 @@ class Engine:
                 f"{self.store.kind} sums over all parameters in each step, so it cannot update "
                 "one alone. Use `update`."
             )
-        owned = _owned(request)
-        mine = request if request.share is None else request.subset(owned)
+        owned = None if request.share is None else _owned(request)
+        mine = request if owned is None else request.subset(owned)
         plan, key = self._plan(mine)
         screened = self.screen(request, self.store.scalars())
-        proposal = Proposal(list(request.parameters), screened.applied)
-        mine = replace(mine, gradients=[screened.gradients[i] for i in owned])
-        part = Run(self.rule, self.settings, self.store, mine, screened).over(plan)
-        part.commits.insert(0, lambda: self._adopt(plan, key, stepping=True))
+        gradients = screened.gradients if owned is None else pick(screened.gradients, owned)
+        mine = replace(mine, gradients=gradients)
+        proposal = Run(self.rule, self.settings, self.store, mine, screened).over(plan)
+        proposal.commits.insert(0, lambda: self._adopt(plan, key, stepping=True))
         if uncaptured:
             self._require_stateless(plan)
-            part.commits.clear()  # what they would store is only the trace's placeholders
-        proposal.absorb(part, owned)
-        return proposal
+            proposal.commits.clear()  # what they would store is only the trace's placeholders
+        if owned is None:
+            return proposal
+        whole = Proposal(list(request.parameters), screened.applied)
+        whole.absorb(proposal, owned)
+        return whole
 
     def _plan(self, request: Request) -> tuple[Plan, object]:
-        if not self.store.is_intact(request.paths):
-            self.prepare(self.store.read(self.store.tree), self.settings)()
         if not self._groups_checked and request.model is not None:
             self._warn_of_idle_groups(request.model)
         key = signature(request)
-        plan = self._plans.get(key)
-        return plan or Plan(self.rule, self.settings, self.store, self.cohorts, request), key
+        if (plan := self._plans.get(key)) and plan.is_attached():
+            return plan, key
+        if plan or not self.store.is_intact(request.paths):  # `state` was edited from outside
+            self.prepare(self.store.read(self.store.tree), self.settings)()
+        return Plan(self.rule, self.settings, self.store, self.cohorts, request), key
 
     def _adopt(self, plan: Plan, key: object, stepping: bool) -> None:
         if stepping:

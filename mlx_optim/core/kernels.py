@@ -27,9 +27,10 @@ Columns = dict[str, list[mx.array]]
 GRADIENT, PARAMETER, MASK, APPLIED, FACTOR = "<g>", "<p>", "<mask>", "<applied>", "<factor>"
 
 _SMALL = 1 << 16
-_STACK = 1 << 20
+_STACKED_ELEMENTS = 1 << 20
+_STACKED_TENSORS = 128
 # MLX's fusion pass is quadratic in the number of tensors that one function updates.
-_BATCH = 64
+_BATCH = 32
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -82,7 +83,7 @@ class TensorKernel:
 
         size = math.prod(shape)
         self._stacks = rule.STACKABLE and not rule.is_elementwise(o) and size <= _SMALL
-        self.capacity = min(_BATCH, _STACK // size) if self._stacks else _BATCH
+        self.capacity = min(_STACKED_TENSORS, _STACKED_ELEMENTS // size) if self._stacks else _BATCH
         self.update = mx.compile(self._update)
         self.measure = mx.compile(self._measure)
 
@@ -101,7 +102,7 @@ class TensorKernel:
     ) -> Columns:
         count = len(columns[PARAMETER])
         if self._stacks and count > 2:
-            stacked = {name: mx.stack(column) for name, column in columns.items()}
+            stacked = {name: _stack(column) for name, column in columns.items()}
             results = mx.vmap(lambda arrays: function(arrays, numbers))(stacked)
             return {name: _unstack(stack) for name, stack in results.items()}
         rows = [function(dict(zip(columns, row)), numbers) for row in zip(*columns.values())]
@@ -167,8 +168,20 @@ class TensorKernel:
                 )
 
 
+# `mx.stack` and `mx.unstack` would add a view for each tensor, and each node costs microseconds.
+
+
+def _stack(arrays: list[mx.array]) -> mx.array:
+    if not arrays[0].ndim:
+        return mx.stack(arrays)
+    return mx.concatenate(arrays).reshape(len(arrays), *arrays[0].shape)
+
+
 def _unstack(stack: mx.array) -> list[mx.array]:
-    return [part.squeeze(0) for part in mx.split(stack, stack.shape[0])]
+    if stack.ndim == 1:
+        return list(stack)
+    joined, rows = stack.flatten(0, 1), stack.shape[1]
+    return [joined[start : start + rows] for start in range(0, joined.shape[0], rows)]
 
 
 tensor_kernel = _cached(TensorKernel)

@@ -47,7 +47,7 @@ class Team:
 
 def signature(request: Request) -> object:
     """Requests with equal signatures can share a plan."""
-    return (
+    return request.structure or (
         request.model is None,
         tuple(request.paths),
         tuple([(parameter.shape, parameter.dtype) for parameter in request.parameters]),
@@ -178,6 +178,7 @@ class Plan:
         for team in split:
             cohorts.found(team.paths)
             team.cohort = cohorts.of[team.paths[0]]
+        self.is_attached = store.watch([path for team in self.teams for path in team.paths])
         changed = bool(absent or split or self._new_slots)
         self._new_slots, self._homes = [], {path for team in self.teams for path in team.paths}
         return changed

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import mlx.core as mx
 
-from mlx_optim.errors import GradientError, suggest
-from mlx_optim.models import Sites, Tag, require_training_weights
-from mlx_optim.trees import Path, dotted
+from mlx_optim.models import Sites, Tag
+from mlx_optim.outline import pick
+from mlx_optim.trees import Path
 
 __all__: list[str] = []
 
 Commit = Callable[[], None]
 """Writes results that are already computed. It cannot fail, and may be called twice."""
-
-_FLOATING = frozenset((mx.float32, mx.bfloat16, mx.float16, mx.float64))
 
 
 class Share(Protocol):
@@ -39,14 +37,17 @@ class Request:
     when: mx.array | None = None
     """A boolean on the device. If it is false, nothing may change."""
     share: Share | None = None
+    structure: object = None
+    """If not None, it is equal for requests that differ only in their arrays' values."""
 
     def subset(self, positions: Sequence[int]) -> "Request":
         return replace(
             self,
-            paths=[self.paths[i] for i in positions],
-            gradients=[self.gradients[i] for i in positions],
-            parameters=[self.parameters[i] for i in positions],
-            tags=[self.tags[i] for i in positions],
+            paths=pick(self.paths, positions),
+            gradients=pick(self.gradients, positions),
+            parameters=pick(self.parameters, positions),
+            tags=pick(self.tags, positions),
+            structure=self.structure and (self.structure, tuple(positions)),
         )
 
 
@@ -84,77 +85,3 @@ def commit(commits: Sequence[Commit]) -> None:
     except KeyboardInterrupt:
         commit(commits[done:])
         raise
-
-
-def locate(sites: Sites, leaves: Sequence[tuple[Path, Any]]) -> list[int | None]:
-    """Each gradient's position in the model. Only a None gradient may have none."""
-    routes = sites.routes()
-    positions = [routes.get(path) for path, _ in leaves]
-    if None in positions:
-        by_name: dict[str, set[int]] = {}
-        for path, position in routes.items():
-            by_name.setdefault(dotted(path), set()).add(position)
-        for index, (path, gradient) in enumerate(leaves):
-            if positions[index] is None:
-                positions[index] = _by_name(dotted(path), by_name, gradient is not None)
-    return positions
-
-
-def _by_name(name: str, by_name: dict[str, set[int]], required: bool) -> int | None:
-    found = by_name.get(name, set())
-    if len(found) == 1:
-        return next(iter(found))
-    if not required:
-        return None
-    if found:
-        raise GradientError(f"Several parameters are spelt {name!r}: nest the gradients instead.")
-    raise GradientError(f"The model has no parameter {name!r}. {suggest(name, by_name)}")
-
-
-def pair(
-    sites: Sites, leaves: Sequence[tuple[Path, Any]], positions: Sequence[int | None]
-) -> tuple[Request, list[int]]:
-    """Check the gradients. Returns the request, and the positions of its parameters."""
-    require_training_weights(sites)
-    arrays, frozen = sites.arrays, sites.frozen
-    summed: dict[int, mx.array] = {}
-    for (path, gradient), position in zip(leaves, positions):
-        if gradient is None or position is None or position in frozen:
-            continue
-        if not is_trainable(path, gradient, arrays[position]):
-            continue
-        if position in summed:
-            if position not in sites.aliases.values():
-                raise GradientError(f"There are two gradients for {dotted(path)!r}.")
-            gradient = summed[position].astype(mx.float32) + gradient
-        summed[position] = gradient
-    order = sorted(summed)
-    request = Request(
-        paths=[sites.paths[position] for position in order],
-        gradients=[summed[position] for position in order],
-        parameters=[arrays[position] for position in order],
-        tags=[sites.tags.get(position) for position in order],
-        model=sites,
-    )
-    return request, order
-
-
-def is_trainable(path: Path, gradient: Any, parameter: mx.array) -> bool:
-    """Check one gradient. Integer and empty parameters are valid, and are left alone."""
-    if not isinstance(gradient, mx.array):
-        raise GradientError(
-            f"The gradient for {dotted(path)!r} is a {type(gradient).__name__}, not an mx.array."
-        )
-    shape = parameter.shape
-    if gradient.shape != shape:
-        raise GradientError(
-            f"The gradient for {dotted(path)!r} has shape {gradient.shape}, "
-            f"but the parameter has shape {shape}."
-        )
-    floating = parameter.dtype in _FLOATING
-    if gradient.dtype == mx.complex64 or (not floating and parameter.dtype == mx.complex64):
-        raise GradientError(
-            f"{dotted(path)!r} or its gradient is complex. "
-            "Keep its real and imaginary parts as two real parameters."
-        )
-    return floating and 0 not in shape

@@ -22,6 +22,7 @@ from mlx_optim.core.settings import Matched, Settings
 from mlx_optim.core.store import Store
 from mlx_optim.core.values import Variant
 from mlx_optim.fusion import boundary, choose
+from mlx_optim.outline import pick
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.snapshot import CLOCK, COUNT
 
@@ -137,8 +138,8 @@ class Run:
     def _inputs(self, batch: Batch) -> Columns:
         request, positions = self._request, batch.positions
         columns = {name: [slots[name] for slots in batch.slots] for name in batch.kernel.inputs}
-        columns[GRADIENT] = [request.gradients[i] for i in positions]
-        columns[PARAMETER] = [request.parameters[i] for i in positions]
+        columns[GRADIENT] = pick(request.gradients, positions)
+        columns[PARAMETER] = pick(request.parameters, positions)
         if batch.masked:
             columns[MASK] = [(request.tags[i] or {})["mask"] for i in positions]
         return columns
@@ -149,7 +150,7 @@ class Run:
         for position, parameter in zip(batch.positions, columns.pop(PARAMETER)):
             parameters[position] = parameter
         if RESIDUAL in columns:
-            paths = [self._request.paths[i] for i in batch.positions]
+            paths = pick(self._request.paths, batch.positions)
             self._proposal.residuals.update(zip(paths, zip(columns[RESIDUAL], batch.slots)))
         self._columns.append((batch.slots, columns))
 

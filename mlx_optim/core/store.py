@@ -2,7 +2,9 @@
 
 import copy
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from operator import getitem, is_
 from typing import Any
 
 import mlx.core as mx
@@ -159,6 +161,17 @@ class Store:
             look_up(tree, _location(p)) is entries[p] for p in paths if p in entries
         )
 
+    def watch(self, paths: Iterable[Path]) -> Callable[[], bool]:
+        """A quick `is_intact` for these paths, for as long as the store itself moves nothing."""
+        edges: dict[int, tuple[Any, Any, Any]] = {0: (self.tree, _CAPTURED, self.captured)}
+        for path in paths:
+            node: Any = self.tree
+            for part in _location(path):
+                key = int(part) if isinstance(node, list) else str(part)
+                edges[id(node[key])] = (node, key, node[key])
+                node = node[key]
+        return partial(_are_attached, *zip(*edges.values()))
+
     def check_renamed(self, newcomers: list[Path], model: Sites | None) -> None:
         """Saved state without a parameter, beside a parameter without state, is a mismatch."""
         if not (self.restored and newcomers and model):
@@ -254,6 +267,13 @@ class Store:
                 "The optimizer's state was released with `state = []`. "
                 "Assign the saved state back, or `{}` to start again."
             )
+
+
+def _are_attached(parents: Iterable[Any], keys: Iterable[Any], children: Iterable[Any]) -> bool:
+    try:
+        return all(map(is_, map(getitem, parents, keys), children))
+    except LookupError:
+        return False
 
 
 def _copied(arrays: Mapping[str, mx.array]) -> Slots:

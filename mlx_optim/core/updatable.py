@@ -6,13 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 import mlx.core as mx
 
 from mlx_optim import storage
 from mlx_optim.core.options import Scalar
-from mlx_optim.core.request import Commit, Proposal, Request, commit, is_trainable, locate, pair
+from mlx_optim.core.pairing import Pairer, is_trainable, locate, pair
+from mlx_optim.core.request import Commit, Proposal, Request, commit
 from mlx_optim.errors import CheckpointError, GradientError
 from mlx_optim.fusion import is_placeholder, is_traced
 from mlx_optim.models import survey
@@ -40,13 +42,11 @@ class Updatable(ABC):
         `gradients` are nested like the model or flat with dotted keys, and may be a subset. If the
         boolean array `when` is false, the step is left out on the device.
         """
-        sites, leaves = survey(model), flatten(gradients)
-        request, positions = pair(sites, leaves, locate(sites, leaves))
-        sites.require_writable(positions)
+        request, write = self._pairer(model, gradients)
         if when is not None:
             request.when = mx.array(when).astype(mx.bool_).reshape(())
         proposal = self._finish(request)
-        commit([*proposal.commits, lambda: sites.write(positions, proposal.parameters)])
+        commit([*proposal.commits, lambda: write(proposal.parameters)])
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The new parameters, in a tree like `gradients`. `parameters` is not changed."""
@@ -96,6 +96,10 @@ class Updatable(ABC):
         sites = survey(parameters)
         leaves = list(zip(sites.paths, sites.arrays))
         commit(self._initialize(pair(sites, leaves, range(len(leaves)))[0]))
+
+    @cached_property
+    def _pairer(self) -> Pairer:
+        return Pairer()
 
     def _finish(self, request: Request) -> Proposal:
         proposal = self._propose(request)

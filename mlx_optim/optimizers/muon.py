@@ -83,10 +83,21 @@ def _orthogonalise(x: mx.array, steps: int) -> mx.array:
     """Push every singular value towards 1 with the quintic `a·σ + b·σ³ + c·σ⁵`."""
     if x.shape[0] > x.shape[1]:
         return _orthogonalise(x.T, steps).T
-    a, b, c = 3.4445, -4.7750, 2.0315
     x = x / boundary(mx.sqrt(mx.sum(mx.square(x))) + 1e-7)
-    identity = mx.eye(x.shape[0])
-    for _ in range(steps):
+    # A wide matrix is cheaper to iterate on as its small Gram matrix. That squares the condition
+    # number, so the product is applied, and the Gram matrix made anew, every three steps.
+    stride = 3 if x.shape[1] >= 4 * x.shape[0] else 1
+    for end in reversed(range(steps, 0, -stride)):
         gram = x @ x.T
-        x = (a * identity + b * gram + c * (gram @ gram)) @ x
+        product = factor = _quintic(gram)
+        for _ in range(min(stride, end) - 1):
+            gram = factor @ gram @ factor
+            factor = _quintic(gram)
+            product = factor @ product
+        x = product @ x
     return x
+
+
+def _quintic(gram: mx.array) -> mx.array:
+    a, b, c = 3.4445, -4.7750, 2.0315
+    return a * mx.eye(gram.shape[0]) + b * gram + c * (gram @ gram)

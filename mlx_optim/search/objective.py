@@ -6,7 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.core.request import Request, locate, pair
+from mlx_optim.core.pairing import locate, pair
+from mlx_optim.core.request import Request
 from mlx_optim.errors import GradientError
 from mlx_optim.fusion import is_placeholder
 from mlx_optim.models import Sites

@@ -1,0 +1,85 @@
+"""Recognises a tree that has been seen before, without a Python loop over its nodes."""
+
+from collections.abc import Iterable, Sequence
+from operator import attrgetter, getitem
+from typing import Any, TypeVar
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+
+from mlx_optim.trees import Tree
+
+__all__: list[str] = []
+
+Item = TypeVar("Item")
+
+_form = attrgetter("shape", "dtype")
+_frozen_names = attrgetter("_no_grad")
+
+
+def pick(items: Sequence[Item], indices: Iterable[int]) -> list[Item]:
+    return list(map(items.__getitem__, indices))
+
+
+class Outline:
+    """A tree's keys, types, shapes, dtypes, sharing and freezing. It holds none of the tree.
+
+    Nodes are numbered depth first. `arrays` has the numbers of the arrays, which for a model are
+    in the order of `survey`, and for gradients in the order of `flatten`.
+    """
+
+    def __init__(self, tree: Tree, *, is_model: bool) -> None:
+        self._is_model = is_model
+        self._parents: list[int] = []
+        self._keys: list[Any] = []
+        self._containers: list[int] = []
+        self._modules: list[int] = []
+        self.arrays: list[int] = []
+        nodes: list[Any] = []
+        self._number(tree, nodes, in_module=False)
+        self._holders = sorted({self.place(node)[0] for node in self.arrays}) if is_model else []
+        self._types = list(map(type, nodes))
+        self._frozen = list(map(set, map(_frozen_names, pick(nodes, self._modules))))
+        self._features = self._measure(nodes)
+
+    def _number(self, node: Any, nodes: list[Any], in_module: bool) -> None:
+        number = len(nodes)
+        nodes.append(node)
+        if isinstance(node, mx.array):
+            self.arrays.append(number)
+        elif isinstance(node, dict | list) or (isinstance(node, tuple) and not in_module):
+            self._containers.append(number)
+            if is_module := self._is_model and isinstance(node, Module):
+                self._modules.append(number)
+            children: Any = node.items() if isinstance(node, dict) else enumerate(node)
+            for key, child in children:
+                if not (is_module and key.startswith("_")):
+                    self._parents.append(number)
+                    self._keys.append(key)
+                    self._number(child, nodes, in_module or is_module)
+
+    def place(self, node: int) -> tuple[int, Any]:
+        """The number of a node's container, and its key there."""
+        return self._parents[node - 1], self._keys[node - 1]
+
+    def _measure(self, nodes: list[Any]) -> object:
+        return (
+            list(map(len, pick(nodes, self._containers))),
+            list(map(_form, pick(nodes, self.arrays))),
+            len(set(map(id, pick(nodes, self._holders)))),
+        )
+
+    def follow(self, tree: Tree) -> list[Any] | None:
+        """The nodes of `tree` by number, or None if it has another outline."""
+        nodes = [tree]
+        try:
+            # A parent comes before its children, so it is in the list when they look for it.
+            nodes.extend(map(getitem, map(nodes.__getitem__, self._parents), self._keys))
+        except (LookupError, TypeError, ValueError):
+            return None
+        is_alike = (
+            list(map(type, nodes)) == self._types
+            and self._measure(nodes) == self._features
+            and list(map(_frozen_names, pick(nodes, self._modules))) == self._frozen
+        )
+        return nodes if is_alike else None
