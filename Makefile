@@ -1,9 +1,10 @@
-# Each target sets up what it needs in $(VENV). On a machine with a CUDA build of MLX, see the README.
+# Each target sets up what it needs in $(VENV). For an NVIDIA GPU, add BACKEND=cuda12 or cuda13.
 PYTHON ?= python3
-VENV ?= .venv
+VENV ?= .venv$(if $(BACKEND),-$(BACKEND))
 BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench builders
+.PHONY: demo test lint bench builders check-install
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/digits.py
@@ -16,14 +17,21 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench $(if $(RIVALS),$(VENV)/.has-rivals)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 builders: $(VENV)/.has-test
 	$(BIN)/python tools/generate_builders.py
 
+check-install: | $(BIN)/python
+	PYTHON=$(abspath $(BIN))/python tools/check_install.sh
+
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[$*]"
+	$(PIP) install -e ".[$*]"
+ifdef BACKEND
+	$(PIP) uninstall --yes mlx-cpu
+	$(PIP) install --force-reinstall "mlx[$(BACKEND)]"
+endif
 	@touch $@
 
 $(BIN)/python:

@@ -13,16 +13,16 @@ SWEEP = (1 / 3, 1, 3)
 
 # Each optimizer's rate means something else, so the one sweep is centred on a rate of its own.
 ENTRANTS = {
-    "AdamW": (1e-2, lambda lr, _: optim.AdamW(lr, bias_correction=True)),
-    "AdamW, cautious": (1e-2, lambda lr, _: optim.AdamW(lr, bias_correction=True, cautious=True)),
-    "Sgd, momentum 0.9": (0.3, lambda lr, _: optim.Sgd(lr, momentum=0.9)),
-    "Lion": (1e-3, lambda lr, _: optim.Lion(lr, betas=(0.9, 0.99))),
+    "AdamW": (4e-3, lambda lr, _: optim.AdamW(lr, bias_correction=True)),
+    "AdamW, cautious": (4e-3, lambda lr, _: optim.AdamW(lr, bias_correction=True, cautious=True)),
+    "Sgd, momentum 0.9": (0.1, lambda lr, _: optim.Sgd(lr, momentum=0.9)),
+    "Lion": (3e-3, lambda lr, _: optim.Lion(lr, betas=(0.9, 0.99))),
     "Adafactor": (0.05, lambda lr, _: optim.Adafactor(lr, relative_step=False)),
-    "LAMB": (0.03, lambda lr, _: optim.LAMB(lr)),
-    "AdEMAMix": (1e-2, lambda lr, _: optim.AdEMAMix(lr)),
-    "ScheduleFreeAdamW": (0.02, lambda lr, _: optim.ScheduleFreeAdamW(lr, warmup_steps=25)),
-    "Prodigy": (1.0, lambda lr, _: optim.Prodigy(lr)),
-    "muon_with_adamw": (0.02, lambda lr, model: optim.muon_with_adamw(model, lr, lr)),
+    "LAMB": (1e-2, lambda lr, _: optim.LAMB(lr)),
+    "AdEMAMix": (4e-3, lambda lr, _: optim.AdEMAMix(lr)),
+    "ScheduleFreeAdamW": (1e-2, lambda lr, _: optim.ScheduleFreeAdamW(lr, warmup_steps=20)),
+    "Prodigy": (1 / 3, lambda lr, _: optim.Prodigy(lr)),
+    "muon_with_adamw": (0.03, lambda lr, model: optim.muon_with_adamw(model, lr, lr)),
     "SOAP": (1e-2, lambda lr, _: optim.SOAP(lr)),
 }
 
@@ -50,7 +50,7 @@ def final_loss(run):
 
 def main(argv=None):
     parser = parser_for(__doc__)
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--only", nargs="+", default=list(ENTRANTS), choices=list(ENTRANTS))
     args = parser.parse_args(argv)
 
@@ -73,7 +73,7 @@ def main(argv=None):
             }
         )
     axes.set(xlabel="step", ylabel="held-out loss (nats per byte)")
-    axes.legend(fontsize="small")
+    axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
     publish(args.out, "choosing", [rows], data, figure)
 
 

@@ -31,9 +31,9 @@ SETUPS = {
 
 def main(argv=None):
     parser = parser_for(__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--workload", default="dense", help="for the step time and peak memory")
     args = parser.parse_args(argv)
     schedule = optim.schedules.warmup_cosine(args.lr, args.steps // 20, args.steps)

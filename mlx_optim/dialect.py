@@ -53,7 +53,7 @@ _SWITCHES = ("foreach", "fused", "capturable", "differentiable", "use_triton")
 class maximize(Builtin):
     """Climb instead of descending."""
 
-    def apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+    def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
         return [-gradient for gradient in gradients]
 
 

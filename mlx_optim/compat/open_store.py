@@ -9,7 +9,8 @@ import mlx.core as mx
 
 from mlx_optim.core.request import Commit
 from mlx_optim.core.screening import METRICS
-from mlx_optim.core.store import _CAPTURED, _EXTRAS, Store
+from mlx_optim.core.state import CAPTURED, EXTRAS
+from mlx_optim.core.store import Store
 from mlx_optim.errors import BuildError, CheckpointError
 from mlx_optim.snapshot import Snapshot
 from mlx_optim.trees import Path, Tree, dotted, flatten, insert, replace_leaves, undotted
@@ -61,7 +62,7 @@ class OpenStore(Store):
         """Stand a copy in for the state, so that a step that fails has changed nothing."""
         live, self.draft = self.tree, Draft(self.tree)
         self.tree = self.draft.tree
-        self.tree[_CAPTURED] = self.captured
+        self.tree[CAPTURED] = self.captured
         try:
             yield self.draft
         finally:
@@ -71,7 +72,7 @@ class OpenStore(Store):
         """Take over another tree's contents, in the order that a compiled step knows."""
         for key in self.tree.keys() - tree.keys():
             del self.tree[key]
-        self.tree.update({**tree, _CAPTURED: self.captured})
+        self.tree.update({**tree, CAPTURED: self.captured})
 
     def snapshot(self) -> Snapshot:
         self.require()
@@ -90,7 +91,7 @@ class OpenStore(Store):
         for path, leaf in parts:
             if not isinstance(leaf, mx.array):
                 snapshot.options.setdefault(_PYTHON_VALUES, []).append([list(path), leaf])
-            elif len(path) == 1 or path[0] == _EXTRAS:
+            elif len(path) == 1 or path[0] == EXTRAS:
                 snapshot.scalars[str(path[-1])] = _handle(leaf)
             else:
                 # A slot may be a list or a dict itself, and then its arrays get dotted names.

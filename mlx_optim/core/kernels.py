@@ -13,7 +13,7 @@ from mlx_optim.fusion import both, boundary, choose, together, together_with_lat
 from mlx_optim.precision import residual
 from mlx_optim.precision.residual import HALF, RESIDUAL
 from mlx_optim.precision.rounding import Dither, round_stochastically
-from mlx_optim.precision.slots import Layout, Shape, decode, encode
+from mlx_optim.precision.slots import SCALE_SUFFIX, Layout, Shape, decode, encode, layout_of
 from mlx_optim.snapshot import CLOCK, COUNT
 from mlx_optim.trees import flatten, replace_leaves
 
@@ -72,9 +72,10 @@ class TensorKernel:
         self.precision = o.precision
         self.layout: Layout = {}
         for name, slot in self.slots.items():
-            if name in (RESIDUAL, COUNT, CLOCK) or not name.isidentifier():
+            is_reserved = name in (RESIDUAL, COUNT, CLOCK) or name.endswith(SCALE_SUFFIX)
+            if is_reserved or not name.isidentifier():
                 raise TypeError(f"{rule.__name__} cannot have a slot called {name!r}.")
-            self.layout |= slot.layout(name, o.precision)
+            self.layout |= layout_of(slot, name, o.precision)
         if dtype in HALF and o.precision == "float32":
             self.layout[RESIDUAL] = (shape, mx.int16)
         unused = [name for name, slot in self.slots.items() if slot.kind == "unused"]

@@ -96,7 +96,7 @@ def is_trainable(path: Path, gradient: Any, parameter: mx.array) -> bool:
 
 
 class Pairer:
-    """Checks a repeated structure with `Outline`s, in a third of the time of pairing it anew."""
+    """Recognises a repeated structure by its `Outline`s, which is quicker than pairing it anew."""
 
     def __init__(self) -> None:
         self._last: _Remembered | None = None

@@ -14,7 +14,7 @@ from mlx_optim.core.store import Store
 from mlx_optim.core.values import Values, Variant
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.rounding import Dither
-from mlx_optim.precision.slots import SCALE_SUFFIX, Shape, decode, encode
+from mlx_optim.precision.slots import SCALE_SUFFIX, Shape, decode, encode, layout_of
 from mlx_optim.snapshot import CLOCK, COUNT
 from mlx_optim.transforms.noise import key_for
 from mlx_optim.trees import Path, dotted
@@ -118,7 +118,7 @@ class Plan:
 
         slots: Slots = {}
         for name, slot in kernel.slots.items():
-            layout = slot.layout(name, kernel.precision)
+            layout = layout_of(slot, name, kernel.precision)
             if name in old and old[name].dtype.size == 1 and name + SCALE_SUFFIX not in old:
                 raise self._store.misfit(path, f"{name} has eight-bit codes without their scales")
             if name in old and (old[name].dtype == layout[name][1] or slot.kind == "unused"):

@@ -62,7 +62,7 @@ class Screen:
             result.gradients, result.factor = result.clipped(), None
             if isinstance(transform, clip_by_global_norm):
                 size = global_norm(result.gradients) if size is None else size
-                factor = transform.factor(size, context)
+                factor = transform._factor(size, context)
                 result.factor, size = boundary(factor), size * factor
             else:
                 result.gradients, size = run(transform, result.gradients, context), None

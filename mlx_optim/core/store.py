@@ -10,6 +10,16 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.core.request import Commit
+from mlx_optim.core.rule import Slots
+from mlx_optim.core.state import (
+    CAPTURED,
+    EXTRAS,
+    TOP_LEVEL,
+    Captured,
+    StateDict,
+    location_of,
+    parameter_at,
+)
 from mlx_optim.errors import CheckpointError, GradientError
 from mlx_optim.fusion import is_placeholder, is_traced
 from mlx_optim.models import Sites
@@ -18,49 +28,12 @@ from mlx_optim.trees import Path, Tree, dotted, flatten, insert, look_up
 
 __all__: list[str] = []
 
-Slots = dict[str, mx.array]
-
-_TOP_LEVEL = ("step", "learning_rate")
-_EXTRAS = "_optim"
-_CAPTURED = "_captured"
-_RESERVED = (*_TOP_LEVEL, _EXTRAS, _CAPTURED)
 
 UNCAPTURED = (
     "This compiled function does not capture the optimizer's state, so every call would repeat the "
     "first step. Add `optimizer.state` to the `inputs` and `outputs` of `mx.compile`, or use "
     "`training.compile_step`."
 )
-
-
-class StateDict(dict[str, Any]):
-    """Remembers whose it is."""
-
-    kind: str | None = None
-    owner: weakref.ref[Any] | None = None
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        """Restore as assigning `state` does. Merely swapping entries could reorder the arrays."""
-        if self.owner is None or (optimizer := self.owner()) is None:
-            super().update(*args, **kwargs)
-        else:
-            optimizer.state = self | dict(*args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"kind": self.kind}
-
-
-class Captured(dict[str, Any]):
-    """Arrays that `mx.compile` captures, but that `tree_flatten` and `tree_map` pass over.
-
-    They restate Python values, so they are not worth saving, and without them a flattened state
-    is exactly what `mlx.optimizers` writes and reads.
-    """
-
-    def items(self) -> Any:
-        return ()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Captured, (list(dict.items(self)),)
 
 
 class Store:
@@ -76,10 +49,10 @@ class Store:
         self._compiled_against = False
         self._parked: weakref.ref[StateDict] | None = None
         self.tree = self._empty_tree(Captured(revision=mx.array([0], mx.uint8)))
-        self.captured: Captured = self.tree[_CAPTURED]
+        self.captured: Captured = self.tree[CAPTURED]
 
     def _empty_tree(self, captured: Captured) -> StateDict:
-        tree = StateDict({_CAPTURED: captured})
+        tree = StateDict({CAPTURED: captured})
         tree.kind = self.kind
         return tree
 
@@ -89,15 +62,15 @@ class Store:
     # Scalars
 
     def scalars(self) -> dict[str, mx.array]:
-        top = {name: self.tree[name] for name in _TOP_LEVEL if name in self.tree}
-        return top | self.tree.get(_EXTRAS, {})  # type: ignore[no-any-return]
+        top = {name: self.tree[name] for name in TOP_LEVEL if name in self.tree}
+        return top | self.tree.get(EXTRAS, {})  # type: ignore[no-any-return]
 
     def write(self, scalars: Mapping[str, mx.array]) -> None:
         for name, value in scalars.items():
-            (self.tree if name in _TOP_LEVEL else self.tree.setdefault(_EXTRAS, {}))[name] = value
+            (self.tree if name in TOP_LEVEL else self.tree.setdefault(EXTRAS, {}))[name] = value
 
     def keep_only(self, names: Iterable[str]) -> None:
-        extras = self.tree.get(_EXTRAS, {})
+        extras = self.tree.get(EXTRAS, {})
         for name in extras.keys() - set(names):
             del extras[name]
 
@@ -140,10 +113,10 @@ class Store:
     def put(self, path: Path, slots: Slots, replacing: Path | None = None) -> None:
         if replacing is not None and replacing != path and replacing in self.entries:
             del self.entries[replacing]
-            self._remove(_location(replacing))
+            self._remove(location_of(replacing))
         self.entries[path] = slots
         self._by_name[dotted(path)] = path
-        insert(self.tree, _location(path), slots)
+        insert(self.tree, location_of(path), slots)
 
     def _remove(self, location: Path) -> None:
         parent = look_up(self.tree, location[:-1])
@@ -157,16 +130,16 @@ class Store:
     def is_intact(self, paths: Iterable[Path]) -> bool:
         """Whether the dict still holds these entries, or was edited from outside."""
         tree, entries = self.tree, self.entries
-        return tree.get(_CAPTURED) is self.captured and all(
-            look_up(tree, _location(p)) is entries[p] for p in paths if p in entries
+        return tree.get(CAPTURED) is self.captured and all(
+            look_up(tree, location_of(p)) is entries[p] for p in paths if p in entries
         )
 
     def watch(self, paths: Iterable[Path]) -> Callable[[], bool]:
         """A quick `is_intact` for these paths, for as long as the store itself moves nothing."""
-        edges: dict[int, tuple[Any, Any, Any]] = {0: (self.tree, _CAPTURED, self.captured)}
+        edges: dict[int, tuple[Any, Any, Any]] = {0: (self.tree, CAPTURED, self.captured)}
         for path in paths:
             node: Any = self.tree
-            for part in _location(path):
+            for part in location_of(path):
                 key = int(part) if isinstance(node, list) else str(part)
                 edges[id(node[key])] = (node, key, node[key])
                 node = node[key]
@@ -201,13 +174,13 @@ class Store:
         if not isinstance(tree, dict):
             raise CheckpointError(f"An optimizer's state is a dict, not {type(tree).__name__}.")
         snapshot = Snapshot(getattr(tree, "kind", None))
-        for path, leaf in flatten({key: part for key, part in tree.items() if key != _CAPTURED}):
+        for path, leaf in flatten({key: part for key, part in tree.items() if key != CAPTURED}):
             if not isinstance(leaf, mx.array):
                 raise CheckpointError(f"The state has {leaf!r} at {dotted(path)!r}, no array.")
-            if len(path) == 1 or path[0] == _EXTRAS:
+            if len(path) == 1 or path[0] == EXTRAS:
                 snapshot.scalars[str(path[-1])] = leaf
             else:
-                snapshot.slots.setdefault(_parameter_at(path[:-1]), {})[str(path[-1])] = leaf
+                snapshot.slots.setdefault(parameter_at(path[:-1]), {})[str(path[-1])] = leaf
         return snapshot
 
     def check_kind(self, snapshot: Snapshot) -> None:
@@ -245,7 +218,7 @@ class Store:
                 self.entries.get(path, {}).update(entry)
         else:
             self.tree.clear()
-            self.tree[_CAPTURED] = self.captured
+            self.tree[CAPTURED] = self.captured
             self.write(scalars)
             self.entries, self._by_name = {}, {}
             for path, entry in slots.items():
@@ -283,18 +256,3 @@ def _copied(arrays: Mapping[str, mx.array]) -> Slots:
 
 def _names(entries: Mapping[Path, Slots]) -> dict[Path, set[str]]:
     return {path: set(slots) for path, slots in entries.items() if slots}
-
-
-def _location(path: Path) -> Path:
-    """A parameter called `step` is kept under `step_`, one called `step_` under `step__`."""
-    first = path[0]
-    if isinstance(first, str) and first.rstrip("_") in _RESERVED:
-        return (first + "_", *path[1:])
-    return path
-
-
-def _parameter_at(location: Path) -> Path:
-    first = str(location[0])
-    if first.rstrip("_") in _RESERVED:
-        return (first.removesuffix("_"), *location[1:])
-    return location

@@ -54,21 +54,23 @@ class Slot:
         """Zeros that take no memory, and only keep another library's state layout."""
         return cls(shape, "unused")
 
-    def dtype(self, precision: Precision) -> mx.Dtype:
-        if self.kind == "random_key":
-            return mx.uint32
-        if precision == "float32" or self.kind in ("exact", "unused"):
-            return mx.float32
-        if precision == "bfloat16" or math.prod(self.shape) < _SMALLEST_INT8:
-            return mx.bfloat16
-        return mx.int8 if self.kind == "signed" else mx.uint8
 
-    def layout(self, name: str, precision: Precision) -> Layout:
-        dtype = self.dtype(precision)
-        layout = {name: (self.shape, dtype)}
-        if dtype.size == 1:
-            layout[name + SCALE_SUFFIX] = ((block_count(math.prod(self.shape)),), mx.bfloat16)
-        return layout
+def layout_of(slot: Slot, name: str, precision: Precision) -> Layout:
+    dtype = _stored_dtype(slot, precision)
+    layout = {name: (slot.shape, dtype)}
+    if dtype.size == 1:
+        layout[name + SCALE_SUFFIX] = ((block_count(math.prod(slot.shape)),), mx.bfloat16)
+    return layout
+
+
+def _stored_dtype(slot: Slot, precision: Precision) -> mx.Dtype:
+    if slot.kind == "random_key":
+        return mx.uint32
+    if precision == "float32" or slot.kind in ("exact", "unused"):
+        return mx.float32
+    if precision == "bfloat16" or math.prod(slot.shape) < _SMALLEST_INT8:
+        return mx.bfloat16
+    return mx.int8 if slot.kind == "signed" else mx.uint8
 
 
 def decode(stored: Mapping[str, mx.array], name: str) -> mx.array:

@@ -35,7 +35,7 @@ class Builtin(ABC):
     """A transform that works on flat lists, so that an optimizer need not build a tree for it."""
 
     @abstractmethod
-    def apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+    def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
         """The new gradients, in float32 or in their own dtype."""
 
     def __call__(self, gradients: Tree, parameters: Tree = None, *, step: int = 0) -> Tree:
@@ -44,7 +44,7 @@ class Builtin(ABC):
         chosen = floating(leaves)
         weights = None if parameters is None else _matching(parameters, chosen, "The parameters")
         context = Context(list(chosen), weights, mx.array(step, mx.int32), key=None)
-        new = dict(zip(chosen, self.apply(list(chosen.values()), context)))
+        new = dict(zip(chosen, self._apply(list(chosen.values()), context)))
         return replace_leaves(
             gradients, (new[path].astype(old.dtype) if path in new else old for path, old in leaves)
         )
@@ -85,7 +85,7 @@ def _matching(tree: Tree, like: dict[Path, mx.array], what: str) -> list[mx.arra
 def run(transform: Transform, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
     """Apply a built-in transform or a user's function to flat gradients."""
     if isinstance(transform, Builtin):
-        return transform.apply(gradients, context)
+        return transform._apply(gradients, context)
     by_path = dict(zip(context.paths, gradients))
     return _matching(transform(nest(by_path.items())), by_path, f"The result of {transform!r}")
 
@@ -112,7 +112,7 @@ class chain(Builtin):
     def __init__(self, *transforms: Transform) -> None:
         object.__setattr__(self, "steps", check_transforms("chain", transforms))
 
-    def apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+    def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
         for step in self.steps:
             gradients = run(step, gradients, context)
         return list(gradients)

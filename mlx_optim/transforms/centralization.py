@@ -17,7 +17,7 @@ class centralize(Builtin):
     Yong et al. 2020, arXiv 2004.01461. A unit is one index of axis 0.
     """
 
-    def apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+    def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
         return [_centre(gradient) if gradient.ndim > 1 else gradient for gradient in gradients]
 
 

@@ -38,11 +38,11 @@ class clip_by_global_norm(Builtin):
     def __post_init__(self) -> None:
         self._check(max_norm=_limit)
 
-    def factor(self, size: mx.array, context: Context) -> mx.array:
+    def _factor(self, size: mx.array, context: Context) -> mx.array:
         return _clip_factor(size, context.read(self.max_norm))
 
-    def apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
-        factor = self.factor(global_norm(gradients), context)
+    def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+        factor = self._factor(global_norm(gradients), context)
         return [_scaled(gradient, factor) for gradient in gradients]
 
 
@@ -66,7 +66,7 @@ class clip_by_norm(Builtin):
     def __post_init__(self) -> None:
         self._check(max_norm=_limit)
 
-    def apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+    def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
         limit = context.read(self.max_norm)
         return [_clip_tensor(gradient, limit) for gradient in gradients]
 
@@ -85,7 +85,7 @@ class clip_by_value(Builtin):
     def __post_init__(self) -> None:
         self._check(max_value=_limit)
 
-    def apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+    def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
         high = context.read(self.max_value)
         low = -high
         return [_clip_elements(gradient, low, high) for gradient in gradients]
@@ -110,7 +110,7 @@ class adaptive_clip(Builtin):
     def __post_init__(self) -> None:
         self._check(clipping=checks.non_negative, eps=checks.non_negative)
 
-    def apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+    def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
         if context.parameters is None:
             raise GradientError("adaptive_clip needs weights: transform(gradients, parameters).")
         clipping, eps = context.read(self.clipping), context.read(self.eps)

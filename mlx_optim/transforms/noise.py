@@ -26,7 +26,7 @@ class gradient_noise(Builtin):
     def __post_init__(self) -> None:
         self._check(std=checks.non_negative)
 
-    def apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+    def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
         std = context.read(self.std)
         base = new_key() if context.key is None else context.key
         base = base + mx.array([0, 1], mx.uint32) * context.step.astype(mx.uint32)

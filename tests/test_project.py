@@ -1,0 +1,89 @@
+"""The package's shape, and the manual's code and claims."""
+
+import ast
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import mlx_optim as optim
+from tools import record_api
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
+
+
+def test_the_public_api_is_as_recorded():
+    assert list(record_api.lines()) == record_api.FILE.read_text().splitlines()
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_run_one_way_and_need_only_mlx():
+    table = (ROOT / "docs/architecture.md").read_text().split("## ")[1]
+    rows = [row.split("|")[1] for row in table.splitlines() if row.startswith("| `")]
+    layer = {name: index for index, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
+    for path in set((ROOT / "mlx_optim").rglob("*.py")) - {ROOT / "mlx_optim/__init__.py"}:
+        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for name in set(imports(path)) - {"mlx_optim.builders.BuilderOf"}:  # only for mypy
+            package, *inside = name.split(".")
+            if package == "mlx_optim":
+                assert layer[inside[0]] <= layer[own], f"{path} imports {name}"
+            else:
+                assert package == "mlx" or package in sys.stdlib_module_names, f"{path}: {name}"
+
+
+@every_page
+def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    if not blocks:
+        pytest.skip("it has no code")
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks), str(page), "exec"), {"__name__": "__main__"})
+
+
+@every_page
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), flags=re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+@pytest.mark.parametrize("name", optim.optimizers.__all__)
+def test_the_manual_has_each_optimizers_defaults(name):
+    row = re.search(
+        rf"^\| `{name}` \| `(.*?)`", (ROOT / "docs/optimizers.md").read_text(), re.MULTILINE
+    )
+    documented = inspect.signature(eval(f"lambda {row[1]}: None")).parameters
+    actual = inspect.signature(getattr(optim, name)).parameters
+    common = inspect.signature(optim.Optimizer).parameters
+    assert [(n, p.default) for n, p in documented.items()] == [
+        (n, p.default) for n, p in actual.items() if n not in common
+    ]
+
+
+def test_too_old_a_python_gets_a_plain_message(tmp_path):
+    old = tmp_path / "python3.9"
+    old.write_text('#!/bin/sh\n[ "$1" = -V ] && echo "Python 3.9.6" || exit 1\n')
+    old.chmod(0o755)
+    command = ["make", "demo", f"PYTHON={old}", f"VENV={tmp_path}/venv"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert re.search(r"needs Python 3\.11 or newer.*Python 3\.9\.6", result.stdout)

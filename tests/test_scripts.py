@@ -1,0 +1,50 @@
+"""The demo and the benchmarks in their shortest forms. Nothing here judges a time."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from benchmarks import choosing, language, precision, soak, speed, workloads
+
+
+def test_the_demo_learns(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "examples")
+    import digits
+
+    assert digits.main(["--epochs", "5"]) > 0.9
+
+
+@pytest.fixture
+def results(tmp_path, monkeypatch):
+    monkeypatch.setitem(workloads.SHAPES, "lora", [(4, 2)] * 3)
+    monkeypatch.setattr(language, "BATCH", 2)
+    text, held_out = language.corpus.__wrapped__()
+    monkeypatch.setattr(language, "corpus", lambda: (text, held_out[:2]))
+
+    def run(module, *arguments):
+        module.main([*arguments, "--out", str(tmp_path)])
+        (file,) = tmp_path.glob("*.json")
+        return json.loads(file.read_text())["results"]
+
+    return run
+
+
+def test_speed_reports_every_contender(results, tmp_path):
+    (case,) = results(speed, "--only", "Muon", "--rounds", "1").values()
+    assert len(case) == 5
+    assert case["mlx.optimizers"]["launches per tensor"] > 30
+    assert (tmp_path / "speed.png").exists()
+
+
+def test_precision_reports_each_setups_state(results):
+    rows = results(precision, "--steps", "2", "--seeds", "1", "--workload", "lora")
+    assert [row["state bytes"] for row in rows] == pytest.approx([8, 10, 4, 2.13, 4], abs=0.01)
+
+
+def test_choosing_sweeps_three_rates(results):
+    assert len(results(choosing, "--steps", "2", "--only", "Lion")["Lion"]) == 3
+
+
+def test_soak_sees_no_growth(results):
+    assert all(row["array bytes gained"] < 4096 for row in results(soak, "--steps", "100"))
