@@ -1,7 +1,9 @@
 """Data-parallel training with the optimizer's state divided between the ranks.
 
-mlx.launch -n 2 examples/sharded.py                    # two processes on this machine
-mlx.launch --hostfile hosts.json examples/sharded.py   # several Macs
+After `pip install ".[demo]"`, on this machine or on several Macs:
+
+    mlx.launch -n 2 python examples/sharded.py
+    mlx.launch --hostfile hosts.json python examples/sharded.py
 """
 
 import argparse

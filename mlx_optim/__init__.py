@@ -22,6 +22,8 @@ from mlx_optim.optimizers import *  # noqa: F403
 from mlx_optim.registry import get_optimizer, get_optimizer_class
 from mlx_optim.transforms.clipping import clip_grad_norm
 
+__version__ = "0.1.0"
+
 __all__ = [
     "MultiOptimizer",
     "Optimizer",

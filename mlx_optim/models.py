@@ -1,6 +1,7 @@
 """Where a model keeps its parameters, and which of them are frozen, shared or tagged."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,7 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from mlx_optim.errors import GradientError
-from mlx_optim.trees import MAX_DEPTH, Path, Tree, dotted, too_deep
+from mlx_optim.trees import MAX_DEPTH, Path, Selector, Tree, dotted, selects, too_deep
 
 __all__: list[str] = []
 
@@ -122,6 +123,30 @@ def survey(model: Tree) -> Sites:
     visit(model, (), None, False)
     visit = None  # type: ignore[assignment]  # a cycle through it would keep old arrays alive
     return sites
+
+
+def spellings(path: Path, model: Sites | None) -> list[str]:
+    """A parameter's dotted name, and any others by which the model reaches it."""
+    if model is None or not model.aliases:
+        return [dotted(path)]
+    others = (alias for alias, position in model.aliases.items() if model.paths[position] == path)
+    return [dotted(path), *map(dotted, others)]
+
+
+def idle_selector(selectors: Iterable[Selector], model: Sites) -> str | None:
+    """A message about the first glob or predicate that matches nothing, if there is one."""
+    named = {dotted(path): model.arrays[position] for path, position in model.routes().items()}
+    for selector in selectors:
+        for each in selector if isinstance(selector, tuple) and selector else [selector]:
+            if not any(selects(each, name, array) for name, array in named.items()):
+                some = ", ".join(list(named)[:8]) + ", ..." * (len(named) > 8)
+                return f"The selector {each!r} matches no parameter. The paths are: {some}"
+    return None
+
+
+def warn_of_idle(option: str, selectors: Iterable[Selector], model: Sites) -> None:
+    if message := idle_selector(selectors, model):
+        warnings.warn(f"{option}: {message}", stacklevel=3)
 
 
 @contextmanager

@@ -16,11 +16,11 @@ from mlx_optim.core.screening import METRICS, Screen
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, GradientError
 from mlx_optim.fusion import is_placeholder
-from mlx_optim.models import survey
+from mlx_optim.models import spellings, survey, warn_of_idle
 from mlx_optim.optimizers import AdamW, Muon
 from mlx_optim.schedules.base import Schedule
 from mlx_optim.transforms.base import Transform, check_transforms
-from mlx_optim.trees import Path, Selector, Tree, check_selector, dotted, selects
+from mlx_optim.trees import Path, Selector, Tree, check_selector, selects
 
 __all__ = ["MultiOptimizer", "muon_with_adamw"]
 
@@ -50,6 +50,8 @@ class MultiOptimizer(Composite):
         self.optimizers = tuple(map(check_optimizer, optimizers))
         if not self.optimizers or len(set(map(id, self.optimizers))) < len(self.optimizers):
             raise BuildError("optimizers must be one or more separate optimizers.")
+        if self._is_sharded():
+            raise BuildError("Put Sharded around the MultiOptimizer, not around its parts.")
         listed = filters if isinstance(filters, list | tuple) else [filters] * (filters is not None)
         self.filters = tuple(map(check_selector, listed))
         if len(self.filters) not in (0, len(self.optimizers) - 1):
@@ -59,6 +61,7 @@ class MultiOptimizer(Composite):
             )
         self.transforms = check_transforms("transforms", transforms)
         self.skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
+        self._filters_checked = False
         self._routed: tuple[object, list[list[int]]] = (None, [])
         super().__init__()
 
@@ -79,7 +82,15 @@ class MultiOptimizer(Composite):
         on_device = isinstance(value, mx.array) and is_placeholder(value)
         rate: Any = value if on_device else _RATE("learning_rate", value)
         rates = mx.stack([part.learning_rate for part in parts])
-        remembered = self._store.scalars().get("ratios", mx.ones(len(parts)))
+        remembered = self._store.scalars().get("ratios")
+        if remembered is None:
+            remembered = mx.ones(len(parts))
+            given = [getattr(part, "lr", None) for part in parts]
+            if not is_placeholder(rates) and rates[0] == 0 and any(lr != given[0] for lr in given):
+                raise BuildError(
+                    "The first optimizer's rate is 0 now, so its ratio to the others is unknown. "
+                    "Assign each optimizer's own learning_rate."
+                )
         ratios = mx.where(rates[0] > 0, rates / rates[0], remembered)
         for index, part in enumerate(parts):
             ratio = ratios[index]
@@ -93,7 +104,9 @@ class MultiOptimizer(Composite):
 
     @property
     def metrics(self) -> dict[str, mx.array]:
-        return {name: value for name, value in self._store.scalars().items() if name in METRICS}
+        return {
+            name: value for name, value in self._store.scalars_to_read().items() if name in METRICS
+        }
 
     def _parts(self) -> Mapping[Path, Updatable]:
         return {("states", index): part for index, part in enumerate(self.optimizers)}
@@ -108,21 +121,34 @@ class MultiOptimizer(Composite):
         return all(part._is_shardable() for part in self.optimizers)
 
     def _first_scalars(self, at_hand: Slots) -> Slots:
-        ratios = {"ratios": mx.ones(len(self._rated()))} if "ratios" in at_hand else {}
-        return self._screen().scalars(at_hand) | ratios
+        scalars = self._screen().scalars(at_hand)
+        if "ratios" in at_hand:
+            scalars["ratios"] = mx.ones(len(self._rated()))
+        elif (ratios := self._store.scalars().get("ratios")) is not None:
+            scalars["ratios"] = ratios  # the rates are still zero after `state = {}`
+        return scalars
 
     def _routes(self, request: Request) -> list[list[int]]:
         """The positions in the request that go to each optimizer."""
         if request.structure is not None and request.structure == self._routed[0]:
             return self._routed[1]
+        if not self._filters_checked and request.model is not None:
+            warn_of_idle("filters", [f for f in self.filters if not callable(f)], request.model)
+            self._filters_checked = True
         routes: list[list[int]] = [[] for _ in self.optimizers]
         for position, (path, tag) in enumerate(zip(request.paths, request.tags)):
-            name, parameter = dotted(path), request.parameters[position]
+            names, parameter = spellings(path, request.model), request.parameters[position]
             if self.filters:
-                chosen = (i for i, f in enumerate(self.filters) if selects(f, name, parameter))
+                chosen = (
+                    i
+                    for i, f in enumerate(self.filters)
+                    if any(selects(f, n, parameter) for n in names)
+                )
                 index = next(chosen, len(self.filters))
             elif (index := (tag or {}).get("optimizer_id", 0)) >= len(routes):
-                raise GradientError(f"{name!r} has optimizer id {index}, of only {len(routes)}.")
+                raise GradientError(
+                    f"{names[0]!r} has optimizer id {index}, of only {len(routes)}."
+                )
             routes[index].append(position)
         if not self.filters and len(routes) > 1 and not _has_ids(request):
             raise GradientError("MultiOptimizer needs filters, or a model with optimizer ids.")
@@ -134,7 +160,7 @@ class MultiOptimizer(Composite):
         return [commit for part, at in routes for commit in part._initialize(request.subset(at))]
 
     def _propose(self, request: Request) -> Proposal:
-        self._store.begin_step([])
+        uncaptured = self._store.begin_step(request.parameters, request.gradients)
         routes, screen, scalars = self._routes(request), self._screen(), self._store.scalars()
         screened = screen(request, screen.scalars(scalars) | scalars | {"step": self.step})
         request = replace(request, gradients=screened.clipped(), when=screened.applied)
@@ -143,7 +169,8 @@ class MultiOptimizer(Composite):
             if positions or request.model is not None:
                 proposal.absorb(part._propose(request.subset(positions)), positions)
         proposal.trailing += screened.metrics.values()
-        proposal.commits.append(lambda: self._store.write(screened.metrics))
+        if not uncaptured:
+            proposal.commits.append(lambda: self._store.write(screened.metrics))
         return proposal
 
 
@@ -178,10 +205,15 @@ def muon_with_adamw(
     A hidden matrix has two or more axes, is not in an `nn.Embedding`, and is not selected by
     `exclude`, which should name the output layer. Other options go to both optimizers.
     """
-    sites = survey(model)
-    owners = [sites.owner(position) for position in range(len(sites.paths))]
-    embeddings = [p for p, o in zip(sites.paths, owners) if o and isinstance(o[0], Embedding)]
-    hidden = _HiddenMatrices(tuple(map(dotted, embeddings)), check_selector(exclude))
+    sites, exclude = survey(model), check_selector(exclude)
+    outer: list[str] = []
+    for position, (path, array) in enumerate(zip(sites.paths, sites.arrays)):
+        names, owner = spellings(path, sites), sites.owner(position)
+        if (owner and isinstance(owner[0], Embedding)) or any(
+            selects(exclude, n, array) for n in names
+        ):
+            outer += names
+    hidden = _HiddenMatrices(tuple(outer))
     muon = Muon(lr, weight_decay=weight_decay, **options)
     adamw = AdamW(adamw_lr, weight_decay=weight_decay, bias_correction=True, **options)
     return MultiOptimizer(
@@ -191,8 +223,7 @@ def muon_with_adamw(
 
 @dataclass(frozen=True)
 class _HiddenMatrices:
-    embeddings: tuple[str, ...]
-    exclude: Selector
+    outer: tuple[str, ...]
 
     def __call__(self, name: str, array: mx.array) -> bool:
-        return not (array.ndim < 2 or name in self.embeddings or selects(self.exclude, name, array))
+        return array.ndim >= 2 and name not in self.outer

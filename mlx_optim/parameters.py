@@ -8,8 +8,8 @@ import mlx.core as mx
 
 from mlx_optim import checks
 from mlx_optim.errors import BuildError, suggest
-from mlx_optim.models import TAGS, Sites, survey
-from mlx_optim.trees import Selector, Tree, check_selector, dotted, nest, nothing_selected, selects
+from mlx_optim.models import TAGS, Sites, idle_selector, survey
+from mlx_optim.trees import Selector, Tree, check_selector, dotted, nest, selects
 
 __all__ = [
     "disable_optimization",
@@ -100,9 +100,8 @@ def split_optimizer_parameters(model: Tree) -> list[Tree]:
 def _select(model: Tree, selector: Selector) -> tuple[Sites, dict[str, int]]:
     sites, selector = survey(model), check_selector(selector)
     named = {dotted(path): position for path, position in sites.routes().items()}
-    for each in selector if isinstance(selector, tuple) and selector else [selector]:
-        if not any(selects(each, name, sites.arrays[at]) for name, at in named.items()):
-            raise BuildError(nothing_selected(each, list(named)))
+    if message := idle_selector([selector], sites):
+        raise BuildError(message)
     chosen = {name: at for name, at in named.items() if selects(selector, name, sites.arrays[at])}
     for name, position in chosen.items():
         if sites.owner(position) is None:

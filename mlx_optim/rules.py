@@ -12,7 +12,7 @@ from mlx_optim.core.options import (
     Positive,
     Strength,
 )
-from mlx_optim.core.rule import Slots, Step
+from mlx_optim.core.rule import Outcome, Slots
 from mlx_optim.core.terms import MomentumOptimizer, cautious, with_decay, with_l2
 from mlx_optim.core.values import Decay, Values
 from mlx_optim.fusion import boundary
@@ -29,11 +29,11 @@ __all__ = [
     "MomentumOptimizer",
     "NonNegative",
     "Optimizer",
+    "Outcome",
     "Positive",
     "Shape",
     "Slot",
     "Slots",
-    "Step",
     "Strength",
     "Values",
     "boundary",

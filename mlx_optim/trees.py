@@ -131,8 +131,3 @@ def selects(selector: Selector, name: str, array: mx.array) -> bool:
         return bool(selector(name, array))
     globs = [selector] if isinstance(selector, str) else selector
     return any(name == glob or fnmatchcase(name, glob) for glob in globs)
-
-
-def nothing_selected(selector: Selector, names: Sequence[str]) -> str:
-    some = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
-    return f"The selector {selector!r} matches no parameter. The paths are: {some}"

@@ -4,10 +4,15 @@ import mlx.core as mx
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--compile-all", action="store_true", help="compile in every test (slow)")
+
+
 @pytest.fixture(autouse=True)
-def _seeded_and_uncompiled():
+def _seeded_and_uncompiled(request):
     mx.random.seed(0)
-    mx.disable_compile()
+    if not request.config.getoption("--compile-all"):
+        mx.disable_compile()
     yield
     mx.enable_compile()
 
@@ -17,7 +22,15 @@ def compiled(_seeded_and_uncompiled):
     mx.enable_compile()
 
 
+@pytest.fixture
+def uncompiled(_seeded_and_uncompiled):
+    """Off even with `--compile-all`, for a test that watches what a rule calls."""
+    mx.disable_compile()
+
+
 @pytest.fixture(params=["uncompiled", "compiled"])
 def either_mode(request, _seeded_and_uncompiled):
     if request.param == "compiled":
         mx.enable_compile()
+    else:
+        mx.disable_compile()

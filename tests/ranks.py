@@ -46,6 +46,13 @@ def scenarios(wrap, ranks, rank, folder):
     wrapped = optim.training.Lookahead(optim.training.Accumulate(wrap(multi), 2), 2)
     results["wrapped"] = run(wrapped, tensors(0, SMALL), range(8))
 
+    vetoed, model = optim.training.Accumulate(wrap(build("AdamW")), 2), tensors(0, SMALL)
+    for index in (0, 1, 3, 4, 5):  # only rank 0 objects to the first micro-batch
+        when = mx.array(bool(index or rank))
+        vetoed.update(model, gradients(index, SMALL, ranks, rank), when=when)
+        mx.eval(model, vetoed.state)
+    results["vetoed"] = [model, vetoed.step]
+
     mixed = tensors(0, SMALL) | tensors(0, {"a": (3, 3)}, mx.bfloat16)
     late = wrap(build("AdamW", **CLIPPED))
     run(late, mixed, range(2), {"a": (3, 3)})

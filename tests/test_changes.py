@@ -131,7 +131,11 @@ def test_an_empty_state_starts_again(start):
     assert (step(), step(), optimizer.step.item()) == (0.1, 0.15, 2)
 
 
-@pytest.mark.parametrize("wrap", [lambda o: o, optim.training.Ema], ids=["plain", "wrapped"])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda o: o, optim.training.Ema, lambda o: optim.MultiOptimizer([o])],
+    ids=["plain", "wrapped", "multi"],
+)
 def test_a_released_state_can_be_assigned_back(start, wrap):
     optimizer = wrap(optim.Sgd(0.1, momentum=0.5))
     step, saved = warmed_up(start, optimizer), optimizer.state
@@ -277,3 +281,59 @@ def test_a_step_frees_its_inputs_without_the_garbage_collector():
         assert gc.collect() == 0
     finally:
         gc.enable()
+
+
+def test_arithmetic_in_place_reaches_the_state_only_through_assignment():
+    optimizer = optim.MultiOptimizer([optim.Sgd(0.5), optim.Sgd(0.125)], ["a"])
+    first = optimizer.optimizers[0]
+    optimizer.learning_rate *= 0.5
+    with pytest.raises(optim.BuildError):
+        first.learning_rate -= 1
+    step = first.step
+    step += 10
+    assert [part.learning_rate.item() for part in optimizer.optimizers] == [0.25, 0.0625]
+    assert first.step.item() == 0
+
+
+def test_unknown_ratios_are_not_guessed():
+    parts = [optim.Sgd(schedules.linear_schedule(0, peak, 9)) for peak in (0.02, 0.001)]
+    with pytest.raises(optim.BuildError, match="ratio to the others is unknown"):
+        optim.MultiOptimizer(parts, ["a"]).learning_rate = 0.01
+
+
+def test_a_part_without_slots_resumes_with_its_step(start, tmp_path):
+    def build():
+        return optim.MultiOptimizer([optim.Sgd(0.1), optim.Adam(0.1, bias_correction=True)], ["a"])
+
+    saved, resumed = build(), build()
+    step = start(saved, "ab")
+    for _ in range(20):
+        step("a")
+    saved.save(tmp_path / "state")
+    resumed.load(tmp_path / "state")
+    assert start(resumed, "ab")() == [0.1, 0.1]
+
+
+def test_updating_a_wrappers_state_dict_restores_it(start):
+    optimizer = optim.training.Ema(optim.Sgd(0.1, momentum=0.5))
+    step = warmed_up(start, optimizer)
+    saved = tree_map(mx.array, optimizer.state)
+    step()
+    optimizer.state.update(saved)
+    assert (step(), optimizer.step.item()) == (0.1875, 4)
+
+
+def test_what_an_uncaptured_step_loses_is_not_lost_silently(compiled):
+    optimizer = optim.Sgd(0.5)
+    step = mx.compile(lambda p: optimizer.apply_gradients(p, p))
+    with pytest.warns(UserWarning, match="loses small updates"):
+        step({"w": mx.ones(3, mx.bfloat16)})
+    with pytest.warns(UserWarning, match="ignores this"):
+        optimizer.learning_rate = 0.0
+
+
+def test_a_momentum_is_not_taken_for_a_second_moment():
+    source = optim.Sgd(0.1, momentum=0.5)
+    source.update(dict(ONE), {"w": -ONE["w"]})
+    with pytest.raises(optim.CheckpointError, match="is negative"):
+        optim.RmsProp(0.1).state = tree_unflatten(tree_flatten(source.state))

@@ -165,7 +165,7 @@ def test_soap_skips_bad_batches_inside_a_compiled_step(compiled):
 
 
 @pytest.mark.parametrize("bad", [mx.nan, mx.inf, 1e30])
-def test_soap_gives_lapack_only_finite_matrices(bad, monkeypatch):
+def test_soap_gives_lapack_only_finite_matrices(bad, monkeypatch, uncompiled):
     given = []
     for name in ("eigh", "qr"):
 

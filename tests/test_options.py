@@ -166,3 +166,46 @@ def test_mypy_catches_misspelt_setters_and_wrong_types(tmp_path):
     assert [line.split(":")[1] for line in report.splitlines() if ": error:" in line] == list(
         "3456"
     )
+
+
+def test_the_most_derived_default_wins():
+    class ByAttribute(optim.Adam):
+        eps: rules.NonNegative = 0.25
+
+    class ByConstant(ByAttribute):
+        DEFAULT_EPS = 0.5
+
+    assert (ByAttribute(0.1).eps, ByConstant(0.1).eps) == (0.25, 0.5)
+
+
+def assign_in_place(cls, g, p, s, o):
+    s["m"] += g
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"rule": classmethod(assign_in_place)}, "cannot change `s`"),
+        ({"rule": classmethod(lambda cls, g, p, s, o: -g)}, r"must return \(change"),
+        ({"rule": classmethod(lambda cls, g, p, s, o: (-g, {"mm": g}))}, "'mm', but `slots`"),
+        ({"rule": classmethod(lambda cls, g, p, s, o: (g.sum(), {}))}, r"change of shape \(\)"),
+        ({"rule": classmethod(lambda cls, g, p, s, o: o.t)}, "`o` has no 't'"),
+        ({"rule": lambda self, g, p, s, o: (-g, {})}, "must be a @classmethod"),
+        ({"slots": classmethod(lambda cls, shape, o: {"m": mx.zeros(shape)})}, "Slot.signed"),
+        ({"apply_single": lambda self, g, p, s: p}, "subclass compat.Optimizer"),
+        ({"__annotations__": {"learning_rate": float}}, "must call its rate `lr`"),
+        ({"DEFAULT_EPS": 1.0, "eps": 2.0}, "a default other than DEFAULT_EPS"),
+    ],
+)
+def test_a_slip_in_a_users_rule_is_explained(members, message):
+    with pytest.raises((TypeError, AttributeError), match=message):
+        type("Mine", (optim.Adam,), members)(0.1).update([mx.ones(2)], [mx.ones(2)])
+
+
+def test_decoupled_decay_needs_no_coefficient():
+    class Decayed(optim.Sgd):
+        @classmethod
+        def rule(cls, g, p, s, o):
+            return rules.with_decay(o.lr * g, p, o), {}
+
+    assert train(Decayed(0.5, weight_decay=0.5), [mx.array(8.0)], [[mx.array(2.0)]])[0].item() == 5

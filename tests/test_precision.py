@@ -136,7 +136,7 @@ def test_stochastically_rounded_weights_move_rightly_on_average(precision, dtype
 
 
 @compact
-def test_rounding_is_reproducible_and_the_same_when_fused(precision):
+def test_rounding_is_reproducible_and_the_same_when_fused(precision, uncompiled):
     shapes = {"w": (40, 32)}
     steps = gradient_stream(3, shapes)
 

@@ -33,7 +33,9 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "options"), CASES)
 def test_matches_the_float64_reference(name, options, monkeypatch):
-    monkeypatch.setattr(mx.random, "normal", lambda shape, key: mx.zeros(shape))
+    if getattr(optim, name).RANDOM:
+        mx.disable_compile()  # or other tests would be handed a cached trace without noise
+        monkeypatch.setattr(mx.random, "normal", lambda shape, key: mx.zeros(shape))
     trained = train(getattr(optim, name)(**options), tensors(0), STEPS)
     assert_close(trained, follow(name, options, tensors(0), STEPS))
 
@@ -61,7 +63,7 @@ def test_matches_mlx_optimizers(name, their_name, shared, ours_only):
 
 
 @every_rule
-def test_fused_and_user_compiled_agree_with_unfused(name):
+def test_fused_and_user_compiled_agree_with_unfused(name, uncompiled):
     shapes = {"vector": (5,), "matrix": (4, 3)}  # each further shape costs kernel builds
     steps = gradient_stream(12, shapes)
     unfused = train(build(name), tensors(0, shapes), steps)
@@ -167,7 +169,7 @@ def test_a_parameter_that_joins_late_starts_as_a_new_run_would(name):
 
 
 @every_rule
-def test_the_graph_holds_nothing_that_metal_lacks(name, monkeypatch):
+def test_the_graph_holds_nothing_that_metal_lacks(name, monkeypatch, uncompiled):
     def on_the_cpu_only(function):
         def checked(*args, stream=None, **kwargs):
             assert stream == mx.cpu, f"{function.__name__} needs stream=mx.cpu"

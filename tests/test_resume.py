@@ -89,8 +89,11 @@ def test_a_load_reaches_a_step_that_is_already_compiled(name, compiled, path):
     assert_rewinds_a_compiled_step(name, mx.float32, path)
 
 
-def test_a_load_reaches_a_compiled_step_in_bfloat16(compiled, path):
-    assert_rewinds_a_compiled_step("AdamW", mx.bfloat16, path)
+@every_rule
+def test_a_load_reaches_a_compiled_step_in_bfloat16(name, compiled, path, pytestconfig):
+    if name != "AdamW" and not pytestconfig.getoption("--compile-all"):
+        pytest.skip("its kernels take too long to build; --compile-all runs it")
+    assert_rewinds_a_compiled_step(name, mx.bfloat16, path)
 
 
 def test_a_step_compiled_for_a_new_optimizer_follows_a_load(compiled, path):
@@ -192,7 +195,7 @@ def test_a_file_stays_compact_and_loads_into_any_precision(source, target, path)
     loaded.load(path)
     moved = [np.array(train(o, {"w": start}, steps[5:])["w"] - start) for o in (loaded, saved)]
     assert np.linalg.norm(moved[0] - moved[1]) < 0.03 * np.linalg.norm(moved[1])
-    assert loaded.state["w"]["m"].dtype == getattr(mx, target)
+    assert loaded.state["w"]["m_codes" if target == "int8" else "m"].dtype == getattr(mx, target)
 
 
 ODD_MODELS = {

@@ -30,7 +30,7 @@ def results(tmp_path, monkeypatch):
     return run
 
 
-def test_speed_reports_every_contender(results, tmp_path):
+def test_speed_reports_every_contender(results, tmp_path, uncompiled):
     (case,) = results(speed, "--only", "Muon", "--rounds", "1").values()
     assert len(case) == 5
     assert case["mlx.optimizers"]["launches per tensor"] > 30

@@ -92,3 +92,8 @@ def test_one_process_is_the_plain_optimizer():
 def test_what_cannot_be_sharded_says_so(optimizer):
     with pytest.raises(optim.BuildError, match="cannot be sharded"):
         Sharded(optimizer)
+
+
+def test_sharded_goes_around_a_multi_optimizer():
+    with pytest.raises(optim.BuildError, match="not around its parts"):
+        optim.MultiOptimizer([Sharded(optim.Sgd(0.1)), optim.Sgd(0.1)], ["a"])

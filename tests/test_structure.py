@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("either_mode")
 
 WRAPPINGS = {
     "plain": lambda o: o,
-    "multi": lambda o: optim.MultiOptimizer([o.clone(), o], ["*first*"]),
+    "multi": lambda o: optim.MultiOptimizer([o.clone(), o], [lambda path, _: "first" in path]),
     "accumulate": lambda o: optim.training.Accumulate(o, 1),
     "ema": optim.training.Ema,
     "lookahead": optim.training.Lookahead,
@@ -193,3 +193,47 @@ def test_update_single_and_update_share_their_state():
         model["b"][0] = optimizer.update_single("b.0", gradients["b.0"], model["b"][0])
     optimizer.update(model, {"a.0": ones()})
     assert_close(model, expected)
+
+
+def test_a_selector_may_name_either_path_of_a_shared_module():
+    model = nn.Module()
+    model.embed = model.head = nn.Linear(3, 1, bias=False)
+    before = as_numpy(model.parameters())
+    optim.Sgd(1.0, groups={"head.*": {"lr_scale": 0}}).update(model, model.parameters())
+    optim.MultiOptimizer([optim.Sgd(0.0), optim.Sgd(1.0)], ["head.*"]).update(
+        model, model.parameters()
+    )
+    assert_identical(as_numpy(model.parameters()), before)
+
+
+def test_a_repeated_structure_is_still_checked_each_step():
+    model, optimizer = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), optim.Sgd(1.0)
+    gradients = {"layers": [{"bias": ones()}, {"bias": 2 * ones()}]}
+
+    def falls():
+        for layer in model.layers:
+            layer.bias = mx.zeros(3)
+        optimizer.update(model, gradients)
+        return [-layer.bias[0].item() for layer in model.layers]
+
+    assert [falls(), falls()] == [[1, 2]] * 2
+    model.layers[0].freeze()
+    assert [falls(), falls()] == [[0, 2]] * 2
+    model.unfreeze()
+    assert falls() == [1, 2]
+    model.layers[1] = model.layers[0]
+    assert falls() == [3, 3]
+    model.layers[1] = nn.Linear(3, 3)
+    falls()
+    optim.parameters.freeze_weights(model, "layers.1.bias")
+    assert falls() == [1, 0]
+
+
+def test_update_single_refuses_a_key_inside_another_and_warns_of_transforms():
+    optimizer = optim.Sgd(1.0, momentum=0.5)
+    optimizer.update_single("w", ones(), ones())
+    with pytest.raises(optim.GradientError, match="inside or around another"):
+        optimizer.update_single("w.bias", ones(), ones())
+    optimizer.transforms = [optim.transforms.clip_by_value(0.1)]
+    with pytest.warns(UserWarning, match="does not apply `transforms`"):
+        optimizer.update_single("w", ones(), ones())

@@ -13,6 +13,7 @@ from support import (
     build,
     every_rule,
     gradient_stream,
+    stepper,
     tensors,
     train,
 )
@@ -148,3 +149,41 @@ def test_wrappers_nest(compile_it):
     assert_close(
         [model, nested.averaged_parameters(model)], [expected, flat.averaged_parameters(expected)]
     )
+
+
+def test_a_skipped_batch_stays_out_of_batch_norms_statistics(either_mode):
+    model = nn.BatchNorm(2, momentum=0.5)
+    step = compile_step(model, optim.Sgd(0.0, skip_nonfinite=True), total)
+    for value in (4.0, mx.nan, 4.0):
+        step(mx.full((4, 2), value))
+    assert model.running_mean.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("when", [None, mx.array(True)], ids=["on the host", "on the device"])
+def test_accumulate_never_applies_a_stale_sum(when):
+    model, optimizer = nn.Linear(1, 1), Accumulate(optim.Sgd(1.0), 2)
+    before, weight = model.bias, {"weight": mx.zeros((1, 1))}
+    optimizer.update(model, weight | {"bias": mx.array([100.0])}, when=when)
+    with pytest.raises(optim.GradientError, match="no gradient for 'bias'"):
+        optimizer.update(model, weight, when=when)
+    optimizer.update(model.freeze(keys="bias"), weight, when=when)
+    for _ in range(2):
+        optimizer.update(model.unfreeze(), weight | {"bias": mx.zeros(1)}, when=when)
+    assert (model.bias.item(), optimizer.step.item()) == (before.item(), 2)
+
+
+def test_lookahead_respects_weights_set_from_outside():
+    optimizer, model, pull = Lookahead(optim.Sgd(0.25), 2), {"w": mx.ones(1)}, {"w": mx.ones(1)}
+    optimizer.update(model, pull)
+    model["w"] = mx.array([8.0])
+    optimizer.update(model, pull)
+    assert model["w"].item() == 8 - 0.25 + 0.5 * (0.25 + 0.25)
+
+
+def test_a_compiled_step_on_averaged_weights_is_noticed(compiled):
+    optimizer, model = Ema(optim.Sgd(0.1, skip_nonfinite=True), decay=0.8), tensors(0, SHAPES)
+    step = stepper(optimizer, model, compile_it=True)
+    for gradients in STEPS[:2]:
+        step(gradients)
+    with pytest.raises(optim.GradientError, match="averaged weights"), optimizer.averaged(model):
+        step(STEPS[2])

@@ -162,8 +162,10 @@ class Hooked(Updatable):
         return [leaf for leaf in super().updatable_states() if isinstance(leaf, mx.array)]
 
     def _scalars(self) -> dict[str, mx.array]:
-        self._store.require()
-        return self._store.scalars()
+        return self._store.scalars_to_read()
+
+    def _is_guarded(self) -> bool:
+        return self._screen.guard
 
     def _entry(self, path: Path, parameter: mx.array) -> dict[str, Any]:
         """A parameter's state, made if it has none. `tree_unflatten` may have nested it anew."""

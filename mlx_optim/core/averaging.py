@@ -1,20 +1,23 @@
 """Evaluating an average of the weights, while the model goes on holding the training weights."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 
 import mlx.core as mx
 
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.core.rule import Slots
+from mlx_optim.core.updatable import Updatable
 from mlx_optim.core.values import Values
+from mlx_optim.errors import GradientError
+from mlx_optim.fusion import is_placeholder
 from mlx_optim.models import Sites, require_training_weights, survey, swapped
 from mlx_optim.trees import Tree, nest
 
 __all__: list[str] = []
 
 
-class Averaging:
+class Averaging(Updatable):
     """Frozen weights are their own average."""
 
     def _float32_averages(self, sites: Sites) -> Iterator[tuple[int, mx.array]]:
@@ -27,13 +30,20 @@ class Averaging:
         arrays = dict(enumerate(sites.arrays)) | self._averages(sites)
         return nest((path, arrays[position]) for path, position in sites.routes().items())
 
-    def averaged(self, model: Tree) -> AbstractContextManager[None]:
+    @contextmanager
+    def averaged(self, model: Tree) -> Iterator[None]:
         """`with optimizer.averaged(model):` evaluates or saves the averages.
 
         The model cannot be updated meanwhile, and gets its exact training weights back after.
         """
-        sites = survey(model)
-        return swapped(sites, self._averages(sites))
+        sites, step = survey(model), self.step
+        with swapped(sites, self._averages(sites)):
+            yield
+        # A step that was compiled earlier runs no Python, so it is noticed only now.
+        if not is_placeholder(step) and self.step != step:
+            raise GradientError(
+                "A compiled step ran on the averaged weights, and its result is lost."
+            )
 
     def _averages(self, sites: Sites) -> dict[int, mx.array]:
         require_training_weights(sites)
@@ -46,7 +56,7 @@ class Averaging:
         return averages
 
 
-class AveragingOptimizer(Averaging, Optimizer):
+class AveragingOptimizer(Optimizer, Averaging):
     """An optimizer whose result is an average that follows from its slots."""
 
     @classmethod

@@ -1,16 +1,18 @@
 """Optimizers that hold other optimizers, and may keep some state of their own."""
 
+import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
 
 from mlx_optim.core.options import Scalar
-from mlx_optim.core.request import Commit
+from mlx_optim.core.request import Commit, Request
 from mlx_optim.core.rule import Slots
+from mlx_optim.core.state import StateDict
 from mlx_optim.core.store import Store
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, CheckpointError
@@ -19,10 +21,12 @@ from mlx_optim.trees import Path, Tree, dotted, look_up, nest
 
 __all__: list[str] = []
 
+Inner = TypeVar("Inner", bound=Updatable)
+
 _OWN = "own"
 
 
-def check_optimizer(value: Any) -> Updatable:
+def check_optimizer(value: Inner) -> Inner:
     if not isinstance(value, Updatable):
         raise BuildError(f"Expected one of this package's optimizers, but got {value!r}.")
     return value
@@ -58,22 +62,26 @@ class Holder(Updatable):
     def _is_guarded(self) -> bool:
         return any(part._is_guarded() for part in self._parts().values())
 
+    def _is_sharded(self) -> bool:
+        return any(part._is_sharded() for part in self._parts().values())
+
+    def _agree(self, request: Request) -> None:
+        for part in self._parts().values():
+            part._agree(request)
+
     @contextmanager
     def _writing(self) -> Iterator[bool]:
         with ExitStack() as stack:
             yield all([stack.enter_context(part._writing()) for part in self._parts().values()])  # noqa: C419
 
 
-class Forwarding(Holder):
+class Forwarding(Holder, Generic[Inner]):
     """Holds one optimizer, whose step, rate and metrics it reports."""
 
-    optimizer: Updatable
+    optimizer: Inner
 
     def _parts(self) -> Mapping[Path, Updatable]:
         return {("optimizer",): self.optimizer}
-
-    def _is_shardable(self) -> bool:
-        return False
 
     @property
     def step(self) -> mx.array:
@@ -99,7 +107,7 @@ class Composite(Holder):
         self._store = Store(self.KIND)
         self._store.write(self._first_scalars({}))
         mx.eval(self._store.tree)
-        self._shell: dict[str, Any] = {}
+        self._shell = StateDict()
         self._is_built = True
 
     def _first_scalars(self, at_hand: Slots) -> Slots:
@@ -114,7 +122,8 @@ class Composite(Holder):
         trees = {place: part.state for place, part in self._parts().items()}
         trees[(_OWN,)] = self._store.tree
         if any(look_up(self._shell, place) is not tree for place, tree in trees.items()):
-            self._shell = nest(trees.items())
+            self._shell = StateDict(nest(trees.items()))
+        self._shell.owner = weakref.ref(self)
         return self._shell
 
     def _read(self, state: Tree) -> Snapshot:
@@ -142,6 +151,12 @@ class Composite(Holder):
         return replace(self._store.snapshot(), options=self._settings(), parts=parts)
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
+        if snapshot.kind in [
+            part.KIND for part in self._parts().values() if part.KIND != self.KIND
+        ]:
+            raise CheckpointError(
+                f"The state is {snapshot.kind}'s, not {self.KIND}'s. Load it into the part."
+            )
         scalars = self._first_scalars(snapshot.scalars)
         commits = [self._store.prepare(snapshot, scalars), lambda: self._store.keep_only(scalars)]
         for name, own in self._settings().items():
@@ -160,4 +175,4 @@ class Composite(Holder):
         for part in self._parts().values():
             part._release()
         self._store.release()
-        self._shell = {}
+        self._shell = StateDict()

@@ -15,13 +15,14 @@ _REQUIRED = inspect.Parameter.empty
 
 @dataclass_transform(eq_default=False)
 class Declared:
-    """Annotated class attributes are options. `DEFAULT_<NAME>` holds an option's default."""
+    """Annotated class attributes are options. A subclass may restate `DEFAULT_<NAME>` alone."""
 
     _options: ClassVar[dict[str, Option]]
     _signature: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        _check_style(cls)
         dataclasses.dataclass(cls, init=False, repr=False, eq=False, match_args=False)
         hints = get_type_hints(cls, localns={"BuilderOf": Any}, include_extras=True)
         fields = sorted(dataclasses.fields(cls), key=lambda field: field.kw_only is True)  # type: ignore[arg-type]
@@ -49,11 +50,30 @@ class Declared:
 
 
 def _parameter(cls: type, field: dataclasses.Field[Any]) -> inspect.Parameter:
-    default = _REQUIRED if field.default is dataclasses.MISSING else field.default
-    return inspect.Parameter(
-        field.name,
-        inspect.Parameter.KEYWORD_ONLY
-        if field.kw_only
-        else inspect.Parameter.POSITIONAL_OR_KEYWORD,
-        default=getattr(cls, f"DEFAULT_{field.name.upper()}", default),
+    kind = (
+        inspect.Parameter.KEYWORD_ONLY if field.kw_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
     )
+    return inspect.Parameter(field.name, kind, default=_default(cls, field))
+
+
+def _default(cls: type, field: dataclasses.Field[Any]) -> Any:
+    """From the most derived class that states one, as a constant or beside the annotation."""
+    constant = f"DEFAULT_{field.name.upper()}"
+    for base in cls.__mro__:
+        stated = [vars(base)[name] for name in (constant, field.name) if name in vars(base)]
+        if stated and stated[0] != stated[-1]:
+            raise TypeError(f"{base.__name__} gives {field.name} a default other than {constant}.")
+        if stated:
+            return stated[0]
+    return _REQUIRED
+
+
+def _check_style(cls: type) -> None:
+    """Name the slips that a habit of `mlx.optimizers` leads to."""
+    if "learning_rate" in inspect.get_annotations(cls):
+        raise TypeError(f"{cls.__name__} must call its rate `lr`. `learning_rate` is its alias.")
+    if "apply_single" in vars(cls):
+        raise TypeError(f"{cls.__name__} has apply_single, so must subclass compat.Optimizer.")
+    for name in ("slots", "coefficients", "rule"):
+        if inspect.isfunction(vars(cls).get(name)):
+            raise TypeError(f"{cls.__name__}.{name} must be a @classmethod. Options are on `o`.")

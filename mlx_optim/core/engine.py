@@ -18,12 +18,11 @@ from mlx_optim.core.store import UNCAPTURED, Store
 from mlx_optim.core.values import Values
 from mlx_optim.errors import GradientError
 from mlx_optim.fusion import is_placeholder
-from mlx_optim.models import Sites
+from mlx_optim.models import Sites, spellings, warn_of_idle
 from mlx_optim.outline import pick
 from mlx_optim.precision.residual import RESIDUAL, exact_weight
-from mlx_optim.precision.slots import decode
+from mlx_optim.precision.slots import decode, slot_of
 from mlx_optim.snapshot import COUNT, Snapshot
-from mlx_optim.trees import dotted, nothing_selected, selects
 
 __all__: list[str] = []
 
@@ -36,11 +35,12 @@ class Engine:
         self.store = Store(kind)
         self.cohorts = Cohorts()
         self.settings = settings
+        self._is_baked_in = False
         self._forget_plans()
         self.configure(settings, assigned=settings.values)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_plans": {}, "_planned": 0}
+        return self.__dict__ | {"_plans": {}, "_planned": 0, "_is_baked_in": False}
 
     def _forget_plans(self) -> None:
         self._plans: dict[object, Plan] = {}
@@ -51,6 +51,10 @@ class Engine:
     def configure(self, settings: Settings, assigned: Mapping[str, Any]) -> None:
         """Take new options. A compiled step follows numbers as inputs, the rest by retracing."""
         self.store.require()
+        if self._is_baked_in and settings.values != self.settings.values:
+            warnings.warn(
+                "A step that was compiled without `optimizer.state` ignores this.", stacklevel=4
+            )
         screen = Screen(settings.values["transforms"], settings.values["skip_nonfinite"])
         existing = self.store.scalars()
         defaults = self._defaults(settings, screen, existing.get("step"))
@@ -84,8 +88,10 @@ class Engine:
     def prepare(self, snapshot: Snapshot, settings: Settings) -> Commit:
         """Check a snapshot, and return the commit that continues from it with these settings."""
         restore = self.store.prepare(snapshot, self._defaults(settings, self.screen, None))
-        Cohorts.by_value(snapshot.slots, self.rule.RUNNING)
-        fresh = not snapshot.slots or snapshot.scalars["step"].item() == 0
+        Cohorts.by_value(snapshot.slots, self.rule.RUNNING)  # fails here, if at all
+        fresh = "step" not in snapshot.scalars or snapshot.scalars["step"].item() == 0
+        if snapshot.kind is None and not snapshot.slots:  # flattening drops entries without slots
+            fresh = fresh or not self.rule.slots((2, 2), Values(settings.variant((0,))))
 
         def commit() -> None:
             restore()
@@ -113,11 +119,11 @@ class Engine:
             if (home := self.store.find(path, model)) is None:
                 continue
             stored = self.store.entries[home]
-            matched = self.settings.match(dotted(path), parameter)
+            matched = self.settings.match(spellings(path, model), parameter)
             variant = self.settings.variant(matched)
             o = Values(variant, merge_levels(levels, matched, variant))
             names = [*self.rule.slots(parameter.shape, o), *self.rule.RUNNING]
-            slots = {name: decode(stored, name) for name in names if name in stored}
+            slots = {name: decode(stored, name) for name in names if name in map(slot_of, stored)}
             slots[COUNT] = stored.get(COUNT, step)
             yield position, exact_weight(parameter, stored.get(RESIDUAL)), slots, o
 
@@ -136,6 +142,8 @@ class Engine:
                 f"{self.store.kind} sums over all parameters in each step, so it cannot update "
                 "one alone. Use `update`."
             )
+        if request.model is None and self.screen.steps:
+            warnings.warn("update_single does not apply `transforms`; `update` does.", stacklevel=5)
         owned = None if request.share is None else _owned(request)
         mine = request if owned is None else request.subset(owned)
         plan, key = self._plan(mine)
@@ -145,7 +153,7 @@ class Engine:
         proposal = Run(self.rule, self.settings, self.store, mine, screened).over(plan)
         proposal.commits.insert(0, lambda: self._adopt(plan, key, stepping=True))
         if uncaptured:
-            self._require_stateless(plan)
+            self._allow_uncaptured(plan)
             proposal.commits.clear()  # what they would store is only the trace's placeholders
         if owned is None:
             return proposal
@@ -155,7 +163,8 @@ class Engine:
 
     def _plan(self, request: Request) -> tuple[Plan, object]:
         if not self._groups_checked and request.model is not None:
-            self._warn_of_idle_groups(request.model)
+            warn_of_idle("groups", self.settings.selectors, request.model)
+            self._groups_checked = True
         key = signature(request)
         if (plan := self._plans.get(key)) and plan.is_attached():
             return plan, key
@@ -177,17 +186,17 @@ class Engine:
             self._plans[key] = plan
             self._planned += sum(len(team.paths) for team in plan.teams)
 
-    def _warn_of_idle_groups(self, model: Sites) -> None:
-        named = {dotted(path): model.arrays[at] for path, at in model.routes().items()}
-        for selector in self.settings.selectors:
-            if not any(selects(selector, name, array) for name, array in named.items()):
-                warnings.warn(f"groups: {nothing_selected(selector, list(named))}", stacklevel=2)
-        self._groups_checked = True
-
-    def _require_stateless(self, plan: Plan) -> None:
+    def _allow_uncaptured(self, plan: Plan) -> None:
+        """MLX's own examples compile plain SGD without its state, so that much must work."""
         kept = {name for team in plan.teams for b in team.batches for name in b.kernel.inputs}
         if kept - {RESIDUAL} or self.settings.scheduled or "key" in self.store.scalars():
             raise RuntimeError(UNCAPTURED)
+        if kept or self.screen.guard:
+            lost = "small updates to half-precision weights" if kept else "the metrics"
+            warnings.warn(
+                f"The step does not capture `optimizer.state`, so loses {lost}.", stacklevel=2
+            )
+        self._is_baked_in = True
 
 
 def _owned(request: Request) -> range | list[int]:

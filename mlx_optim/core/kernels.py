@@ -3,17 +3,26 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import mlx.core as mx
 
-from mlx_optim.core.rule import Rule, Slots
+from mlx_optim.core.rule import Outcome, Rule, Slots
 from mlx_optim.core.values import Values, Variant, pack
 from mlx_optim.fusion import both, boundary, choose, together, together_with_later
 from mlx_optim.precision import residual
 from mlx_optim.precision.residual import HALF, RESIDUAL
 from mlx_optim.precision.rounding import Dither, round_stochastically
-from mlx_optim.precision.slots import SCALE_SUFFIX, Layout, Shape, decode, encode, layout_of
+from mlx_optim.precision.slots import (
+    Layout,
+    Shape,
+    Slot,
+    decode,
+    encode,
+    layout_of,
+    slot_of,
+    stored_dtype,
+)
 from mlx_optim.snapshot import CLOCK, COUNT
 from mlx_optim.trees import flatten, replace_leaves
 
@@ -69,11 +78,14 @@ class TensorKernel:
         o = Values(variant)
         self._rule, self._variant = rule, variant
         self.slots = rule.slots(shape, o)
-        self.precision = o.precision
+        self.shape, self.precision = shape, o.precision
         self.layout: Layout = {}
         for name, slot in self.slots.items():
-            is_reserved = name in (RESIDUAL, COUNT, CLOCK) or name.endswith(SCALE_SUFFIX)
-            if is_reserved or not name.isidentifier():
+            if not isinstance(slot, Slot):
+                raise TypeError(
+                    f"{rule.__name__}.slots must give {name} as, say, Slot.signed(shape)."
+                )
+            if name in (RESIDUAL, COUNT, CLOCK) or slot_of(name) != name or not name.isidentifier():
                 raise TypeError(f"{rule.__name__} cannot have a slot called {name!r}.")
             self.layout |= layout_of(slot, name, o.precision)
         if dtype in HALF and o.precision == "float32":
@@ -120,21 +132,20 @@ class TensorKernel:
         weight = (boundary(weight) if weight.dtype in HALF else weight).astype(mx.float32)
         if self._rule.EXACT_WEIGHTS and RESIDUAL in arrays:
             weight = weight + self._owed(arrays)
-        slots = {name: decode(arrays, name) for name in self._used}
+        slots = _GivenSlots({name: decode(arrays, name) for name in self._used})
         return gradient, weight, slots, Values(self._variant, numbers)
 
     def _update_one(self, arrays: Slots, numbers: Numbers) -> Slots:
-        change, slots = self._rule.rule(*self._arguments(arrays, numbers))
+        change, slots = self._checked(self._rule.rule(*self._arguments(arrays, numbers)))
         parameter, applied = arrays[PARAMETER], numbers.get(APPLIED)
-        self._check(change, slots, parameter.shape)
         dither = Dither(numbers[COUNT])
         new: Slots = {}
         fused: list[mx.array] = []
         for name, value in slots.items():
-            dtype = self.layout[name][1]
+            dtype = stored_dtype(self.slots[name], self.precision)
             for key, array in encode(value, name, dtype, dither).items():
                 new[key] = choose(applied, array, arrays[key])
-            fused.insert(0, new[name] if dtype == value.dtype else value)
+            fused.insert(0, new[name] if dtype == value.dtype else value.astype(mx.float32))
 
         moves = both(applied, ~arrays[MASK] if MASK in arrays else None)
         if parameter.dtype not in HALF:
@@ -159,14 +170,26 @@ class TensorKernel:
             return boundary(residual.remainder(view, arrays[RESIDUAL]))
         return residual.remainder(arrays[PARAMETER], arrays[RESIDUAL])
 
-    def _check(self, change: mx.array, slots: Slots, shape: Shape) -> None:
-        declared = {name: self.slots[name].shape for name in self._used} | {"the change": shape}
-        for name, array in (slots | {"the change": change}).items():
-            if array.shape != declared.get(name):
-                raise TypeError(
-                    f"{self._rule.__name__}.rule returned shape {array.shape} for {name}, "
-                    f"but the declared shapes are {declared}."
-                )
+    def _checked(self, outcome: Any) -> Outcome:
+        who = f"{self._rule.__name__}.rule"
+        if not (isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], dict)):
+            raise TypeError(f"{who} must return (change, {{slot name: new value}}).")
+        change, slots = outcome
+        if change.shape != self.shape:
+            raise TypeError(f"{who} returned a change of shape {change.shape}, not {self.shape}.")
+        for name, array in slots.items():
+            if name not in self._used:
+                raise TypeError(f"{who} returned {name!r}, but `slots` declares {self._used}.")
+            if array.shape != (declared := self.slots[name].shape):
+                raise TypeError(f"{who} returned {name} of shape {array.shape}, not {declared}.")
+        return change, slots
+
+
+class _GivenSlots(dict[str, mx.array]):
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("A rule cannot change `s`. Return the new slots: (change, {'m': m}).")
+
+    __setitem__ = __ior__ = update = _refuse
 
 
 # `mx.stack` and `mx.unstack` would add a view for each tensor, and each node costs microseconds.

@@ -124,9 +124,6 @@ class Optimizer(Declared, Rule, Updatable):
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 
-    def __copy__(self) -> Self:
-        return self.clone()
-
     @property
     def step(self) -> mx.array:
         return self._scalars()["step"]
@@ -149,8 +146,10 @@ class Optimizer(Declared, Rule, Updatable):
         return {name: value for name, value in self._scalars().items() if name in METRICS}
 
     def _scalars(self) -> dict[str, mx.array]:
-        self._engine.store.require()
-        return self._engine.store.scalars()
+        return self._engine.store.scalars_to_read()
+
+    def _is_guarded(self) -> bool:
+        return self._engine.screen.guard
 
     def _is_shardable(self) -> bool:
         return type(self)._propose is Optimizer._propose

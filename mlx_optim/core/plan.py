@@ -12,12 +12,21 @@ from mlx_optim.core.rule import Rule, Slots
 from mlx_optim.core.settings import Matched, Settings
 from mlx_optim.core.store import Store
 from mlx_optim.core.values import Values, Variant
+from mlx_optim.models import spellings
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.rounding import Dither
-from mlx_optim.precision.slots import SCALE_SUFFIX, Shape, decode, encode, layout_of
+from mlx_optim.precision.slots import (
+    Shape,
+    decode,
+    encode,
+    layout_of,
+    misfit_of,
+    slot_of,
+    stored_dtype,
+)
 from mlx_optim.snapshot import CLOCK, COUNT
 from mlx_optim.transforms.noise import key_for
-from mlx_optim.trees import Path, dotted
+from mlx_optim.trees import Path
 
 __all__: list[str] = []
 
@@ -68,13 +77,12 @@ class Plan:
         teams: dict[object, Team] = {}
         open_batches: dict[object, Batch] = {}
 
-        homes = [store.find(path, request.model) for path in request.paths]
-        store.check_renamed([p for p, home in zip(request.paths, homes) if not home], request.model)
+        homes = store.homes(request.paths, request.model)
         self._homes = set(homes)
         for position, (path, home) in enumerate(zip(request.paths, homes)):
             parameter, tag = request.parameters[position], request.tags[position]
             cohort = cohorts.of.get(home) if home else None
-            matched = settings.match(dotted(path), parameter)
+            matched = settings.match(spellings(path, request.model), parameter)
             if (cohort, matched) not in teams:
                 teams[cohort, matched] = self._new_team(matched, cohort)
             team = teams[cohort, matched]
@@ -109,22 +117,23 @@ class Plan:
 
     def _conform(self, path: Path, old: Slots, kernel: TensorKernel) -> Slots:
         """The slots that the kernel expects, from those at hand in any precision, or zeros."""
-        held = old.keys() - {COUNT, CLOCK, RESIDUAL, *self._rule.RUNNING}
+        held = set(map(slot_of, old)) - {COUNT, CLOCK, RESIDUAL, *self._rule.RUNNING}
         if self._store.restored and held and kernel.slots and not held & kernel.slots.keys():
             raise self._store.misfit(path, f"it has {sorted(held)}, not {list(kernel.slots)}")
-        for name, (shape, _) in kernel.layout.items():
-            if name in old and old[name].shape != shape:
-                raise self._store.misfit(path, f"{name} has shape {old[name].shape}, not {shape}")
+        shapes = {name: slot.shape for name, slot in kernel.slots.items() if name in held}
+        for name, shape in (shapes | ({RESIDUAL: kernel.shape} if RESIDUAL in old else {})).items():
+            if problem := misfit_of(old, name, shape):
+                raise self._store.misfit(path, problem)
 
         slots: Slots = {}
         for name, slot in kernel.slots.items():
             layout = layout_of(slot, name, kernel.precision)
-            if name in old and old[name].dtype.size == 1 and name + SCALE_SUFFIX not in old:
-                raise self._store.misfit(path, f"{name} has eight-bit codes without their scales")
-            if name in old and (old[name].dtype == layout[name][1] or slot.kind == "unused"):
+            fits = all(key in old and old[key].dtype == form[1] for key, form in layout.items())
+            if fits or (slot.kind == "unused" and name in old):
                 slots |= {key: old[key] for key in layout}
-            elif name in old:
-                slots |= encode(decode(old, name), name, layout[name][1], Dither(mx.array(0)))
+            elif name in held:
+                dtype = stored_dtype(slot, kernel.precision)
+                slots |= encode(decode(old, name), name, dtype, Dither(mx.array(0)))
             elif slot.kind == "random_key":
                 slots[name] = mx.random.split(key_for(self._store.scalars()["key"], path))[0]
             elif slot.kind == "unused":

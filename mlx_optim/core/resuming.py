@@ -11,7 +11,7 @@ from mlx_optim.core.settings import COMMON, Settings, describe
 from mlx_optim.core.values import Values
 from mlx_optim.errors import CheckpointError
 from mlx_optim.precision.residual import RESIDUAL
-from mlx_optim.precision.slots import SCALE_SUFFIX
+from mlx_optim.precision.slots import slot_of
 from mlx_optim.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.trees import dotted
 
@@ -61,14 +61,22 @@ def check_slot_names(rule: type[Rule], settings: Settings, snapshot: Snapshot) -
     """For state that does not say whose it is: could this rule have written these slots?"""
     variants = [settings.variant((0, level)) for level in range(len(settings.levels))]
     shapes = [shape for axes in range(5) for shape in product((2, 1 << 20), repeat=axes)]
-    possible = [set(rule.slots(shape, Values(v))) for v in variants for shape in shapes]
+    declared = [rule.slots(shape, Values(v)) for v in variants for shape in shapes]
+    possible = list(map(set, declared))
+    divisors = {name for each in declared for name in each if each[name].kind == "non_negative"}
     if not any(possible):  # MLX and mlx-rs keep an idle slot for SGD without momentum
         possible.append({"v"})
     for path, slots in snapshot.slots.items():
-        names = {name for name in slots if not name.endswith(SCALE_SUFFIX)}
+        names = set(map(slot_of, slots))
         names -= {COUNT, CLOCK, RESIDUAL, *rule.RUNNING}
         if names not in possible:
             raise CheckpointError(
                 f"The state has the slots {sorted(names)} for {dotted(path)!r}, "
                 f"but {rule.__name__} with these options keeps {sorted(possible[3])}."
             )
+        for name in divisors & slots.keys():
+            if mx.any(slots[name] < 0):
+                raise CheckpointError(
+                    f"The state's {name} for {dotted(path)!r} is negative, as {rule.__name__}'s "
+                    "never is. Is it another optimizer's?"
+                )

@@ -11,7 +11,7 @@ from mlx_optim.precision.slots import Shape, Slot
 __all__: list[str] = []
 
 Slots = dict[str, mx.array]
-Step = tuple[mx.array, Slots]
+Outcome = tuple[mx.array, Slots]
 """The change to add to the parameter, and the slots that have new values."""
 
 
@@ -55,7 +55,7 @@ class Rule:
         return {}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         """One step for one parameter `p` with gradient `g` and slots `s`."""
         raise NotImplementedError(f"{cls.__name__} does not define `rule`.")
 

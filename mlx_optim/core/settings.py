@@ -67,9 +67,9 @@ class Settings:
             clean[selector] = ReadOnly(clean.pop(selector, {}) | options)
         return ReadOnly(clean)
 
-    def match(self, name: str, parameter: mx.array) -> Matched:
+    def match(self, names: Sequence[str], parameter: mx.array) -> Matched:
         groups = enumerate(self.selectors, start=1)
-        return (0, *(level for level, selector in groups if selects(selector, name, parameter)))
+        return (0, *(level for level, s in groups if any(selects(s, n, parameter) for n in names)))
 
     def merged(self, matched: Matched) -> dict[str, Any]:
         return {name: value for level in matched for name, value in self.levels[level].items()}

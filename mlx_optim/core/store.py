@@ -65,6 +65,11 @@ class Store:
         top = {name: self.tree[name] for name in TOP_LEVEL if name in self.tree}
         return top | self.tree.get(EXTRAS, {})  # type: ignore[no-any-return]
 
+    def scalars_to_read(self) -> dict[str, mx.array]:
+        """For users: `optimizer.learning_rate *= 0.5` must not edit the state before it assigns."""
+        self.require()
+        return _copied(self.scalars())
+
     def write(self, scalars: Mapping[str, mx.array]) -> None:
         for name, value in scalars.items():
             (self.tree if name in TOP_LEVEL else self.tree.setdefault(EXTRAS, {}))[name] = value
@@ -145,16 +150,29 @@ class Store:
                 node = node[key]
         return partial(_are_attached, *zip(*edges.values()))
 
-    def check_renamed(self, newcomers: list[Path], model: Sites | None) -> None:
-        """Saved state without a parameter, beside a parameter without state, is a mismatch."""
-        if not (self.restored and newcomers and model):
-            return
-        names = set(map(dotted, model.paths))
-        if orphans := [name for name in self._by_name if name not in names]:
-            raise CheckpointError(
-                f"The restored state is for {orphans[0]!r}, which this model lacks, and has "
-                f"nothing for {dotted(newcomers[0])!r}. Was the parameter renamed?"
-            )
+    def homes(self, paths: Sequence[Path], model: Sites | None) -> list[Path | None]:
+        """`find` for each path, after checking that those without an entry can be given one."""
+        homes = [self.find(path, model) for path in paths]
+        newcomers = [path for path, home in zip(paths, homes) if home is None]
+        if self.restored and newcomers and model:
+            names = set(map(dotted, model.paths))
+            if orphans := [name for name in self._by_name if name not in names]:
+                raise CheckpointError(
+                    f"The restored state is for {orphans[0]!r}, which this model lacks, and has "
+                    f"nothing for {dotted(newcomers[0])!r}. Was the parameter renamed?"
+                )
+        for path in newcomers if model is None else ():
+            if look_up(self.tree, location_of(path)) or any(
+                path[:i] in self.entries for i in range(len(path))
+            ):
+                raise GradientError(f"The key {dotted(path)!r} lies inside or around another.")
+        return homes
+
+    def drop(self, path: Path) -> None:
+        if self.entries.pop(path, None) is not None:
+            self._by_name.pop(dotted(path), None)
+            self._remove(location_of(path))
+            self.invalidate()
 
     def misfit(self, path: Path, problem: str) -> ValueError:
         error = CheckpointError if self.restored else GradientError

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.core.values import Values
+from mlx_optim.fusion import boundary
 
 __all__: list[str] = []
 
@@ -16,8 +17,10 @@ def with_l2(g: mx.array, p: mx.array, o: Values) -> mx.array:
 
 
 def with_decay(descent: mx.array, p: mx.array, o: Values) -> mx.array:
-    """The change `−descent − decay·p`, where the coefficient `decay` is `lr·weight_decay`."""
-    return -(descent + o.decay * p) if o.uses("weight_decay") else -descent
+    """The change `−descent − lr·weight_decay·p`. A coefficient `decay` replaces that product."""
+    if not o.uses("weight_decay"):
+        return -descent
+    return -(descent + (o.decay if hasattr(o, "decay") else boundary(o.lr * o.weight_decay)) * p)
 
 
 def cautious(direction: mx.array, g: mx.array, o: Values) -> mx.array:

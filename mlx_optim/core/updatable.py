@@ -45,6 +45,7 @@ class Updatable(ABC):
         request, write = self._pairer(model, gradients)
         if when is not None:
             request.when = mx.array(when).astype(mx.bool_).reshape(())
+            self._agree(request)
         proposal = self._finish(request)
         commit([*proposal.commits, lambda: write(proposal.parameters)])
 
@@ -149,6 +150,9 @@ class Updatable(ABC):
         """An independent copy, with the same options and state."""
         return copy.deepcopy(self)
 
+    def __copy__(self) -> Self:
+        return self.clone()
+
     def save(
         self,
         path: str | os.PathLike[str],
@@ -188,7 +192,14 @@ class Updatable(ABC):
         """`grad_norm` (before any transform) and `skipped_steps`, if they are computed."""
 
     def _is_guarded(self) -> bool:
-        return "skipped_steps" in self.metrics
+        return False
+
+    def _is_sharded(self) -> bool:
+        return False
+
+    def _agree(self, request: Request) -> None:
+        """Make `request.when` the same in every process, before any wrapper acts on it."""
+        return None
 
     def _is_shardable(self) -> bool:
         """Whether it honours `Request.share`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -52,9 +52,12 @@ class Values:
         """Whether an option that 0 or None switches off is on. A rule may branch on this."""
         return name not in self._off
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
+    def __getattr__(self, name: str) -> Any:
+        known = [key for key in vars(self) if key.isidentifier() and not key.startswith("_")]
+        raise AttributeError(
+            f"`o` has no {name!r} here. It has the annotated options, and in `rule` what "
+            f"`coefficients` returned: {', '.join(known)}."
+        )
 
 
 def pack(value: Any) -> Any:

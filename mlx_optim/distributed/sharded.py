@@ -11,10 +11,9 @@ from typing import Any, Self
 import mlx.core as mx
 
 from mlx_optim import storage
-from mlx_optim.core.composite import Forwarding, check_optimizer
+from mlx_optim.core.composite import Forwarding, Inner, check_optimizer
 from mlx_optim.core.request import Commit, Proposal, Request, commit
 from mlx_optim.core.rule import Slots
-from mlx_optim.core.updatable import Updatable
 from mlx_optim.distributed.collectives import Collectives
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
 from mlx_optim.snapshot import Snapshot
@@ -23,7 +22,7 @@ from mlx_optim.trees import Path, Tree, dotted, flatten, insert
 __all__ = ["Sharded"]
 
 
-class Sharded(Forwarding):
+class Sharded(Forwarding[Inner]):
     """Each rank keeps the state of its own share of the parameters (Rajbhandari et al. 2020,
     arXiv 1910.02054).
 
@@ -34,7 +33,7 @@ class Sharded(Forwarding):
     Files are the plain optimizer's, and load on any number of ranks. `state` is this rank's share.
     """
 
-    def __init__(self, optimizer: Updatable, group: mx.distributed.Group | None = None) -> None:
+    def __init__(self, optimizer: Inner, group: mx.distributed.Group | None = None) -> None:
         if not check_optimizer(optimizer)._is_shardable():
             raise BuildError(
                 f"{optimizer.KIND} cannot be sharded. If it wraps an optimizer, put Sharded around "
@@ -76,6 +75,14 @@ class Sharded(Forwarding):
 
     # Updates
 
+    def _is_sharded(self) -> bool:
+        return True
+
+    def _agree(self, request: Request) -> None:
+        if self._is_divided and request.when is not None:
+            collectives = Collectives(self.group, after=request.parameters)
+            request.when = collectives.total((~request.when).astype(mx.int32)) == 0
+
     def _divide(self, request: Request, collectives: Collectives) -> tuple[Request, Commit]:
         if request.model is None:
             raise GradientError("Sharded exchanges whole steps. Use `update`, not `update_single`.")
@@ -94,10 +101,9 @@ class Sharded(Forwarding):
     def _propose(self, request: Request) -> Proposal:
         if not self._is_divided:
             return self.optimizer._propose(request)
-        collectives = Collectives(self.group, after=request.parameters)
+        earlier = request.parameters + ([] if request.when is None else [request.when])
+        collectives = Collectives(self.group, after=earlier)
         request, keep_ownership = self._divide(request, collectives)
-        if request.when is not None:
-            request.when = collectives.total((~request.when).astype(mx.int32)) == 0
         request.gradients = collectives.average(request.gradients)
         proposal = self.optimizer._propose(request)
         assert isinstance(request.share, _Share)

@@ -7,11 +7,11 @@ from mlx_optim.rules import (
     Fraction,
     NonNegative,
     Optimizer,
+    Outcome,
     Positive,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     with_l2,
@@ -48,7 +48,7 @@ class AdaDelta(Optimizer):
         return {"v": Slot.non_negative(shape), "u": Slot.non_negative(shape)}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         g = with_l2(g, p, o)
         v = o.rho.average(s["v"], mx.square(g))
         d = g * mx.sqrt(s["u"] + o.eps) / mx.sqrt(v + o.eps)

@@ -15,11 +15,11 @@ from mlx_optim.rules import (
     Decay,
     NonNegative,
     Optimizer,
+    Outcome,
     Positive,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     boundary,
@@ -95,7 +95,7 @@ class Adafactor(Optimizer):
         return coefficients
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         squares = mx.square(g)
         new: Slots = {}
         if g.ndim >= 2:

@@ -7,10 +7,10 @@ import mlx.core as mx
 from mlx_optim.rules import (
     NonNegative,
     Optimizer,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     with_l2,
@@ -52,7 +52,7 @@ class AdaGrad(Optimizer):
         return {"lr": o.lr / (1 + (t - 1) * o.lr_decay)} if o.uses("lr_decay") else {}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         g = with_l2(g, p, o)
         v = s["v"] + mx.square(g)
         total = v + o.initial_accumulator_value if o.uses("initial_accumulator_value") else v

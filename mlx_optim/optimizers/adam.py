@@ -8,10 +8,10 @@ from mlx_optim.rules import (
     Betas,
     MomentumOptimizer,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     cautious,
@@ -64,12 +64,12 @@ class Adam(MomentumOptimizer):
         return {"step_size": o.lr * root / o.betas[0].bias(t), "eps": o.eps * root}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         descent, slots = cls._descent(with_l2(g, p, o), s, o)
         return -descent, slots
 
     @staticmethod
-    def _descent(g: mx.array, s: Slots, o: Values) -> Step:
+    def _descent(g: mx.array, s: Slots, o: Values) -> Outcome:
         m = o.betas[0].average(s["m"], g)
         v = o.betas[1].average(s["v"], mx.square(g))
         slots = {"m": m, "v": v}
@@ -95,6 +95,6 @@ class AdamW(Adam):
         return super().coefficients(t, o) | {"decay": o.lr * o.weight_decay}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         descent, slots = cls._descent(g, s, o)
         return with_decay(descent, p, o), slots

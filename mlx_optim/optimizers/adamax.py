@@ -8,10 +8,10 @@ from mlx_optim.rules import (
     Betas,
     MomentumOptimizer,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     cautious,
@@ -54,7 +54,7 @@ class Adamax(MomentumOptimizer):
         return {"lr": o.lr / o.betas[0].bias(t)} if o.bias_correction else {}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         g = with_l2(g, p, o)
         m = o.betas[0].average(s["m"], g)
         v = mx.maximum(o.betas[1].value * s["v"], mx.abs(g))

@@ -9,10 +9,10 @@ from mlx_optim.rules import (
     Betas,
     MomentumOptimizer,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     boundary,
@@ -68,7 +68,7 @@ class AdamP(MomentumOptimizer):
         }
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         m = o.betas[0].average(s["m"], g)
         v = o.betas[1].average(s["v"], mx.square(g))
         direction = o.betas[0].average(m, g) if o.nesterov else m

@@ -7,10 +7,10 @@ import mlx.core as mx
 from mlx_optim.rules import (
     AveragingOptimizer,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     with_l2,
@@ -58,7 +58,7 @@ class ASGD(AveragingOptimizer):
         return {"eta": eta, "decay": o.lambd * eta, "share": 1 / mx.maximum(1, t - 1 - o.t0)}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         change = -(o.decay * p + o.eta * with_l2(g, p, o))
         return change, {"average": s["average"] + o.share * (p - s["average"] + change)}
 

@@ -8,10 +8,10 @@ from mlx_optim.rules import (
     Betas,
     MomentumOptimizer,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     boundary,
@@ -61,7 +61,7 @@ class LAMB(MomentumOptimizer):
         return {"correction": root / o.betas[0].bias(t), "eps": o.eps * root}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         m = o.betas[0].average(s["m"], g)
         v = o.betas[1].average(s["v"], mx.square(g))
         u = with_l2(o.correction * cautious(m, g, o) / (mx.sqrt(v) + o.eps), p, o)

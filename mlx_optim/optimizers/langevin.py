@@ -6,11 +6,11 @@ from mlx_optim.rules import (
     Fraction,
     NonNegative,
     Optimizer,
+    Outcome,
     Positive,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     with_l2,
@@ -41,7 +41,7 @@ class SGLD(Optimizer):
         return {"key": Slot.random_key()}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         return _diffuse(with_l2(g, p, o), o.lr, s["key"])
 
 
@@ -66,14 +66,14 @@ class PSGLD(SGLD):
         return super().slots(shape, o) | {"v": Slot.non_negative(shape)}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         g = with_l2(g, p, o)
         v = o.alpha.average(s["v"], mx.square(g))
         change, slots = _diffuse(g, o.lr / (mx.sqrt(v) + o.eps), s["key"])
         return change, slots | {"v": v}
 
 
-def _diffuse(g: mx.array, rate: mx.array, key: mx.array) -> Step:
+def _diffuse(g: mx.array, rate: mx.array, key: mx.array) -> Outcome:
     keys = mx.random.split(key)
     noise = mx.random.normal(g.shape, key=keys[1])
     return mx.sqrt(rate) * noise - 0.5 * rate * g, {"key": keys[0]}

@@ -129,8 +129,7 @@ class LBFGS(Optimizer):
     def _kept(self, request: Request) -> list[Slots]:
         """Each parameter's slots. A history of another set of parameters is of no use."""
         store = self._engine.store
-        homes = [store.find(path, request.model) for path in request.paths]
-        store.check_renamed([p for p, home in zip(request.paths, homes) if not home], request.model)
+        homes = store.homes(request.paths, request.model)
         same_parameters = set(homes) == set(store.entries)
         kept = []
         for path, home, parameter in zip(request.paths, homes, request.parameters):

@@ -8,10 +8,10 @@ from mlx_optim.rules import (
     Betas,
     MomentumOptimizer,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     cautious,
@@ -48,7 +48,7 @@ class Lion(MomentumOptimizer):
         return {"decay": o.lr * o.weight_decay}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         direction = mx.sign(o.betas[0].average(s["m"], g))
         m = o.betas[1].average(s["m"], g)
         return with_decay(o.lr * cautious(direction, g, o), p, o), {"m": m}

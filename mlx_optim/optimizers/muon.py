@@ -9,10 +9,10 @@ from mlx_optim.rules import (
     Beta,
     MomentumOptimizer,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     boundary,
@@ -65,7 +65,7 @@ class Muon(MomentumOptimizer):
         return {"decay": o.lr * o.weight_decay}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         g = g if o.decoupled_weight_decay else with_l2(g, p, o)
         v = o.momentum.average(s["v"], g)
         u = o.momentum.average(v, g) if o.nesterov else v

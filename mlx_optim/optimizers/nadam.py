@@ -9,10 +9,10 @@ from mlx_optim.rules import (
     Betas,
     MomentumOptimizer,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     cautious,
@@ -70,7 +70,7 @@ class NAdam(MomentumOptimizer):
         }
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         g = g if o.decoupled_weight_decay else with_l2(g, p, o)
         m = o.betas[0].average(s["m"], g)
         v = o.betas[1].average(s["v"], mx.square(g))

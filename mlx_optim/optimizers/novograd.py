@@ -6,10 +6,10 @@ from mlx_optim.rules import (
     Betas,
     MomentumOptimizer,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     boundary,
@@ -53,7 +53,7 @@ class Novograd(MomentumOptimizer):
         return slots | ({"v_max": Slot.exact(())} if o.amsgrad else {})
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         beta1, beta2 = o.betas
         size = mx.sum(mx.square(g))
         new = {"v": (v := mx.where(s["v"] == 0, size, beta2.average(s["v"], size)))}

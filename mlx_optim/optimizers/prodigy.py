@@ -13,11 +13,11 @@ from mlx_optim.rules import (
     Betas,
     NonNegative,
     Optimizer,
+    Outcome,
     Positive,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     with_decay,
@@ -128,7 +128,7 @@ class Prodigy(Optimizer):
         return {"d": d, "d_max": d_max, "numerator": numerator, "eps": d * o.eps}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         g, new = cls._evidence(g, p, s, o)
         m = new["m"] = o.betas[0].value * s["m"] + o.m_gain * g
         v = new["v"] = o.betas[1].value * s["v"] + o.v_gain * mx.square(g)

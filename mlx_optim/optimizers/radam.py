@@ -9,10 +9,10 @@ from mlx_optim.rules import (
     Decay,
     MomentumOptimizer,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     cautious,
@@ -67,7 +67,7 @@ class RAdam(MomentumOptimizer):
         }
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         m = o.betas[0].average(s["m"], g)
         v = o.betas[1].average(s["v"], mx.square(g))
         divisor = mx.where(o.rectified, mx.sqrt(v) + o.eps, 1.0)

@@ -8,10 +8,10 @@ from mlx_optim.rules import (
     Momentum,
     NonNegative,
     Optimizer,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     with_l2,
@@ -55,7 +55,7 @@ class RmsProp(Optimizer):
         return slots | ({"velocity": Slot.signed(shape)} if o.uses("momentum") else {})
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         g = with_l2(g, p, o)
         new = {"v": (variance := o.alpha.average(s["v"], mx.square(g)))}
         if o.centered:

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_optim import checks
 from mlx_optim.core.options import Numeric, Scalar, Several
 from mlx_optim.errors import BuildError
-from mlx_optim.rules import NonNegative, Optimizer, Shape, Slot, Slots, Step, Values
+from mlx_optim.rules import NonNegative, Optimizer, Outcome, Shape, Slot, Slots, Values
 
 __all__ = ["Rprop"]
 
@@ -53,7 +53,7 @@ class Rprop(Optimizer):
         return {"is_first": t == 1}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         sign = mx.sign(g)
         agreement = sign * s["sign"]
         factor = mx.where(agreement > 0, o.etas[1], mx.where(agreement < 0, o.etas[0], 1.0))

@@ -12,10 +12,10 @@ from mlx_optim.rules import (
     Betas,
     Decay,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     with_decay,
@@ -81,7 +81,7 @@ class ScheduleFree(AveragingOptimizer):
         raise NotImplementedError
 
     @classmethod
-    def _follow(cls, descent: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def _follow(cls, descent: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         """The change of `y` and the new lead, for `z = z − descent − decay·y`."""
         z_change = with_decay(descent, p, o)
         change = o.follows_z * z_change + o.follows_lead * s["lead"]
@@ -109,7 +109,7 @@ class ScheduleFreeSgd(ScheduleFree):
         return beta
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         return cls._follow(o.step_size * g, p, s, o)
 
 
@@ -145,7 +145,7 @@ class ScheduleFreeAdamW(ScheduleFree):
         return shared | {"step_size": shared["step_size"] * root, "eps": o.eps * root}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         v = o.betas[1].average(s["v"], mx.square(g))
         change, slots = cls._follow(o.step_size * g / (mx.sqrt(v) + o.eps), p, s, o)
         return change, {"v": v} | slots

@@ -7,10 +7,10 @@ from mlx_optim.rules import (
     Momentum,
     MomentumOptimizer,
     NonNegative,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     cautious,
@@ -48,7 +48,7 @@ class Sgd(MomentumOptimizer):
         return {"v": Slot.signed(shape)} if o.uses("momentum") else {}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         g = with_l2(g, p, o)
         if not o.uses("momentum"):
             return -(o.lr * g), {}

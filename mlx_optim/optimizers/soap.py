@@ -10,10 +10,10 @@ from mlx_optim.rules import (
     Count,
     NonNegative,
     Optimizer,
+    Outcome,
     Shape,
     Slot,
     Slots,
-    Step,
     Strength,
     Values,
     with_decay,
@@ -92,7 +92,7 @@ class SOAP(Optimizer):
         }
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         bases = {axis: s[f"basis{axis}"] for axis in _rotated_axes(p.shape, o)}
         inverses = {axis: basis.T for axis, basis in bases.items()}
         m = o.betas[0].average(s["m"], g)

@@ -4,7 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.rules import Betas, NonNegative, Optimizer, Shape, Slot, Slots, Step, Values
+from mlx_optim.rules import Betas, NonNegative, Optimizer, Outcome, Shape, Slot, Slots, Values
 
 __all__ = ["SparseAdam"]
 
@@ -35,7 +35,7 @@ class SparseAdam(Optimizer):
         return {"step_size": o.lr * mx.sqrt(o.betas[1].bias(t)) / o.betas[0].bias(t)}
 
     @classmethod
-    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Step:
+    def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         present = mx.any(g, tuple(range(1, g.ndim)), keepdims=True) if g.ndim > 1 else g != 0
         m = mx.where(present, o.betas[0].average(s["m"], g), s["m"])
         v = mx.where(present, o.betas[1].average(s["v"], mx.square(g)), s["v"])

@@ -17,7 +17,8 @@ Shape = tuple[int, ...]
 Layout = dict[str, tuple[Shape, mx.Dtype]]
 """The shape and dtype of each array that is stored for one parameter."""
 
-SCALE_SUFFIX = "_scale"
+# Codes have a name of their own, so that another library cannot take them for a moment.
+_CODES, _SCALE = "_codes", "_scale"
 # Biases and norm gains are too small for int8 to save anything that matters.
 _SMALLEST_INT8 = 1024
 
@@ -55,15 +56,35 @@ class Slot:
         return cls(shape, "unused")
 
 
+def slot_of(key: str) -> str:
+    """The name of the slot that a stored array belongs to."""
+    return key.removesuffix(_CODES).removesuffix(_SCALE)
+
+
 def layout_of(slot: Slot, name: str, precision: Precision) -> Layout:
-    dtype = _stored_dtype(slot, precision)
-    layout = {name: (slot.shape, dtype)}
-    if dtype.size == 1:
-        layout[name + SCALE_SUFFIX] = ((block_count(math.prod(slot.shape)),), mx.bfloat16)
-    return layout
+    dtype = stored_dtype(slot, precision)
+    if dtype.size > 1:
+        return {name: (slot.shape, dtype)}
+    scales = (block_count(math.prod(slot.shape)),)
+    return {name + _CODES: (slot.shape, dtype), name + _SCALE: (scales, mx.bfloat16)}
 
 
-def _stored_dtype(slot: Slot, precision: Precision) -> mx.Dtype:
+def misfit_of(stored: Mapping[str, mx.array], name: str, shape: Shape) -> str | None:
+    """What is wrong with a stored slot that should have this shape, if anything."""
+    expected = {name: shape}
+    if name not in stored:
+        expected = {name + _CODES: shape, name + _SCALE: (block_count(math.prod(shape)),)}
+    for key, wanted in expected.items():
+        if key not in stored:
+            return f"{key} is missing"
+        if stored[key].shape != wanted:
+            return f"{key} has shape {stored[key].shape}, not {wanted}"
+        if key.endswith(_CODES) and stored[key].dtype not in (mx.int8, mx.uint8):
+            return f"{key} is not eight-bit"
+    return None
+
+
+def stored_dtype(slot: Slot, precision: Precision) -> mx.Dtype:
     if slot.kind == "random_key":
         return mx.uint32
     if precision == "float32" or slot.kind in ("exact", "unused"):
@@ -75,9 +96,9 @@ def _stored_dtype(slot: Slot, precision: Precision) -> mx.Dtype:
 
 def decode(stored: Mapping[str, mx.array], name: str) -> mx.array:
     """A slot's value, whichever precision stored it."""
+    if name not in stored:
+        return dequantize(stored[name + _CODES], stored[name + _SCALE])
     array = stored[name]
-    if array.dtype.size == 1:
-        return dequantize(array, stored[name + SCALE_SUFFIX])
     return array if array.dtype == mx.uint32 else array.astype(mx.float32)
 
 
@@ -85,7 +106,7 @@ def encode(value: mx.array, name: str, dtype: mx.Dtype, dither: Dither) -> dict[
     """The arrays that store a slot's value as `dtype`."""
     if dtype.size == 1:
         codes, scales = quantize(value, dtype, dither)
-        return {name: codes, name + SCALE_SUFFIX: scales}
+        return {name + _CODES: codes, name + _SCALE: scales}
     if dtype == mx.bfloat16:
         return {name: round_stochastically(value, dtype, dither.draw(value.shape))}
     return {name: value.astype(dtype)}

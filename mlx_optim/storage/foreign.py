@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
 from mlx_optim.precision.residual import RESIDUAL
-from mlx_optim.precision.slots import SCALE_SUFFIX, decode
+from mlx_optim.precision.slots import decode, slot_of
 from mlx_optim.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.storage.container import Reader, Tensors, Writer
 from mlx_optim.storage.limits import check_tree
@@ -85,8 +85,7 @@ def _rust_tensors(snapshot: Snapshot, kind: str) -> _Named:
 
 def _decoded(stored: Tensors) -> Tensors:
     """The rule's own slots, lazily in float32."""
-    scales = [name + SCALE_SUFFIX for name in stored]
-    return {name: decode(stored, name) for name in stored if name not in (*scales, *_BOOKKEEPING)}
+    return {n: decode(stored, n) for n in map(slot_of, stored) if n not in _BOOKKEEPING}
 
 
 def _losses(snapshot: Snapshot, keeps_counts: bool) -> set[str]:

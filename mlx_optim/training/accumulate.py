@@ -1,44 +1,34 @@
 """Gradient accumulation."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import mlx.core as mx
 
-from mlx_optim import checks
+from mlx_optim.core.composite import Inner
 from mlx_optim.core.request import Commit, Proposal, Request
-from mlx_optim.core.rule import Slots
-from mlx_optim.core.updatable import Updatable
+from mlx_optim.errors import GradientError
 from mlx_optim.fusion import choose
 from mlx_optim.snapshot import Snapshot
-from mlx_optim.training.wrapper import Wrapper
+from mlx_optim.training.wrapper import Periodic
+from mlx_optim.trees import Path, dotted
 
 __all__ = ["Accumulate"]
 
 
-class Accumulate(Wrapper):
+class Accumulate(Periodic[Inner]):
     """Hands `optimizer` the mean of every `steps` micro-batches, summed in float32.
 
     Transforms, the guard and schedules see only that mean, as they would one large batch. Inside
     `mx.compile` the optimizer's kernels run for every micro-batch, and their results are kept on
-    the last. A parameter that the last micro-batch lacks keeps its sum until its next update.
+    the last. The micro-batches of one batch need gradients for the same parameters.
     """
 
     _slot = "sum"
 
-    def __init__(self, optimizer: Updatable, steps: int) -> None:
-        self.steps = checks.Integer(1)("steps", steps)
-        super().__init__(optimizer)
+    def __init__(self, optimizer: Inner, steps: int) -> None:
+        super().__init__(optimizer, steps)
         self._read_position()
-
-    def _settings(self) -> dict[str, Any]:
-        return {"steps": self.steps}
-
-    def _first_scalars(self, at_hand: Slots) -> Slots:
-        return {"position": mx.array(0, mx.int32)}
-
-    def _first_value(self, parameter: mx.array) -> mx.array:
-        return mx.zeros(parameter.shape)
 
     def _read_position(self) -> None:
         position = self._store.scalars()["position"]
@@ -51,17 +41,31 @@ class Accumulate(Wrapper):
         weight = mx.array(1 / self.steps)
         old = self._kept(request)
         sums = [_add(total, g, weight) for total, g in zip(old, request.gradients)]
-        position = self._store.scalars()["position"]
         # The host knows the position for as long as the state holds the array that it put there.
-        if position is self._known[0] and request.when is None:
-            return self._decide_on_host(request, sums)
+        is_known = self._store.scalars()["position"] is self._known[0]
+        finished = self._finished(request, is_between_batches=is_known and self._known[1] == 0)
+        if is_known and request.when is None:
+            proposal = self._decide_on_host(request, sums)
+        else:
+            due, following = self._tick(request.when)
+            proposal = self.optimizer._propose(replace(request, gradients=sums, when=due))
+            sums = [mx.where(due, 0.0, choose(request.when, *pair)) for pair in zip(sums, old)]
+            self._add_to(proposal, request, sums, position=following)
+        proposal.commits += [partial(self._store.drop, path) for path in finished]
+        return proposal
 
-        following = choose(request.when, (position + 1) % self.steps, position)
-        due = position == self.steps - 1
-        due = due if request.when is None else due & request.when
-        proposal = self.optimizer._propose(replace(request, gradients=sums, when=due))
-        sums = [mx.where(due, 0.0, choose(request.when, new, kept)) for new, kept in zip(sums, old)]
-        return self._add_to(proposal, request, sums, position=following)
+    def _finished(self, request: Request, is_between_batches: bool) -> set[Path]:
+        """The sums of parameters that no longer get gradients, which must never be applied."""
+        store, model = self._store, request.model
+        absent = store.entries.keys() - {store.find(path, model) for path in request.paths}
+        if absent and model and not is_between_batches:
+            trainable = {dotted(p) for at, p in enumerate(model.paths) if at not in model.frozen}
+            if missing := trainable.intersection(map(dotted, absent)):
+                raise GradientError(
+                    f"This micro-batch has no gradient for {min(missing)!r}, as earlier ones had. "
+                    "Pass zeros, or freeze the parameter."
+                )
+        return absent
 
     def _decide_on_host(self, request: Request, sums: list[mx.array]) -> Proposal:
         following = (self._known[1] + 1) % self.steps

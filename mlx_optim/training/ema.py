@@ -6,9 +6,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.core.averaging import Averaging
+from mlx_optim.core.composite import Inner
 from mlx_optim.core.options import BETA, Scalar
 from mlx_optim.core.request import Proposal, Request
-from mlx_optim.core.updatable import Updatable
 from mlx_optim.models import Sites
 from mlx_optim.precision.residual import exact_weight
 from mlx_optim.training.wrapper import Wrapper
@@ -16,7 +16,7 @@ from mlx_optim.training.wrapper import Wrapper
 __all__ = ["Ema"]
 
 
-class Ema(Averaging, Wrapper):
+class Ema(Wrapper[Inner], Averaging):
     """Trains as `optimizer` does, and keeps `average += (1 − decay)·(weights − average)`.
 
     The average is float32, starts at the first weights, and stands still on a skipped step.
@@ -25,12 +25,15 @@ class Ema(Averaging, Wrapper):
 
     _slot = "average"
 
-    def __init__(self, optimizer: Updatable, decay: Scalar = 0.999) -> None:
+    def __init__(self, optimizer: Inner, decay: Scalar = 0.999) -> None:
         self.decay = BETA("decay", decay)
         super().__init__(optimizer)
 
     def _settings(self) -> dict[str, Any]:
         return {"decay": "a schedule" if callable(self.decay) else self.decay}
+
+    def _first_value(self, parameter: mx.array) -> mx.array:
+        return parameter.astype(mx.float32)
 
     def _float32_averages(self, sites: Sites) -> Iterator[tuple[int, mx.array]]:
         self._store.require()

@@ -6,71 +6,71 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim import checks
+from mlx_optim.core.composite import Inner
 from mlx_optim.core.request import Proposal, Request
-from mlx_optim.core.rule import Slots
-from mlx_optim.core.updatable import Updatable
-from mlx_optim.fusion import choose
-from mlx_optim.precision.residual import HALF, RESIDUAL, add, exact_weight
+from mlx_optim.precision.residual import HALF, RESIDUAL, add, exact_weight, remainder
 from mlx_optim.precision.rounding import Dither, round_stochastically
-from mlx_optim.training.wrapper import Wrapper
+from mlx_optim.training.wrapper import Periodic
 
 __all__ = ["Lookahead"]
 
+_Weight = tuple[mx.array, mx.array | None]
+"""A parameter, with its residual if it has one."""
 
-class Lookahead(Wrapper):
+
+class Lookahead(Periodic[Inner]):
     """Every `steps` updates, `slow += alpha·(weights − slow)` and the weights return to `slow`.
 
-    Zhang et al. 2019, arXiv 1907.08610. The slow weights are float32. Skipped steps do not count.
+    Zhang et al. 2019, arXiv 1907.08610. Skipped steps do not count. Only the `lead`, `weights −
+    slow`, is stored, so weights that are changed from outside take the slow ones along.
     """
 
-    _slot = "slow"
+    _slot = "lead"
 
-    def __init__(self, optimizer: Updatable, steps: int = 5, alpha: float = 0.5) -> None:
-        self.steps = checks.Integer(1)("steps", steps)
+    def __init__(self, optimizer: Inner, steps: int = 5, alpha: float = 0.5) -> None:
         self.alpha = checks.fraction("alpha", alpha)
-        super().__init__(optimizer)
+        super().__init__(optimizer, steps)
 
     def _settings(self) -> dict[str, Any]:
-        return {"steps": self.steps, "alpha": self.alpha}
-
-    def _first_scalars(self, at_hand: Slots) -> Slots:
-        return {"position": mx.array(0, mx.int32)}
+        return super()._settings() | {"alpha": self.alpha}
 
     def _propose(self, request: Request) -> Proposal:
-        slows, step = self._kept(request), self.step
+        leads = self._kept(request)
         proposal = self.optimizer._propose(request)
-        position = self._store.scalars()["position"]
-        following = choose(proposal.applied, (position + 1) % self.steps, position)
-        due = position == self.steps - 1
-        due = due if proposal.applied is None else due & proposal.applied
-        alpha = mx.array(self.alpha)
+        due, following = self._tick(proposal.applied)
+        given_back, step = mx.array(1 - self.alpha), self.step
         for i, (path, tag) in enumerate(zip(request.paths, request.tags)):
-            moves = due & ~tag["mask"] if tag and "mask" in tag else due
-            slows[i], proposal.parameters[i], residual = _pull_back(
-                slows[i], proposal.parameters[i], proposal.residual(path), moves, alpha, step
+            residual, slots = proposal.residuals.get(path, (None, {}))
+            before, after = (
+                (request.parameters[i], slots.get(RESIDUAL)),
+                (proposal.parameters[i], residual),
             )
+            moves = due & ~tag["mask"] if tag and "mask" in tag else due
+            lead = _lengthened(leads[i], before, after)
+            proposal.parameters[i], residual = _moved(after, -given_back, lead, moves, step)
+            leads[i] = mx.where(due, 0.0, lead)
             if residual is not None:
-                slots = proposal.residuals[path][1]
                 proposal.residuals[path] = (residual, slots)
                 proposal.commits.append(partial(slots.__setitem__, RESIDUAL, residual))
-        return self._add_to(proposal, request, slows, position=following)
+        return self._add_to(proposal, request, leads, position=following)
 
 
 @mx.compile
-def _pull_back(
-    slow: mx.array,
-    fast: mx.array,
-    residual: mx.array | None,
-    moves: mx.array,
-    alpha: mx.array,
-    step: mx.array,
-) -> tuple[mx.array, mx.array, mx.array | None]:
-    slow = mx.where(moves, slow + alpha * (exact_weight(fast, residual) - slow), slow)
+def _lengthened(lead: mx.array, before: _Weight, after: _Weight) -> mx.array:
+    return lead + (exact_weight(*after) - exact_weight(*before))
+
+
+@mx.compile
+def _moved(
+    weight: _Weight, factor: mx.array, lead: mx.array, moves: mx.array, step: mx.array
+) -> _Weight:
+    (parameter, residual), change = weight, factor * lead
     if residual is not None:
-        rounded, rest = add(fast, slow - fast.astype(mx.float32))
+        moved, rest = add(parameter, remainder(parameter, residual) + change)
         residual = mx.where(moves, rest, residual)
-    elif fast.dtype in HALF:
-        rounded = round_stochastically(slow, fast.dtype, Dither(step).draw(slow.shape))
+    elif parameter.dtype in HALF:
+        noise = Dither(~step).draw(lead.shape)  # not the noise that the optimizer has just used
+        moved = round_stochastically(parameter + change, parameter.dtype, noise)
     else:
-        rounded = slow.astype(fast.dtype)
-    return slow, mx.where(moves, rounded, fast), residual
+        moved = parameter + change
+    return mx.where(moves, moved, parameter), residual

@@ -35,9 +35,7 @@ def compile_step(
         if key not in compilations:
             if len(compilations) == _KEPT_COMPILATIONS:
                 del compilations[next(iter(compilations))]
-            optimizer.init(
-                model
-            )  # or the state would grow in the first call, and need a second trace
+            optimizer.init(model)  # a state that grew in the first call would be traced twice
             compilations[key] = _Compilation(model, optimizer, loss_fn, sites)
         compilation = compilations[key]
         result = compilation.run(*batch[bool(batch) and batch[0] is model :], **options)
@@ -69,7 +67,10 @@ class _Compilation:
             before = survey(model)
             try:
                 loss, gradients = _differentiate(model, loss_fn, batch, options)
+                skipped = optimizer.metrics.get("skipped_steps")
                 optimizer.update(model, gradients)
+                if skipped is not None:
+                    _guard_statistics(before, optimizer.metrics["skipped_steps"] == skipped)
             except BaseException as error:
                 # Raised through `mx.compile`, it would leave placeholders where the weights were.
                 before.put_back()
@@ -80,6 +81,14 @@ class _Compilation:
         captured = [model, optimizer.state, mx.random.state]
         self.errors = errors
         self.run = mx.compile(traced, inputs=captured, outputs=captured)
+
+
+def _guard_statistics(before: Sites, applied: mx.array) -> None:
+    """The forward pass has already put a bad batch into frozen arrays such as BatchNorm's."""
+    for position in before.frozen:
+        (container, key), old = before.places[position], before.arrays[position]
+        if (new := container[key]) is not old and new.shape == old.shape:
+            container[key] = mx.where(applied & mx.isfinite(new), new, old)
 
 
 def _differentiate(

@@ -1,25 +1,27 @@
 """The base of the optimizers that wrap one other."""
 
 import copy
+from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.core.composite import Composite, Forwarding, check_optimizer
+from mlx_optim import checks
+from mlx_optim.core.composite import Composite, Forwarding, Inner, check_optimizer
 from mlx_optim.core.request import Commit, Proposal, Request
 from mlx_optim.core.rule import Slots
 from mlx_optim.core.store import UNCAPTURED
-from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import GradientError
+from mlx_optim.fusion import choose
 
 __all__: list[str] = []
 
 
-class Wrapper(Forwarding, Composite):
+class Wrapper(Forwarding[Inner], Composite):
     """Adds to what one optimizer does, and keeps one float32 array for each parameter."""
 
     _slot: str
 
-    def __init__(self, optimizer: Updatable) -> None:
+    def __init__(self, optimizer: Inner) -> None:
         self.optimizer = check_optimizer(optimizer)
         super().__init__()
 
@@ -28,7 +30,7 @@ class Wrapper(Forwarding, Composite):
         return f"{type(self).__name__}({self.optimizer!r}{settings})"
 
     def _first_value(self, parameter: mx.array) -> mx.array:
-        return parameter.astype(mx.float32)
+        return mx.zeros(parameter.shape)
 
     def _initialize(self, request: Request) -> list[Commit]:
         keep = self._keep(request, self._kept(request), {})
@@ -43,8 +45,9 @@ class Wrapper(Forwarding, Composite):
             )
         if store.begin_step(request.parameters, request.gradients):
             raise RuntimeError(UNCAPTURED)
-        homes = [store.find(path, request.model) for path in request.paths]
-        store.check_renamed([p for p, home in zip(request.paths, homes) if not home], request.model)
+        if not store.is_intact(request.paths):  # `state` was edited from outside
+            store.prepare(store.read(store.tree), self._first_scalars({}))()
+        homes = store.homes(request.paths, request.model)
         kept = []
         for path, home, parameter in zip(request.paths, homes, request.parameters):
             array = store.entries[home].get(self._slot) if home else self._first_value(parameter)
@@ -73,3 +76,24 @@ class Wrapper(Forwarding, Composite):
         proposal.commits.append(self._keep(request, arrays, scalars))
         proposal.trailing += [*arrays, *scalars.values()]
         return proposal
+
+
+class Periodic(Wrapper[Inner]):
+    """Does something once in every `steps` calls."""
+
+    def __init__(self, optimizer: Inner, steps: int) -> None:
+        self.steps = checks.Integer(1)("steps", steps)
+        super().__init__(optimizer)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"steps": self.steps}
+
+    def _first_scalars(self, at_hand: Slots) -> Slots:
+        return {"position": mx.array(0, mx.int32)}
+
+    def _tick(self, counts: mx.array | None) -> tuple[mx.array, mx.array]:
+        """Whether this call is the last of its period, and the next position, on the device."""
+        position = self._store.scalars()["position"]
+        due = position == self.steps - 1
+        following = choose(counts, (position + 1) % self.steps, position)
+        return due if counts is None else due & counts, following

@@ -87,7 +87,12 @@ def run(transform: Transform, gradients: Sequence[mx.array], context: Context) -
     if isinstance(transform, Builtin):
         return transform._apply(gradients, context)
     by_path = dict(zip(context.paths, gradients))
-    return _matching(transform(nest(by_path.items())), by_path, f"The result of {transform!r}")
+    result = transform(nest(by_path.items()))
+    if isinstance(result, tuple):
+        raise GradientError(
+            f"{transform!r} returned a tuple, not the gradients. To clip, use clip_by_global_norm."
+        )
+    return _matching(result, by_path, f"The result of {transform!r}")
 
 
 def steps_of(transforms: Iterable[Transform]) -> list[Transform]:
