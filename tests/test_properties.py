@@ -5,6 +5,7 @@ import dataclasses
 import pickle
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx.optimizers
 import numpy as np
 import pytest
@@ -223,3 +224,34 @@ def test_every_way_to_construct_gives_the_declared_defaults(name):
 def test_a_bad_rate_is_named_with_its_range(name, lr):
     with pytest.raises(optim.BuildError, match=rf"lr must be a number in .0, inf\), but is '?{lr}"):
         getattr(optim, name)(lr=lr)
+
+
+@pytest.mark.parametrize("name", [n for n in RULES if not getattr(optim, n).ELEMENTWISE])
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_stacks_keep_half_precision_the_guard_and_masks(name, precision):
+    shapes = {f"layer{i}": (40, 27) for i in range(3)} | {f"gain{i}": () for i in range(3)}
+    steps = gradient_stream(4, shapes, mx.bfloat16)
+    steps.insert(2, steps[0] | {"gain0": mx.array(mx.nan)})
+    mask = mx.arange(40 * 27) % 2 == 0
+
+    def moves(**options):
+        model, start = nn.Module(), tensors(0, shapes, mx.bfloat16)
+        dict.update(model, start)
+        optim.parameters.freeze_weights(model, "layer*", {f"layer{i}": mask for i in range(3)})
+        train(build(name, precision=precision, skip_nonfinite=True, **options), model, steps)
+        return np.concatenate([np.ravel(as_numpy([model[k] - start[k]])["0"]) for k in shapes])
+
+    stacked, apart = moves(), moves(groups={key: {"lr_scale": 1.0} for key in shapes})
+    assert not stacked[: 3 * 40 * 27 : 2].any()
+    assert apart.any()
+    assert np.mean(stacked == apart) > 0.99  # a last bit may round the other way
+
+
+@pytest.mark.parametrize("rank", [1, 3, 8])
+def test_muon_is_accurate_on_wide_ill_conditioned_matrices(rank):
+    factors = tensors(5, {"left": (8, rank), "right": (rank, 576)})
+    gradient = {"w": factors["left"] * 0.2 ** mx.arange(rank) @ factors["right"]}
+    start = {"w": mx.zeros((8, 576))}
+    expected = follow("Muon", {"lr": 1.0}, start, [gradient])["w"]
+    actual = np.array(train(optim.Muon(1.0), dict(start), [gradient])["w"])
+    assert np.linalg.norm(actual - expected) < 1e-3 * np.linalg.norm(expected)
