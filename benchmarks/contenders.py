@@ -1,17 +1,24 @@
 """Each library's step behind one interface: `launch()` starts it and `wait()` finishes it."""
 
+import os
+import time
+from functools import partial
 from importlib.util import find_spec
+from statistics import median
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers
 from mlx.utils import tree_flatten, tree_map
 
+import mlx_optim as optim
 from benchmarks import language
-from benchmarks.workloads import METHODS, SHAPES
+from benchmarks.launches import launches
+from benchmarks.workloads import METHODS
 
-OURS, OURS_COMPILED = "mlx_optim", "mlx_optim in mx.compile"
+OURS, OURS_COMPILED, OURS_GRAPH = "mlx_optim", "mlx_optim in mx.compile", "mlx_optim, graph path"
 THEIRS, THEIRS_COMPILED = "mlx.optimizers", "mlx.optimizers in mx.compile"
+TORCH = "PyTorch"
 
 
 class Weights(nn.Module):
@@ -24,28 +31,38 @@ def nbytes(tree):
     return sum(array.nbytes for _, array in tree_flatten(tree))
 
 
-class OnMlx:
-    def __init__(self, case, optimizer, compiled=False, max_norm=None):
+class Contender:
+    def timed(self):
+        """The milliseconds until the call returns, and until the step is done."""
+        start = time.perf_counter()
+        self.launch()
+        launched = time.perf_counter()
+        self.wait()
+        return 1e3 * (launched - start), 1e3 * (time.perf_counter() - start)
+
+    def details(self):
+        return {}
+
+
+class OnMlx(Contender):
+    """Without shapes, the step is the transformer's, with its forward and backward pass."""
+
+    def __init__(self, shapes, dtype, optimizer, compiled=False, max_norm=None):
         mx.random.seed(0)
-        whole_step = case.workload == "transformer"
-        self.model = model = (
-            language.Transformer() if whole_step else Weights(SHAPES[case.workload])
-        )
-        model.set_dtype(getattr(mx, case.dtype))
+        self.model = model = Weights(shapes) if shapes else language.Transformer()
+        model.set_dtype(getattr(mx, dtype))
         self.state = [model.state, optimizer.state]
-        self.tensors = len(tree_flatten(model.parameters()))
-        if whole_step:
-            self.input = next(language.batches(0))
+        if shapes:
+            draw = mx.random.normal
+            self.input = tree_map(lambda p: 0.01 * draw(p.shape, p.dtype), model.parameters())
         else:
-            self.input = tree_map(
-                lambda p: 0.01 * mx.random.normal(p.shape, p.dtype), model.parameters()
-            )
+            self.input = next(language.batches(0))
         optimizer.init(model.parameters())
         mx.eval(self.state, self.input)
 
         def step(given):
             gradients = (
-                nn.value_and_grad(model, language.loss_fn)(model, given)[1] if whole_step else given
+                given if shapes else nn.value_and_grad(model, language.loss_fn)(model, given)[1]
             )
             if max_norm is not None:
                 gradients, _ = mlx.optimizers.clip_grad_norm(gradients, max_norm)
@@ -59,43 +76,71 @@ class OnMlx:
     def wait(self):
         mx.eval(self.state)
 
-    def resident_bytes(self):
-        return nbytes([self.state, self.input])
-
-    def peak_bytes(self):
-        """The most that one step holds, with other contenders' arrays left out."""
-        mx.synchronize()
-        others = mx.get_active_memory() - self.resident_bytes()
-        mx.reset_peak_memory()
+    def details(self):
         self.launch()
+        per_tensor = launches(self.state).total() / len(tree_flatten(self.model.parameters()))
         self.wait()
-        return mx.get_peak_memory() - others
+        allocated = median(self._allocated() for _ in range(3))
+        return {
+            "peak MB": (nbytes([self.state, self.input]) + allocated) / 1e6,
+            "allocated, % of weights": 100 * allocated / nbytes(self.model.parameters()),
+            "launches per tensor": per_tensor,
+        }
+
+    def _allocated(self):
+        mx.synchronize()
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        self.timed()
+        return max(0, mx.get_peak_memory() - before)
 
 
-class OnTorch:
-    def __init__(self, case):
+def ours(case, shapes, compiled=False, kernels=True):
+    method = METHODS[case.method]
+    if not kernels:
+        os.environ["MLX_OPTIM_KERNELS"] = "0"
+    optimizer = getattr(optim, method.ours)(**method.options, precision=case.precision)
+    if method.max_norm:
+        clip = optim.transforms.clip_by_global_norm(method.max_norm)
+        optimizer.configure(transforms=[clip], skip_nonfinite=True)
+    return OnMlx(shapes, case.dtype, optimizer, compiled)
+
+
+def theirs(case, shapes, compiled=False):
+    method = METHODS[case.method]
+    optimizer = getattr(mlx.optimizers, method.in_mlx)(**method.options)
+    return OnMlx(shapes, case.dtype, optimizer, compiled, method.max_norm)
+
+
+class OnTorch(Contender):
+    def __init__(self, case, shapes, **implementation):
         import torch
 
-        device = torch.accelerator.current_accelerator(check_available=True)
+        method, device = METHODS[case.method], torch.accelerator.current_accelerator(True)
         options = {"dtype": getattr(torch, case.dtype), "device": device}
-        weights = [0.02 * torch.randn(shape, **options) for shape in SHAPES[case.workload]]
+        weights = [0.02 * torch.randn(shape, **options) for shape in shapes]
         for weight in weights:
             weight.grad = 0.01 * torch.randn_like(weight)
-        self.launch = torch.optim.AdamW(weights, 1e-3, fused=True).step
+        optimizer = getattr(torch.optim, method.in_torch)(weights, 1e-3, **implementation)
+
+        def launch():
+            if method.max_norm:
+                torch.nn.utils.clip_grad_norm_(weights, method.max_norm)
+            optimizer.step()
+
+        self.launch = launch
         self.wait = torch.accelerator.synchronize if device else lambda: None
 
 
-class OnJax:
-    def __init__(self, case):
+class OnJax(Contender):
+    def __init__(self, case, shapes):
         import jax
         import numpy as np
         import optax
 
         def draw(scale):
             normal = np.random.default_rng(0).normal
-            return [
-                jax.numpy.asarray(normal(0, scale, s), case.dtype) for s in SHAPES[case.workload]
-            ]
+            return [jax.numpy.asarray(normal(0, scale, shape), case.dtype) for shape in shapes]
 
         def step(weights, state, gradients):
             changes, state = optimizer.update(gradients, state, weights)
@@ -111,18 +156,21 @@ class OnJax:
 
 
 def contenders_for(case):
-    method = METHODS[case.method]
-    contenders = {OURS: OnMlx(case, method.ours())}
+    """By name, a function from the case and its shapes to a contender."""
+    method, makers = METHODS[case.method], {OURS: ours}
     if case.workload == "tiny×10":  # only for the scaling: one trace of it all takes minutes
-        return contenders
-    contenders |= {
-        OURS_COMPILED: OnMlx(case, method.ours(), compiled=True),
-        THEIRS: OnMlx(case, method.theirs(), max_norm=method.max_norm),
-        THEIRS_COMPILED: OnMlx(case, method.theirs(), compiled=True, max_norm=method.max_norm),
-    }
-    if case.method == "AdamW" and case.workload in SHAPES:
-        if find_spec("torch"):
-            contenders["PyTorch fused"] = OnTorch(case)
-        if find_spec("optax"):
-            contenders["optax jitted"] = OnJax(case)
-    return contenders
+        return makers
+    makers[OURS_COMPILED] = partial(ours, compiled=True)
+    makers[OURS_GRAPH] = partial(ours, kernels=False)
+    if method.in_mlx:
+        makers |= {THEIRS: theirs, THEIRS_COMPILED: partial(theirs, compiled=True)}
+    if case.workload == "transformer":
+        return makers
+    if method.in_torch == "AdamW" and find_spec("torch"):
+        makers[f"{TORCH} fused"] = partial(OnTorch, fused=True)
+    elif method.in_torch and find_spec("torch"):
+        makers[f"{TORCH} foreach"] = partial(OnTorch, foreach=True)
+        makers[f"{TORCH} loop"] = partial(OnTorch, foreach=False)
+    if case.method == "AdamW" and find_spec("optax"):
+        makers["optax jitted"] = OnJax
+    return makers

@@ -1,87 +1,72 @@
 """Times an optimizer step against mlx.optimizers, and PyTorch and optax if they are installed."""
 
-import os
 import sys
 import tempfile
-import time
+from contextlib import ExitStack
 from statistics import median
 
-import mlx.core as mx
 from matplotlib.figure import Figure
 
 from benchmarks.contenders import (
     OURS,
     OURS_COMPILED,
+    OURS_GRAPH,
     THEIRS,
     THEIRS_COMPILED,
-    OnMlx,
+    TORCH,
     contenders_for,
-    nbytes,
+    ours,
 )
-from benchmarks.launches import launches
+from benchmarks.isolation import Isolated
 from benchmarks.report import parser_for, publish
-from benchmarks.workloads import CASES
+from benchmarks.workloads import CASES, SHAPES
 
-
-def timed(contender):
-    """The milliseconds until the call returns, and until the step is done."""
-    start = time.perf_counter()
-    contender.launch()
-    launched = time.perf_counter()
-    contender.wait()
-    return 1e3 * (launched - start), 1e3 * (time.perf_counter() - start)
+_COLUMNS = ("step ms", "Python ms", "peak MB", "allocated, % of weights", "launches per tensor")
 
 
 def race(contenders, rounds):
     """Median times. Taking turns spreads a drift in the machine's speed over all alike."""
-    first = {name: timed(contender)[1] for name, contender in contenders.items()}
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
-            timed(contender)  # warms the caches, and the allocator, after the last contender
-            times[name].append(timed(contender))
+            contender.timed()  # warms the caches, and the allocator, after the last contender
+            times[name].append(contender.timed())
     results = {}
     for name, contender in contenders.items():
         python, step = map(median, zip(*times[name]))
-        results[name] = {"step ms": step, "Python ms": None, "first step ms": first[name]}
-        results[name] |= {"peak MB": None, "launches per tensor": None}
-        if isinstance(contender, OnMlx):
-            contender.launch()
-            per_tensor = launches(contender.state).total() / contender.tensors
-            contender.wait()
-            peak = median(contender.peak_bytes() for _ in range(3)) / 1e6
-            results[name] |= {
-                "Python ms": python,
-                "peak MB": peak,
-                "launches per tensor": per_tensor,
-            }
+        results[name] = dict.fromkeys(_COLUMNS) | {"step ms": step}
+        if details := contender.details():
+            results[name] |= {"Python ms": python} | details
     return results
 
 
-def copy_bandwidth():
-    """Bytes read and written per millisecond, by the plainest kernel that MLX has."""
-    array, times = mx.ones(1 << 25), []
-    for _ in range(9):
-        start = time.perf_counter()
-        array = array + 1  # in place, so that no time goes to mapping new memory
-        mx.eval(array)
-        times.append(1e3 * (time.perf_counter() - start))
-    return 2 * array.nbytes / min(times)
+def first_step(case):
+    """What a process's first step takes beyond a later one, with our cache and MLX's own."""
+    row = {"case": str(case)}
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {"XDG_CACHE_HOME": folder, "MLX_CPU_CACHE_DIR": folder}
+        for column in ("first step, empty caches, s", "first step, from the caches, s"):
+            with Isolated(ours, case, SHAPES.get(case.workload), **caches) as contender:
+                row[column] = (contender.timed()[1] - contender.timed()[1]) / 1e3
+    return row
 
 
 def speed_ups(case, results):
-    def ratio(theirs, ours, target=None):
-        value = results[theirs]["step ms"] / results[ours]["step ms"]
-        return f"{value:.2f}" + (
-            f" ({'meets' if value >= target else 'misses'} {target})" if target else ""
-        )
+    def over(rivals, own=OURS, target=None):
+        if not (times := [results[name]["step ms"] for name in rivals if name in results]):
+            return None
+        ratio = min(times) / results[own]["step ms"]
+        verdict = f" ({'meets' if ratio >= target else 'misses'} {target})" if target else ""
+        return f"{ratio:.2f}{verdict}"
 
-    plain, compiled = case.targets or (None, None)
     return {
         "case": str(case),
-        "over plain": ratio(THEIRS, OURS, plain),
-        "over compiled": ratio(THEIRS_COMPILED, OURS, compiled),
-        "both compiled": ratio(THEIRS_COMPILED, OURS_COMPILED),
+        "step ms": results[OURS]["step ms"],
+        "over PyTorch": over([n for n in results if n.startswith(TORCH)], target=case.targets[0]),
+        "over compiled MLX": over([THEIRS_COMPILED], target=case.targets[1]),
+        "over plain MLX": over([THEIRS]),
+        "over our graph path": over([OURS_GRAPH]),
+        "both compiled": over([THEIRS_COMPILED], OURS_COMPILED),
     }
 
 
@@ -98,40 +83,35 @@ def chart(data):
     axes.set(xscale="log", xlabel="speed relative to plain mlx.optimizers (longer is faster)")
     axes.invert_yaxis()
     axes.grid(axis="x", alpha=0.3)
-    axes.legend(loc="lower right", fontsize="small")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
     return figure
 
 
 def main(argv=None):
     parser = parser_for(__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args(argv)
     cases = [case for case in CASES if args.only in str(case)]
     if not cases:
         parser.error(f"no such case; there are: {'; '.join(map(str, CASES))}")
 
-    bandwidth, data, summary = copy_bandwidth(), {}, []
+    data, summary = {}, []
     for case in cases:
         print(case, file=sys.stderr)
-        contenders = contenders_for(case)
-        data[str(case)] = results = race(contenders, args.rounds)
-        if THEIRS in results:
-            summary.append(speed_ups(case, results))
-        if case.workload != "transformer":  # gradients are read; weights and state are written too
-            moved = 2 * nbytes(contenders[OURS].state) + nbytes(contenders[OURS].input)
-            results["bandwidth limit"] = dict.fromkeys(results[OURS]) | {
-                "step ms": moved / bandwidth
+        with ExitStack() as processes:
+            contenders = {
+                name: processes.enter_context(Isolated(maker, case, SHAPES.get(case.workload)))
+                for name, maker in contenders_for(case).items()
             }
-        del contenders
-        mx.clear_cache()
+            data[str(case)] = results = race(contenders, args.rounds)
+        summary.append(speed_ups(case, results))
+    starts = [first_step(case) for case in cases if case == CASES[0]]
     rows = [
         {"case": c, "contender": n} | r for c, results in data.items() for n, r in results.items()
     ]
-    publish(args.out, "speed", [summary, rows], data, chart(data))
+    publish(args.out, "speed", [summary, starts, rows], data, chart(data))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as empty:  # so that first steps include their kernel builds
-        os.environ.setdefault("MLX_CPU_CACHE_DIR", empty)
-        main()
+    main()

@@ -1,11 +1,6 @@
 """What is timed: parameter shapes, and the optimizers that update them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
-import mlx.optimizers
-
-import mlx_optim as optim
+from dataclasses import dataclass, field
 
 _GPT2_BLOCK = [(2304, 768), (768, 768), (3072, 768), (768, 3072), (2304,), (3072,), *[(768,)] * 6]
 
@@ -18,56 +13,60 @@ SHAPES = {
 
 
 @dataclass(frozen=True)
+class Method:
+    """One rule's class in each library, if it has one."""
+
+    ours: str
+    in_mlx: str | None = None
+    in_torch: str | None = None
+    options: dict = field(default_factory=lambda: {"learning_rate": 1e-3})
+    """For ours and MLX's. PyTorch gets the rate and its defaults."""
+    max_norm: float | None = None
+    """We clip and guard. The others clip by a call of their own, and have no guard."""
+
+
+_CORRECTED = {"learning_rate": 1e-3, "bias_correction": True}
+
+METHODS = {
+    "AdamW": Method("AdamW", "AdamW", "AdamW", _CORRECTED),
+    "AdamW + clip + guard": Method("AdamW", "AdamW", "AdamW", _CORRECTED, max_norm=1.0),
+    "RMSprop": Method("RmsProp", "RMSprop", "RMSprop"),
+    "Adamax": Method("Adamax", "Adamax", "Adamax"),
+    "NAdam": Method("NAdam", None, "NAdam"),
+    "Adafactor": Method("Adafactor", "Adafactor", options={}),
+    "Muon": Method("Muon", "Muon"),
+}
+
+
+@dataclass(frozen=True)
 class Case:
     method: str
     workload: str
     dtype: str = "float32"
-    targets: tuple[float, float] | None = None
-    """The speed-ups that we aim for, over `mlx.optimizers` plain and compiled."""
+    precision: str = "float32"
+    targets: tuple[float | None, float | None] = (None, None)
+    """The speed-ups that we aim for, over PyTorch's fastest and over compiled `mlx.optimizers`."""
 
     def __str__(self):
-        return f"{self.method}, {self.workload}, {self.dtype}"
+        state = "" if self.precision == "float32" else f", {self.precision} state"
+        return f"{self.method}, {self.workload}, {self.dtype}{state}"
 
-
-@dataclass(frozen=True)
-class Method:
-    ours: Callable
-    theirs: Callable
-    max_norm: float | None = None
-    """`mlx.optimizers` clips by a call of its own, and has no guard."""
-
-
-def _adamw(**options):
-    return lambda: optim.AdamW(1e-3, bias_correction=True, **options)
-
-
-def _their_adamw():
-    return mlx.optimizers.AdamW(1e-3, bias_correction=True)
-
-
-METHODS = {
-    "AdamW": Method(_adamw(), _their_adamw),
-    "AdamW + clip + guard": Method(
-        _adamw(transforms=[optim.transforms.clip_by_global_norm(1.0)], skip_nonfinite=True),
-        _their_adamw,
-        max_norm=1.0,
-    ),
-    "Adafactor": Method(optim.Adafactor, mlx.optimizers.Adafactor),
-    "Muon": Method(lambda: optim.Muon(1e-3), lambda: mlx.optimizers.Muon(1e-3)),
-}
 
 CASES = [
-    Case("AdamW", "dense", targets=(2, 1)),
-    Case("AdamW", "lora", targets=(5, 1)),
-    Case("AdamW", "tiny", targets=(8, 1)),
-    Case("AdamW", "dense", "bfloat16", targets=(1.5, 2)),
-    Case("AdamW", "lora", "bfloat16", targets=(4, 2)),
-    Case("AdamW", "tiny", "bfloat16"),
-    Case("AdamW + clip + guard", "lora", targets=(4, 1)),
-    Case("AdamW + clip + guard", "dense"),
-    Case("Adafactor", "lora", targets=(5, 1.5)),
-    Case("Muon", "lora", targets=(2, 1.5)),
+    Case("AdamW", "dense", targets=(0.9, 4)),
+    Case("AdamW + clip + guard", "dense", targets=(1.2, 4)),
+    Case("AdamW", "dense", "bfloat16", targets=(0.85, 10)),
+    Case("AdamW", "dense", "bfloat16", "bfloat16", targets=(1.25, 10)),
+    Case("AdamW", "dense", "bfloat16", "int8", targets=(0.45, 10)),
+    Case("AdamW", "lora", targets=(0.7, 2.5)),
+    Case("AdamW", "tiny", targets=(0.5, 1.5)),
+    Case("RMSprop", "dense", targets=(2, None)),
+    Case("Adamax", "dense", targets=(2, None)),
+    Case("NAdam", "dense", targets=(2, None)),
+    Case("AdamW", "lora", "bfloat16"),
+    Case("AdamW + clip + guard", "lora"),
+    Case("Adafactor", "lora"),
+    Case("Muon", "lora"),
     Case("AdamW", "transformer"),
-    Case("AdamW", "transformer", "bfloat16"),
     Case("AdamW", "tiny×10"),
 ]

@@ -6,6 +6,7 @@ The pass grows a kernel backwards from one result, through elementwise operation
 
 import threading
 from collections.abc import Iterable
+from functools import cache
 
 import mlx.core as mx
 
@@ -66,12 +67,32 @@ def _runs_in_python(array: mx.array) -> bool:
     return True
 
 
+def is_compiling_on() -> bool:
+    """False after `mx.disable_compile`, and on Linux without g++."""
+    return not _runs_in_python(mx.array(0))
+
+
+@cache
+def _stray_tracer() -> mx.array:
+    seen: list[mx.array] = []
+    mx.vmap(lambda x: seen.append(x) or x)(mx.array([0]))  # type: ignore[func-returns-value]
+    return seen[0]
+
+
+def is_transforming() -> bool:
+    """Whether any transformation is tracing this call, whichever arrays it follows.
+
+    A tracer that outlives its own transformation counts as traced during every later one.
+    """
+    return is_traced(_stray_tracer())
+
+
 def is_traced(array: mx.array) -> bool:
     """Whether the array depends on an input of an enclosing `mx.compile` or `mx.grad`.
 
     MLX has no query for this, but it inlines a compiled function that is given such an array.
     """
-    return _runs_in_python(array) and not _runs_in_python(mx.array(0))
+    return _runs_in_python(array) and is_compiling_on()
 
 
 def is_placeholder(array: mx.array) -> bool:

@@ -11,11 +11,11 @@ from mlx_optim import checks
 from mlx_optim.core.composite import Composite, check_optimizer
 from mlx_optim.core.options import Numeric, Scalar
 from mlx_optim.core.request import Commit, Proposal, Request
-from mlx_optim.core.rule import Slots
 from mlx_optim.core.screening import METRICS, Screen
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, GradientError
 from mlx_optim.fusion import is_placeholder
+from mlx_optim.kernels.rule import Slots
 from mlx_optim.models import spellings, survey, warn_of_idle
 from mlx_optim.optimizers import AdamW, Muon
 from mlx_optim.schedules.base import Schedule
@@ -162,7 +162,8 @@ class MultiOptimizer(Composite):
     def _propose(self, request: Request) -> Proposal:
         uncaptured = self._store.begin_step(request.parameters, request.gradients)
         routes, screen, scalars = self._routes(request), self._screen(), self._store.scalars()
-        screened = screen(request, screen.scalars(scalars) | scalars | {"step": self.step})
+        scalars = screen.scalars(scalars) | scalars | {"step": self.step}
+        screened = screen(request, scalars, self._store.is_captured())
         request = replace(request, gradients=screened.clipped(), when=screened.applied)
         proposal = Proposal(list(request.parameters), screened.applied)
         for part, positions in zip(self.optimizers, routes):

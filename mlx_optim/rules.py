@@ -12,10 +12,10 @@ from mlx_optim.core.options import (
     Positive,
     Strength,
 )
-from mlx_optim.core.rule import Outcome, Slots
 from mlx_optim.core.terms import MomentumOptimizer, cautious, with_decay, with_l2
-from mlx_optim.core.values import Decay, Values
 from mlx_optim.fusion import boundary
+from mlx_optim.kernels.rule import Outcome, Slots
+from mlx_optim.kernels.values import Decay, Values
 from mlx_optim.precision.slots import Shape, Slot
 
 __all__ = [

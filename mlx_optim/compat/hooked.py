@@ -216,7 +216,7 @@ class Hooked(Updatable):
 
     def _propose(self, request: Request) -> Proposal:
         uncaptured = self._begin(request)
-        screened = self._screen(request, self._scalars())
+        screened = self._screen(request, self._scalars(), self._store.is_captured())
         gradients = [new.astype(g.dtype) for new, g in zip(screened.clipped(), request.gradients)]
         trees = _nested(request, gradients), _nested(request, request.parameters)
         result, draft, commit = self._try("apply_gradients", *trees)

@@ -11,12 +11,12 @@ import mlx.core as mx
 
 from mlx_optim.compat.hooked import Hooked
 from mlx_optim.core.declaration import Declared
-from mlx_optim.core.kernels import scalar_kernel
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.core.options import canonical, canonical_names
 from mlx_optim.core.settings import COMMON
-from mlx_optim.core.values import Values, Variant
 from mlx_optim.errors import BuildError
+from mlx_optim.kernels.coefficients import coefficients
+from mlx_optim.kernels.values import Values, Variant
 
 __all__: list[str] = []
 
@@ -158,7 +158,7 @@ def _apply(
         if cls._options[name].is_numeric(value)
     }
     numbers |= {"count": count, "lr_scale": 1.0}
-    o = Values(variant, numbers | scalar_kernel(cls, variant)(numbers))
+    o = Values(variant, numbers | coefficients(cls, variant, numbers))
     weight = parameter.astype(mx.float32)
     slots = {name: state[name].astype(mx.float32) for name in cls.slots(parameter.shape, o)}
     change, slots = cls.rule(gradient.astype(mx.float32), weight, slots, o)

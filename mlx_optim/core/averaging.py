@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import mlx.core as mx
 
 from mlx_optim.core.optimizer import Optimizer
-from mlx_optim.core.rule import Slots
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.core.values import Values
 from mlx_optim.errors import GradientError
 from mlx_optim.fusion import is_placeholder
+from mlx_optim.kernels.rule import Slots
+from mlx_optim.kernels.values import Values
 from mlx_optim.models import Sites, require_training_weights, survey, swapped
 from mlx_optim.trees import Tree, nest
 

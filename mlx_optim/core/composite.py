@@ -11,11 +11,11 @@ import mlx.core as mx
 
 from mlx_optim.core.options import Scalar
 from mlx_optim.core.request import Commit, Request
-from mlx_optim.core.rule import Slots
 from mlx_optim.core.state import StateDict
 from mlx_optim.core.store import Store
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, CheckpointError
+from mlx_optim.kernels.rule import Slots
 from mlx_optim.snapshot import Snapshot
 from mlx_optim.trees import Path, Tree, dotted, look_up, nest
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import mlx.core as mx
 
-from mlx_optim.core.rule import Slots
 from mlx_optim.errors import CheckpointError
+from mlx_optim.kernels.rule import Slots
 from mlx_optim.snapshot import CLOCK, COUNT
 from mlx_optim.trees import Path, dotted
 

@@ -10,14 +10,14 @@ import mlx.core as mx
 from mlx_optim.core.counters import Cohorts
 from mlx_optim.core.plan import Plan, signature
 from mlx_optim.core.request import Commit, Proposal, Request
-from mlx_optim.core.rule import Rule, Slots
 from mlx_optim.core.run import Run, levels_at, merge_levels
 from mlx_optim.core.screening import Screen
 from mlx_optim.core.settings import Settings
 from mlx_optim.core.store import UNCAPTURED, Store
-from mlx_optim.core.values import Values
 from mlx_optim.errors import GradientError
 from mlx_optim.fusion import is_placeholder
+from mlx_optim.kernels.rule import Rule, Slots
+from mlx_optim.kernels.values import Values
 from mlx_optim.models import Sites, spellings, warn_of_idle
 from mlx_optim.outline import pick
 from mlx_optim.precision.residual import RESIDUAL, exact_weight
@@ -147,7 +147,7 @@ class Engine:
         owned = None if request.share is None else _owned(request)
         mine = request if owned is None else request.subset(owned)
         plan, key = self._plan(mine)
-        screened = self.screen(request, self.store.scalars())
+        screened = self.screen(request, self.store.scalars(), self.store.is_captured())
         gradients = screened.gradients if owned is None else pick(screened.gradients, owned)
         mine = replace(mine, gradients=gradients)
         proposal = Run(self.rule, self.settings, self.store, mine, screened).over(plan)
@@ -188,7 +188,9 @@ class Engine:
 
     def _allow_uncaptured(self, plan: Plan) -> None:
         """MLX's own examples compile plain SGD without its state, so that much must work."""
-        kept = {name for team in plan.teams for b in team.batches for name in b.kernel.inputs}
+        kept = {
+            name for team in plan.teams for b in team.batches for name in b.executor.step.inputs
+        }
         if kept - {RESIDUAL} or self.settings.scheduled or "key" in self.store.scalars():
             raise RuntimeError(UNCAPTURED)
         if kept or self.screen.guard:

@@ -14,12 +14,12 @@ from mlx_optim.core.engine import Engine
 from mlx_optim.core.options import Scalar, canonical, canonical_names
 from mlx_optim.core.request import Commit, Proposal, Request
 from mlx_optim.core.resuming import check_slot_names, resumed_options
-from mlx_optim.core.rule import Rule
 from mlx_optim.core.screening import METRICS
 from mlx_optim.core.settings import COMMON, Groups, Settings, describe
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, CheckpointError, suggest
 from mlx_optim.fusion import is_placeholder
+from mlx_optim.kernels.rule import Rule
 from mlx_optim.precision.slots import Precision
 from mlx_optim.snapshot import Snapshot
 from mlx_optim.transforms.base import Transform, check_transforms

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from mlx_optim.core.counters import Cohorts, new_clock
-from mlx_optim.core.kernels import TensorKernel, tensor_kernel
 from mlx_optim.core.request import Request
-from mlx_optim.core.rule import Rule, Slots
 from mlx_optim.core.settings import Matched, Settings
 from mlx_optim.core.store import Store
-from mlx_optim.core.values import Values, Variant
+from mlx_optim.kernels.executor import Executor, executor_for
+from mlx_optim.kernels.rule import Rule, Slots
+from mlx_optim.kernels.step import Step
+from mlx_optim.kernels.values import Values, Variant
 from mlx_optim.models import spellings
 from mlx_optim.precision.residual import RESIDUAL
-from mlx_optim.precision.rounding import Dither
+from mlx_optim.precision.rounding import Dither, salt_for
 from mlx_optim.precision.slots import (
     Shape,
     decode,
@@ -33,12 +34,13 @@ __all__: list[str] = []
 
 @dataclass
 class Batch:
-    """Parameters that one call of one kernel updates."""
+    """Parameters of one shape and dtype, which one call updates."""
 
-    kernel: TensorKernel
+    executor: Executor
     masked: bool
     positions: list[int] = field(default_factory=list)
     slots: list[Slots] = field(default_factory=list)
+    salts: list[mx.array] = field(default_factory=list)
 
 
 @dataclass
@@ -75,7 +77,7 @@ class Plan:
         self._zeros: dict[object, mx.array] = {}
         self._single = request.model is None
         teams: dict[object, Team] = {}
-        open_batches: dict[object, Batch] = {}
+        batches: dict[object, Batch] = {}
 
         homes = store.homes(request.paths, request.model)
         self._homes = set(homes)
@@ -87,15 +89,16 @@ class Plan:
                 teams[cohort, matched] = self._new_team(matched, cohort)
             team = teams[cohort, matched]
 
-            kernel = tensor_kernel(rule, team.variant, parameter.shape, parameter.dtype)
-            slots = self._slots_for(path, home, kernel, team)
+            executor = executor_for(rule, team.variant, parameter.shape, parameter.dtype)
+            slots = self._slots_for(path, home, executor.step, team)
             masked = tag is not None and "mask" in tag
-            batch = open_batches.get(key := (id(team), kernel, masked))
-            if batch is None or len(batch.slots) == kernel.capacity:
-                batch = open_batches[key] = Batch(kernel, masked)
+            if (batch := batches.get(key := (id(team), executor, masked))) is None:
+                batch = batches[key] = Batch(executor, masked)
                 team.batches.append(batch)
             batch.positions.append(position)
             batch.slots.append(slots)
+            if executor.step.is_dithered:
+                batch.salts.append(salt_for(path))
             team.paths.append(path)
             team.slots.append(slots)
         self.teams = list(teams.values())
@@ -107,32 +110,32 @@ class Plan:
         variant = self._settings.variant(matched)
         return Team(matched, variant, self._rule.period(Values(variant)), cohort)
 
-    def _slots_for(self, path: Path, home: Path | None, kernel: TensorKernel, team: Team) -> Slots:
+    def _slots_for(self, path: Path, home: Path | None, step: Step, team: Team) -> Slots:
         old = self._store.entries[home] if home else {}
-        slots = self._conform(path, old, kernel) | self._counters(old, home is None, team)
+        slots = self._conform(path, old, step) | self._counters(old, home is None, team)
         if home == path and slots.keys() == old.keys() and all(slots[n] is old[n] for n in old):
             return old
         self._new_slots.append((path, slots, home))
         return slots
 
-    def _conform(self, path: Path, old: Slots, kernel: TensorKernel) -> Slots:
-        """The slots that the kernel expects, from those at hand in any precision, or zeros."""
+    def _conform(self, path: Path, old: Slots, step: Step) -> Slots:
+        """The slots that the step expects, from those at hand in any precision, or zeros."""
         held = set(map(slot_of, old)) - {COUNT, CLOCK, RESIDUAL, *self._rule.RUNNING}
-        if self._store.restored and held and kernel.slots and not held & kernel.slots.keys():
-            raise self._store.misfit(path, f"it has {sorted(held)}, not {list(kernel.slots)}")
-        shapes = {name: slot.shape for name, slot in kernel.slots.items() if name in held}
-        for name, shape in (shapes | ({RESIDUAL: kernel.shape} if RESIDUAL in old else {})).items():
+        if self._store.restored and held and step.slots and not held & step.slots.keys():
+            raise self._store.misfit(path, f"it has {sorted(held)}, not {list(step.slots)}")
+        shapes = {name: slot.shape for name, slot in step.slots.items() if name in held}
+        for name, shape in (shapes | ({RESIDUAL: step.shape} if RESIDUAL in old else {})).items():
             if problem := misfit_of(old, name, shape):
                 raise self._store.misfit(path, problem)
 
         slots: Slots = {}
-        for name, slot in kernel.slots.items():
-            layout = layout_of(slot, name, kernel.precision)
-            fits = all(key in old and old[key].dtype == form[1] for key, form in layout.items())
+        for name, slot in step.slots.items():
+            layout = layout_of(slot, name, step.precision)
+            fits = all(k in old and (old[k].shape, old[k].dtype) == x for k, x in layout.items())
             if fits or (slot.kind == "unused" and name in old):
                 slots |= {key: old[key] for key in layout}
             elif name in held:
-                dtype = stored_dtype(slot, kernel.precision)
+                dtype = stored_dtype(slot, step.precision)
                 slots |= encode(decode(old, name), name, dtype, Dither(mx.array(0)))
             elif slot.kind == "random_key":
                 slots[name] = mx.random.split(key_for(self._store.scalars()["key"], path))[0]
@@ -140,7 +143,7 @@ class Plan:
                 slots[name] = mx.broadcast_to(mx.array(0.0), slot.shape)
             else:
                 slots |= {key: self._zero(key, *form) for key, form in layout.items()}
-        if form := kernel.layout.get(RESIDUAL):
+        if form := step.layout.get(RESIDUAL):
             slots[RESIDUAL] = old[RESIDUAL] if RESIDUAL in old else self._zero(RESIDUAL, *form)
         return slots
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.core.rule import Rule
 from mlx_optim.core.settings import COMMON, Settings, describe
-from mlx_optim.core.values import Values
 from mlx_optim.errors import CheckpointError
+from mlx_optim.kernels.rule import Rule
+from mlx_optim.kernels.values import Values
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.slots import slot_of
 from mlx_optim.snapshot import CLOCK, COUNT, Snapshot

@@ -1,27 +1,21 @@
 """The graph of one step: scalars once for each team, then a kernel call for each batch."""
 
+from operator import itemgetter
+
 import mlx.core as mx
 
 from mlx_optim.core.counters import read_clock
-from mlx_optim.core.kernels import (
-    APPLIED,
-    FACTOR,
-    GRADIENT,
-    MASK,
-    PARAMETER,
-    Columns,
-    Numbers,
-    concluded,
-    scalar_kernel,
-)
 from mlx_optim.core.plan import Batch, Plan, Team
 from mlx_optim.core.request import Proposal, Request
-from mlx_optim.core.rule import Rule, Slots
 from mlx_optim.core.screening import Screened
 from mlx_optim.core.settings import Matched, Settings
 from mlx_optim.core.store import Store
-from mlx_optim.core.values import Variant
 from mlx_optim.fusion import boundary, choose
+from mlx_optim.kernels.coefficients import coefficients, concluded
+from mlx_optim.kernels.paths import choose_backend
+from mlx_optim.kernels.rule import Rule, Slots
+from mlx_optim.kernels.step import APPLIED, FACTOR, GRADIENT, MASK, PARAMETER, SALT, Columns
+from mlx_optim.kernels.values import Numbers, Variant
 from mlx_optim.outline import pick
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.snapshot import CLOCK, COUNT
@@ -64,6 +58,7 @@ class Run:
         self._rule, self._settings, self._store = rule, settings, store
         self._request, self._screened = request, screened
         self._applied = screened.applied
+        self._backend = choose_backend(store.is_captured())
         self._step = store.tree["step"]
         self._signed_step = self._step.astype(mx.int32)  # `step - 5` would wrap in a schedule
         self._proposal = Proposal(list(request.parameters), self._applied, [self._commit])
@@ -102,7 +97,7 @@ class Run:
         shared = team.slots[0]
         numbers[COUNT] = boundary(shared.get(COUNT, self._signed_step) + 1)
         numbers |= {name: shared[name] for name in self._rule.RUNNING}
-        numbers |= scalar_kernel(self._rule, team.variant)(numbers)
+        numbers |= coefficients(self._rule, team.variant, numbers)
         if team.period is not None:
             flags, clock = read_clock(shared[CLOCK], team.period, self._applied is not None)
             numbers |= flags
@@ -117,8 +112,8 @@ class Run:
         totals = mx.zeros(len(names))
         for team, own in zip(plan.teams, numbers):
             for batch in team.batches:
-                shares = batch.kernel.measure(self._inputs(batch), own)
-                totals = totals + mx.stack([shares[name] for name in names])
+                for shares in batch.executor.measure(self._inputs(batch), own):
+                    totals = totals + mx.stack([shares[name] for name in names])
         if self._request.share is not None:
             totals = self._request.share.total(totals)
             self._proposal.trailing.append(totals)  # a rank with no share must still take part
@@ -137,7 +132,10 @@ class Run:
 
     def _inputs(self, batch: Batch) -> Columns:
         request, positions = self._request, batch.positions
-        columns = {name: [slots[name] for slots in batch.slots] for name in batch.kernel.inputs}
+        names = batch.executor.step.inputs
+        columns = {name: list(map(itemgetter(name), batch.slots)) for name in names}
+        if batch.salts:
+            columns[SALT] = batch.salts
         columns[GRADIENT] = pick(request.gradients, positions)
         columns[PARAMETER] = pick(request.parameters, positions)
         if batch.masked:
@@ -145,7 +143,7 @@ class Run:
         return columns
 
     def _update(self, batch: Batch, numbers: Numbers) -> None:
-        columns = batch.kernel.update(self._inputs(batch), numbers)
+        columns = batch.executor.update(self._inputs(batch), numbers, self._backend)
         parameters = self._proposal.parameters
         for position, parameter in zip(batch.positions, columns.pop(PARAMETER)):
             parameters[position] = parameter

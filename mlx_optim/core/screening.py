@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_optim.core.request import Request
 from mlx_optim.fusion import both, boundary, choose
-from mlx_optim.norms import global_norm
+from mlx_optim.kernels.paths import global_norm
 from mlx_optim.transforms.base import Context, Transform, run, steps_of
 from mlx_optim.transforms.clipping import clip_by_global_norm
 from mlx_optim.transforms.noise import gradient_noise, new_key
@@ -50,18 +50,20 @@ class Screen:
             scalars["key"] = existing["key"] if "key" in existing else new_key()
         return scalars
 
-    def __call__(self, request: Request, scalars: Mapping[str, mx.array]) -> Screened:
+    def __call__(
+        self, request: Request, scalars: Mapping[str, mx.array], is_captured: bool
+    ) -> Screened:
         result = Screened(request.gradients, request.when)
         steps = self.steps if request.model is not None and request.paths else []
         if not (steps or self.guard):
             return result
         step = scalars["step"].astype(mx.int32)
         context = Context(request.paths, request.parameters, step, scalars.get("key"))
-        incoming = size = global_norm(request.gradients) if self.measures else None
+        incoming = size = global_norm(request.gradients, is_captured) if self.measures else None
         for transform in steps:
             result.gradients, result.factor = result.clipped(), None
             if isinstance(transform, clip_by_global_norm):
-                size = global_norm(result.gradients) if size is None else size
+                size = global_norm(result.gradients, is_captured) if size is None else size
                 factor = transform._factor(size, context)
                 result.factor, size = boundary(factor), size * factor
             else:
@@ -71,7 +73,7 @@ class Screen:
         result.metrics["grad_norm"] = choose(request.when, incoming, scalars["grad_norm"])
         if self.guard:
             # Clipping by value would hide an infinity, and a user's transform may make a NaN.
-            size = global_norm(result.gradients) if size is None else size
+            size = global_norm(result.gradients, is_captured) if size is None else size
             sound = boundary((incoming < mx.inf) & (size < LARGEST_SAFE_NORM))
             result.applied = both(request.when, sound)
             skipped = ~sound if request.when is None else request.when & ~sound

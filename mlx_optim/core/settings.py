@@ -8,8 +8,8 @@ import mlx.core as mx
 
 from mlx_optim import checks
 from mlx_optim.core.options import Numeric, Option, canonical_names
-from mlx_optim.core.values import Variant
 from mlx_optim.errors import BuildError
+from mlx_optim.kernels.values import Variant
 from mlx_optim.trees import Selector, check_selector, selects
 
 __all__: list[str] = []

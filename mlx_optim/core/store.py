@@ -10,7 +10,6 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.core.request import Commit
-from mlx_optim.core.rule import Slots
 from mlx_optim.core.state import (
     CAPTURED,
     EXTRAS,
@@ -22,6 +21,7 @@ from mlx_optim.core.state import (
 )
 from mlx_optim.errors import CheckpointError, GradientError
 from mlx_optim.fusion import is_placeholder, is_traced
+from mlx_optim.kernels.rule import Slots
 from mlx_optim.models import Sites
 from mlx_optim.snapshot import Snapshot
 from mlx_optim.trees import Path, Tree, dotted, flatten, insert, look_up
@@ -84,11 +84,15 @@ class Store:
     def begin_step(self, *inputs: Sequence[mx.array]) -> bool:
         """Returns whether the step is being compiled without this state among its inputs."""
         self.require()
-        if is_traced(self.captured["revision"]) or any(map(is_traced, self._first_scalar())):
+        if self.is_captured() or any(map(is_traced, self._first_scalar())):
             self._compiled_against = True
             return False
         # `mx.grad` clears the mark of the parameters that it has seen, but not of the gradients.
         return any(is_placeholder(arrays[0]) for arrays in inputs if arrays)
+
+    def is_captured(self) -> bool:
+        """Whether `mx.compile` is tracing this step. No other transformation sees the revision."""
+        return is_traced(self.captured["revision"])
 
     def _first_scalar(self) -> list[mx.array]:
         """A state that is passed as an argument after `tree_map` has no revision."""

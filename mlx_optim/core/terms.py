@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY
 import mlx.core as mx
 
 from mlx_optim.core.optimizer import Optimizer
-from mlx_optim.core.values import Values
 from mlx_optim.fusion import boundary
+from mlx_optim.kernels.values import Values
 
 __all__: list[str] = []
 

@@ -13,9 +13,9 @@ import mlx.core as mx
 from mlx_optim import storage
 from mlx_optim.core.composite import Forwarding, Inner, check_optimizer
 from mlx_optim.core.request import Commit, Proposal, Request, commit
-from mlx_optim.core.rule import Slots
 from mlx_optim.distributed.collectives import Collectives
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
+from mlx_optim.kernels.rule import Slots
 from mlx_optim.snapshot import Snapshot
 from mlx_optim.trees import Path, Tree, dotted, flatten, insert
 

@@ -9,8 +9,8 @@ from mlx_optim import checks
 from mlx_optim.core.request import Commit, Proposal, Request, commit
 from mlx_optim.core.settings import Settings
 from mlx_optim.errors import BuildError, GradientError
+from mlx_optim.kernels.paths import global_norm
 from mlx_optim.models import survey
-from mlx_optim.norms import global_norm
 from mlx_optim.precision import residual
 from mlx_optim.precision.residual import HALF, RESIDUAL
 from mlx_optim.rules import Count, NonNegative, Optimizer, Shape, Slot, Slots, Values

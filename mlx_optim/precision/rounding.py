@@ -1,43 +1,76 @@
-"""Stochastic rounding, with noise that is a function of the update count alone."""
+"""Stochastic rounding, with noise that is a hash of the update count, the path and the index."""
 
 import math
+import zlib
+from dataclasses import dataclass
 
 import mlx.core as mx
 
-__all__: list[str] = []
+from mlx_optim.fusion import boundary
+from mlx_optim.trees import Path, dotted
 
 
+def salt_for(path: Path) -> mx.array:
+    """What makes one parameter's noise differ from another's."""
+    return _word(zlib.crc32(ascii(dotted(path)).encode()))
+
+
+@dataclass(frozen=True)
 class Dither:
-    """Uniform 32-bit noise for one update. Each draw is independent of the others.
+    """Uniform 32-bit noise for one update of one tensor. Its high bits are the good ones.
 
-    MLX's random numbers do not fuse, so a draw is the wrapping sum of one number for each row and
-    one for each column. Any two elements are then independent, which is all that the mean and the
-    variance of rounding errors depend on, and no noise as large as the tensor is ever stored.
+    It is integer arithmetic, so a generated kernel and the graph compute the same bits, and MLX's
+    random state is left alone.
+
+    Args:
+        index: Each element's position in the tensor, where a kernel already has it.
+        stream: Tells apart the arrays that one update rounds. They share one hash, and differ by
+            an odd factor, which costs one multiplication.
     """
 
-    def __init__(self, count: mx.array) -> None:
-        self._count = count.astype(mx.uint32)
-        self._draws = 0
+    count: mx.array
+    salt: mx.array | None = None
+    index: mx.array | None = None
+    stream: int = 0
 
     def draw(self, shape: tuple[int, ...]) -> mx.array:
-        self._draws += 1
-        key = mx.stack([self._count, mx.array(self._draws, mx.uint32)])
-        rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
-        bits = mx.random.split(key, (rows + columns + 1) // 2).flatten()
-        by_row = bits[:rows].reshape(shape[:-1] + (1,) * bool(shape))
-        return by_row + bits[rows : rows + columns].reshape(shape[-1:])
+        seed = boundary(_scrambled(self.count.astype(mx.uint32)))
+        if self.salt is not None:
+            seed = boundary(seed + boundary(self.salt))
+        noise = _scrambled((_positions(shape) if self.index is None else self.index) + seed)
+        return noise * _word(pow(0x915F77F5, self.stream, 2**32)) if self.stream else noise
+
+
+def _word(value: int) -> mx.array:
+    return mx.array(value, mx.uint32)
+
+
+def _scrambled(x: mx.array) -> mx.array:
+    """Two rounds of xorshift and multiply, with the constants of Wellons's lowbias32."""
+    x = (x ^ (x >> 16)) * _word(0x7FEB352D)
+    return (x ^ (x >> 15)) * _word(0x846CA68B)
+
+
+def _positions(shape: tuple[int, ...]) -> mx.array:
+    """A sum of a row and a column, which fuses, so that no array of indices is stored."""
+    rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+    starts = boundary(mx.arange(rows, dtype=mx.uint32) * columns)
+    within = mx.arange(columns, dtype=mx.uint32).reshape(shape[-1:])
+    return starts.reshape(shape[:-1] + (1,) * bool(shape)) + within
 
 
 def unit_interval(noise: mx.array) -> mx.array:
     """The noise as a float in [0, 1)."""
-    return (noise >> 8).astype(mx.float32) * 2.0**-24
+    return (noise >> 8).astype(mx.int32).astype(mx.float32) * 2.0**-24
 
 
 def round_stochastically(exact: mx.array, dtype: mx.Dtype, noise: mx.array) -> mx.array:
     """One of the two half-precision neighbours of a float32 array, right on average."""
     bits = exact.view(mx.uint32)
     if dtype == mx.bfloat16:
-        return ((bits + (noise >> 16)) >> 16).astype(mx.uint16).view(mx.bfloat16)
+        # The carry could turn a NaN into an infinity or a zero.
+        rounded = mx.where(mx.isnan(exact), 0x7FC0, (bits + (noise >> 16)) >> 16)
+        return rounded.astype(mx.uint16).view(mx.bfloat16)
     normal = ((bits + (noise >> 19)) >> 13 << 13).view(mx.float32)
     subnormal = exact + (unit_interval(noise) - 0.5) * 2.0**-24
-    return mx.where(mx.abs(exact) < 2.0**-14, subnormal, normal).astype(dtype)
+    return mx.where(mx.abs(exact) >= 2.0**-14, normal, subnormal).astype(dtype)

@@ -61,11 +61,20 @@ def slot_of(key: str) -> str:
     return key.removesuffix(_CODES).removesuffix(_SCALE)
 
 
+def is_scale(key: str) -> bool:
+    return key.endswith(_SCALE)
+
+
+def needs_format_2(stored: Mapping[str, mx.array]) -> bool:
+    """Whether any slot has codes that format 1 lacks."""
+    return any(is_scale(key) and array.ndim == 2 for key, array in stored.items())
+
+
 def layout_of(slot: Slot, name: str, precision: Precision) -> Layout:
     dtype = stored_dtype(slot, precision)
     if dtype.size > 1:
         return {name: (slot.shape, dtype)}
-    scales = (block_count(math.prod(slot.shape)),)
+    scales = (block_count(math.prod(slot.shape)), 1)
     return {name + _CODES: (slot.shape, dtype), name + _SCALE: (scales, mx.bfloat16)}
 
 
@@ -73,7 +82,10 @@ def misfit_of(stored: Mapping[str, mx.array], name: str, shape: Shape) -> str | 
     """What is wrong with a stored slot that should have this shape, if anything."""
     expected = {name: shape}
     if name not in stored:
-        expected = {name + _CODES: shape, name + _SCALE: (block_count(math.prod(shape)),)}
+        scales: Shape = (block_count(math.prod(shape)), 1)
+        if name + _SCALE in stored and stored[name + _SCALE].ndim == 1:  # format 1
+            scales = scales[:1]
+        expected = {name + _CODES: shape, name + _SCALE: scales}
     for key, wanted in expected.items():
         if key not in stored:
             return f"{key} is missing"

@@ -1,4 +1,4 @@
-"""Format 1: a JSON table of contents that gives each tensor its exact place in a run."""
+"""Our own format: a JSON table of contents that gives each tensor its exact place in a run."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
 from mlx_optim.models import Tag
+from mlx_optim.precision.slots import needs_format_2
 from mlx_optim.snapshot import Snapshot
 from mlx_optim.storage.container import BLANK_CHECKSUM, CHECKSUM, Reader, Tensors, Writer
 from mlx_optim.storage.limits import check_tree, dump_json, expect, parse_json
@@ -16,7 +17,9 @@ from mlx_optim.trees import Path, dotted
 
 __all__: list[str] = []
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It differs from 1 only in its compact codes. A file without them says 1, for older readers."""
+
 _VERSION, _CONTENTS = "mlx_optim.version", "mlx_optim.contents"
 
 
@@ -64,7 +67,9 @@ def pack(run: Run) -> Writer:
         "extra": run.extra,
     }
     text = dump_json(contents, "the extras, options and helpers' states")
-    metadata = {CHECKSUM: BLANK_CHECKSUM, _VERSION: str(FORMAT_VERSION), _CONTENTS: text}
+    parts = run.optimizer.walk() if run.optimizer else []
+    version = 2 if any(needs_format_2(s) for part in parts for s in part.slots.values()) else 1
+    metadata = {CHECKSUM: BLANK_CHECKSUM, _VERSION: str(version), _CONTENTS: text}
     return Writer(packer.tensors, metadata)
 
 
@@ -91,7 +96,7 @@ def unpack(reader: Reader, *, model: bool, optimizer: bool) -> Run:
 
 
 def _check_version(metadata: Mapping[str, str]) -> None:
-    if (version := metadata.get(_VERSION, "")) != str(FORMAT_VERSION):
+    if (version := metadata.get(_VERSION, "")) not in map(str, range(1, FORMAT_VERSION + 1)):
         if version.isdecimal() and version != "0":
             raise CheckpointError(
                 f"It has format version {version:.20}, which is newer than this release's "

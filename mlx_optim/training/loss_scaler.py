@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_optim import checks
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.fusion import is_placeholder, is_traced
-from mlx_optim.norms import global_norm
+from mlx_optim.kernels.paths import global_norm
 from mlx_optim.schedules.base import checked, count, positive_count
 from mlx_optim.schedules.stateful import Stateful
 from mlx_optim.transforms.base import floating

@@ -8,10 +8,10 @@ import mlx.core as mx
 from mlx_optim import checks
 from mlx_optim.core.composite import Composite, Forwarding, Inner, check_optimizer
 from mlx_optim.core.request import Commit, Proposal, Request
-from mlx_optim.core.rule import Slots
 from mlx_optim.core.store import UNCAPTURED
 from mlx_optim.errors import GradientError
 from mlx_optim.fusion import choose
+from mlx_optim.kernels.rule import Slots
 
 __all__: list[str] = []
 

@@ -7,7 +7,8 @@ import mlx.core as mx
 
 from mlx_optim import checks
 from mlx_optim.errors import GradientError
-from mlx_optim.norms import global_norm, norm
+from mlx_optim.kernels.norms import norm
+from mlx_optim.kernels.paths import global_norm
 from mlx_optim.transforms.base import Builtin, Context, Scalar, floating, unit_axes
 from mlx_optim.trees import Tree, flatten, replace_leaves
 

@@ -8,6 +8,9 @@ import mlx.core as mx
 
 __all__ = ["Decay", "Values"]
 
+Numbers = dict[str, Any]
+"""One step's options and coefficients, as `pack` leaves them."""
+
 
 @dataclass(frozen=True)
 class Decay:

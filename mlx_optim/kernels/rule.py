@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_optim.core.values import Values
+from mlx_optim.kernels.values import Values
 from mlx_optim.precision.slots import Shape, Slot
 
 __all__: list[str] = []

@@ -24,8 +24,8 @@ def norm(array: mx.array, axes: Sequence[int] | None = None) -> mx.array:
 _fused_norm = mx.compile(norm)
 
 
-def global_norm(arrays: Sequence[mx.array]) -> mx.array:
-    """The norm of all the arrays' elements together."""
+def graph_norm(arrays: Sequence[mx.array]) -> mx.array:
+    """The norm of all the arrays' elements together, on the graph path."""
     norms = [_fused_norm(piece) for piece in _pieces(arrays)]
     if not norms:
         return mx.array(0.0)

@@ -1,0 +1,37 @@
+"""A rule's scalar work, done once a step. It is the same graph on every path."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.fusion import boundary
+from mlx_optim.kernels.rule import Rule, Slots
+from mlx_optim.kernels.values import Numbers, Values, Variant, pack
+from mlx_optim.snapshot import COUNT
+from mlx_optim.trees import flatten, replace_leaves
+
+
+def coefficients(rule: type[Rule], variant: Variant, numbers: Numbers) -> Numbers:
+    return _compiled(rule, variant)(numbers)  # type: ignore[arg-type]
+
+
+def concluded(rule: type[Rule], variant: Variant, totals: Slots, numbers: Numbers) -> Numbers:
+    return _finished(rule.conclude(totals, Values(variant, numbers)))
+
+
+@lru_cache(maxsize=1024)
+def _compiled(rule: type[Rule], variant: Variant) -> Callable[[Numbers], Numbers]:
+    def compute(numbers: Numbers) -> Numbers:
+        t = numbers[COUNT].astype(mx.float32)
+        return _finished(rule.coefficients(t, Values(variant, numbers)))
+
+    return mx.compile(compute)
+
+
+def _finished(results: Mapping[str, Any]) -> Numbers:
+    """Put a boundary after each, or it could be fused into a tensor's kernel, per element."""
+    packed = {name: pack(value) for name, value in results.items()}
+    leaves = (boundary(x) if isinstance(x, mx.array) else x for _, x in flatten(packed))
+    return replace_leaves(packed, leaves)  # type: ignore[no-any-return]

@@ -1,0 +1,31 @@
+"""Kernels on MLX's CPU back end, on Linux: C++ loops behind a primitive of our own."""
+
+import shutil
+from functools import cache
+
+from mlx_optim.kernels.backend import KernelFailure, warn_once
+from mlx_optim.kernels.cpu.build import COMPILER, MISSING_COMPILER, runtime_library
+from mlx_optim.kernels.cpu.runtime import Runtime
+
+
+@cache
+def backend() -> Runtime | None:
+    try:
+        return Runtime(runtime_library())
+    except KernelFailure as failure:
+        _warn(str(failure))
+        return None
+
+
+@cache
+def warn_without_compiler() -> None:
+    if shutil.which(COMPILER) is None:
+        _warn(MISSING_COMPILER)
+
+
+def _warn(cause: str) -> None:
+    warn_once(
+        "cpu",
+        "mlx_optim takes the slower graph path, which MLX_OPTIM_KERNELS=0 selects without this "
+        f"warning. Its CPU kernels cannot be used: {cause}",
+    )

@@ -1,0 +1,93 @@
+"""Some of a step's stages as one generated kernel, made when it is first needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_optim.kernels.backend import Backend, Blueprint, KernelFailure, Launch, warn_once
+from mlx_optim.kernels.program import Program, Unsupported
+from mlx_optim.kernels.step import Columns, Stage, Step, run_stages
+from mlx_optim.kernels.trace import trace
+from mlx_optim.kernels.values import Numbers
+from mlx_optim.precision.slots import Layout, Shape
+from mlx_optim.trees import flatten, replace_leaves
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    program: Program
+    launch: Launch
+
+
+class Generated:
+    """Keeps a kernel for each combination of dtypes, flags and device that it has met."""
+
+    def __init__(self, step: Step, *stages: Stage) -> None:
+        self._step, self._stages = step, stages
+        self._kernels: dict[object, _Kernel | None] = {}
+
+    def __call__(self, columns: Columns, numbers: Numbers, backend: Backend) -> Columns | None:
+        """The new columns, or None if the graph must do this."""
+        leaves = flatten(numbers)
+        forms = {name: (column[0].shape, column[0].dtype) for name, column in columns.items()}
+        key = (
+            backend,
+            *forms.items(),
+            *[(p, x.shape, x.dtype) if isinstance(x, mx.array) else (p, x) for p, x in leaves],
+        )
+        if key not in self._kernels:
+            self._kernels[key] = self._build(forms, numbers, backend)
+        if (kernel := self._kernels[key]) is None:
+            return None
+        program = kernel.program
+        results = kernel.launch(
+            [leaves[int(number.name)][1] for number in program.numbers],
+            [columns[str(operand.name)] for operand in program.inputs],
+        )
+        if results is None:
+            return self._one_by_one(columns, numbers, backend)
+        return {str(operand.name): column for operand, column in zip(program.outputs, results)}
+
+    def _one_by_one(self, columns: Columns, numbers: Numbers, backend: Backend) -> Columns | None:
+        """For a batch whose gradients differ in dtype."""
+        rows = [{n: [x] for n, x in zip(columns, row)} for row in zip(*columns.values())]
+        results = [new for row in rows if len(rows) > 1 and (new := self(row, numbers, backend))]
+        if len(results) < len(rows):
+            return None
+        return {name: [new[name][0] for new in results] for name in results[0]}
+
+    def _build(self, forms: Layout, numbers: Numbers, backend: Backend) -> _Kernel | None:
+        try:
+            blueprint = draw_up(self._stages, self._step.shape, forms, numbers)
+            return _Kernel(blueprint.program, backend.build(blueprint))
+        except Unsupported:
+            return None
+        except KernelFailure as failure:
+            warn_once(
+                "kernel",
+                f"{self._step.rule.__name__} takes the slower graph path, since its "
+                f"{backend.name} kernel cannot be used: {failure}",
+            )
+            return None
+
+
+def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Numbers) -> Blueprint:
+    program = trace(stages, shape, forms, numbers)
+    # Zeros stand in for what the program does not read, so that no array of a step is kept.
+    blanks = [
+        mx.zeros(x.shape, x.dtype) if isinstance(x, mx.array) else x for _, x in flatten(numbers)
+    ]
+    skeleton = replace_leaves(numbers, blanks)
+
+    def on_graph(arrays: Sequence[mx.array]) -> list[mx.array]:
+        given = {operand.name: array for operand, array in zip(program.operands, arrays)}
+        own = {name: given.get(name, mx.zeros(*form)) for name, form in forms.items()}
+        leaves = (given.get(position, blank) for position, blank in enumerate(blanks))
+        results = run_stages(stages, own, replace_leaves(skeleton, leaves))
+        return [results[str(operand.name)] for operand in program.outputs]
+
+    made = {str(x.name): (shape, x.dtype) for x in program.outputs if x.name not in forms}
+    if any(x.name in forms and forms[str(x.name)][1] != x.dtype for x in program.outputs):
+        raise Unsupported("an array would change its dtype")
+    return Blueprint(program, shape, forms | made, on_graph)

@@ -1,0 +1,74 @@
+"""The graph path: MLX's own operations under `mx.compile`. It is portable, and the reference."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import mlx.core as mx
+
+from mlx_optim.kernels.rule import Slots
+from mlx_optim.kernels.step import PARAMETER, Columns, Step
+from mlx_optim.kernels.values import Numbers, Values
+
+_SMALL = 1 << 16
+_STACKED_ELEMENTS = 1 << 20
+_STACKED_TENSORS = 128
+# MLX's fusion pass is quadratic in the number of tensors that one function updates.
+_BATCH = 32
+
+
+class Graph:
+    """Runs a function of one tensor on a batch. A rule with reductions gets small ones stacked."""
+
+    def __init__(self, step: Step, function: Callable[[Slots, Numbers], Slots]) -> None:
+        rule, size = step.rule, math.prod(step.shape)
+        self._function = function
+        self._stacks = (
+            rule.STACKABLE and not rule.is_elementwise(Values(step.variant)) and size <= _SMALL
+        )
+        self._capacity = (
+            min(_STACKED_TENSORS, _STACKED_ELEMENTS // size) if self._stacks else _BATCH
+        )
+        self._compiled_each = mx.compile(self._each)
+        self._compiled_sums = mx.compile(self._sums)
+
+    def __call__(self, columns: Columns, numbers: Numbers) -> Columns:
+        results: Columns = {}
+        for part in self._parts(columns):
+            for name, column in self._compiled_each(part, numbers).items():
+                results.setdefault(name, []).extend(column)
+        return results
+
+    def sums(self, columns: Columns, numbers: Numbers) -> Iterator[Slots]:
+        """For a function that gives scalars: their sums over each part of the batch."""
+        return (self._compiled_sums(part, numbers) for part in self._parts(columns))
+
+    def _parts(self, columns: Columns) -> Iterator[Columns]:
+        for start in range(0, len(columns[PARAMETER]), self._capacity):
+            yield {name: column[start : start + self._capacity] for name, column in columns.items()}
+
+    def _sums(self, columns: Columns, numbers: Numbers) -> Slots:
+        return {name: mx.sum(mx.stack(x)) for name, x in self._each(columns, numbers).items()}
+
+    def _each(self, columns: Columns, numbers: Numbers) -> Columns:
+        if self._stacks and len(columns[PARAMETER]) > 2:
+            stacked = {name: _stack(column) for name, column in columns.items()}
+            results = mx.vmap(lambda arrays: self._function(arrays, numbers))(stacked)
+            return {name: _unstack(stack) for name, stack in results.items()}
+        rows = [self._function(dict(zip(columns, row)), numbers) for row in zip(*columns.values())]
+        return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+# `mx.stack` and `mx.unstack` would add a view for each tensor, and each node costs microseconds.
+
+
+def _stack(arrays: list[mx.array]) -> mx.array:
+    if not arrays[0].ndim:
+        return mx.stack(arrays)
+    return mx.concatenate(arrays).reshape(len(arrays), *arrays[0].shape)
+
+
+def _unstack(stack: mx.array) -> list[mx.array]:
+    if stack.ndim == 1:
+        return list(stack)
+    joined, rows = stack.flatten(0, 1), stack.shape[1]
+    return [joined[start : start + rows] for start in range(0, joined.shape[0], rows)]

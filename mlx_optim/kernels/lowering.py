@@ -1,0 +1,152 @@
+"""MLX's elementwise primitives as instructions, with MLX's own rounding and handling of NaN."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_optim.kernels.program import REGISTERS, Assembler, Register, Unsupported
+from mlx_optim.precision.residual import HALF
+
+
+class Value(NamedTuple):
+    position: int
+    dtype: mx.Dtype
+
+
+_ARITHMETIC = {"Add": "add", "Subtract": "subtract", "Multiply": "multiply", "Negative": "negate"}
+_ON_FLOATS = {
+    "Divide": "divide", "Abs": "fabs", "Round": "rint", "Floor": "floor", "Ceil": "ceil",
+    "Exp": "exp", "Expm1": "expm1", "Log1p": "log1p", "Power": "pow", "Erf": "erf",
+    "Sin": "sin", "Cos": "cos", "Tan": "tan", "Sinh": "sinh", "Cosh": "cosh", "Tanh": "tanh",
+    "ArcSin": "asin", "ArcCos": "acos", "ArcTan": "atan", "ArcTan2": "atan2",
+    "ArcSinh": "asinh", "ArcCosh": "acosh", "ArcTanh": "atanh",
+}  # fmt: skip
+_TESTS = {
+    "Less": "less", "LessEqual": "less_equal", "Greater": "greater",
+    "GreaterEqual": "greater_equal", "Equal": "equal", "NotEqual": "unequal",
+    "LogicalAnd": "and", "LogicalOr": "or", "LogicalNot": "not",
+}  # fmt: skip
+# In the order of MLX's enumerations.
+_BITWISE = ("and", "or", "xor", "shift_left", "shift_right")
+_LOGARITHMS = ("log2", "log10", "log")
+
+
+class Lowering(Assembler):
+    def lower(self, name: str, state: list[Any], inputs: Sequence[Value], dtype: mx.Dtype) -> Value:
+        if dtype not in REGISTERS:
+            raise Unsupported(f"it computes in {dtype}")
+        if name in ("AsType", "Full"):
+            return self.cast(inputs[0], dtype)
+        if name == "View":
+            return self._view(inputs[0], dtype)
+        if name == "Select":
+            return Value(self._select(*(value.position for value in inputs)), dtype)
+        widened = [self.cast(x, mx.float32) if x.dtype in HALF else x for x in inputs]
+        result = self._compute(name, state, [value.position for value in widened])
+        if dtype in HALF:
+            return self.cast(Value(result, mx.float32), dtype)
+        return self._wrapped(result, dtype)
+
+    def _register(self, position: int) -> Register:
+        return self.instructions[position].register
+
+    def _compute(self, name: str, state: list[Any], arguments: list[int]) -> int:
+        x, register = arguments[0], self._register(arguments[0])
+        zero, one = self.constant(register, 0), self.constant(register, 1)
+        if name in _TESTS and not any(state):  # `Equal` may be told to equate NaNs
+            return self.emit(_TESTS[name], "bool", *arguments)
+        if name == "BitwiseBinary":
+            return self.emit(_BITWISE[state[0]], register, *arguments)
+        if name in ("Maximum", "Minimum"):
+            if register != "float":
+                return self.emit(name.lower(), register, *arguments)
+            wins = self.emit("greater" if name == "Maximum" else "less", "bool", *arguments)
+            wins = self.emit("or", "bool", wins, self.emit("unequal", "bool", x, x))
+            return self._select(wins, *arguments)
+        if register == "bool":
+            raise Unsupported(f"it uses {name} on booleans")
+        if name in _ARITHMETIC:
+            return self.emit(_ARITHMETIC[name], register, *arguments)
+        if name == "Square":
+            return self.emit("multiply", register, x, x)
+        if name == "Abs" and register == "int":
+            return self.emit("maximum", register, x, self.emit("negate", register, x))
+        if name == "Sign" and register != "uint":
+            above = self._select(self.emit("greater", "bool", x, zero), one, zero)
+            below = self.emit("less", "bool", x, zero)
+            return self._select(below, self.constant(register, -1), above)
+        if register == "float":
+            return self._compute_on_floats(name, state, arguments)
+        raise Unsupported(f"it uses {name} on integers")
+
+    def _compute_on_floats(self, name: str, state: list[Any], arguments: list[int]) -> int:
+        x, one = arguments[0], self.constant("float", 1)
+        if name == "Power" and arguments[1] == self.constant("float", 2):
+            return self.emit("multiply", "float", x, x)
+        if name in _ON_FLOATS:
+            return self.emit(_ON_FLOATS[name], "float", *arguments)
+        if name == "Log":
+            return self.emit(_LOGARITHMS[state[0]], "float", x)
+        if name == "Sqrt":
+            root = self.emit("sqrt", "float", x)
+            return self.emit("divide", "float", one, root) if state[0] else root
+        if name == "Sigmoid":
+            odds = self.emit("exp", "float", self.emit("negate", "float", x))
+            return self.emit("divide", "float", one, self.emit("add", "float", one, odds))
+        raise Unsupported(f"it uses {name}")
+
+    def _select(self, condition: int, first: int, second: int) -> int:
+        test = self.instructions[condition]
+        if test.operation == "constant":  # as in the hints for mx.compile
+            return first if int(test.literal) else second
+        return self.emit("select", self._register(first), condition, first, second)
+
+    def _with(self, operation: str, x: int, constant: int) -> int:
+        register = self._register(x)
+        return self.emit(operation, register, x, self.constant(register, constant))
+
+    def cast(self, value: Value, dtype: mx.Dtype) -> Value:
+        x = value.position
+        if value.dtype == dtype:
+            return value
+        if value.dtype in HALF:
+            return self.cast(Value(self._from_half(x, value.dtype), mx.float32), dtype)
+        if dtype in HALF:
+            return Value(self._to_half(self.cast(value, mx.float32).position, dtype), dtype)
+        source, target = self._register(x), REGISTERS[dtype]
+        if target == "bool":
+            return Value(self.emit("unequal", "bool", x, self.constant(source, 0)), dtype)
+        if source == "bool":
+            return Value(self._select(x, self.constant(target, 1), self.constant(target, 0)), dtype)
+        return self._wrapped(x if source == target else self.emit("convert", target, x), dtype)
+
+    def _wrapped(self, x: int, dtype: mx.Dtype) -> Value:
+        """A narrow integer overflows as it would in memory."""
+        spare = 32 - 8 * dtype.size
+        if spare and dtype != mx.bool_:
+            x = self.emit("wrap", REGISTERS[dtype], x, self.constant("uint", spare))
+        return Value(x, dtype)
+
+    def _view(self, value: Value, dtype: mx.Dtype) -> Value:
+        if value.dtype.size != dtype.size or mx.bool_ in (value.dtype, dtype):
+            raise Unsupported(f"it views {value.dtype} as {dtype}")
+        if (target := REGISTERS[dtype]) == self._register(value.position):
+            return Value(value.position, dtype)
+        return self._wrapped(self.emit("bits_as", target, value.position), dtype)
+
+    def _from_half(self, bits: int, dtype: mx.Dtype) -> int:
+        if dtype == mx.float16:
+            return self.emit("from_float16", "float", bits)
+        return self.emit("bits_as", "float", self._with("shift_left", bits, 16))
+
+    def _to_half(self, x: int, dtype: mx.Dtype) -> int:
+        """To nearest, and ties to even."""
+        if dtype == mx.float16:
+            return self.emit("to_float16", "uint", x)
+        bits = self.emit("bits_as", "uint", x)
+        is_odd = self._with("and", self._with("shift_right", bits, 16), 1)
+        rounded = self.emit("add", "uint", self._with("add", bits, 0x7FFF), is_odd)
+        is_nan = self.emit("unequal", "bool", x, x)
+        nearest = self._with("shift_right", rounded, 16)
+        return self._select(is_nan, self.constant("uint", 0x7FC0), nearest)

@@ -1,0 +1,112 @@
+"""What a kernel computes for one element, as a list of instructions on 32-bit registers."""
+
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+import mlx.core as mx
+
+Register = Literal["float", "int", "uint", "bool"]
+
+REGISTERS: dict[mx.Dtype, Register] = {
+    mx.float32: "float",
+    mx.bool_: "bool",
+    **dict.fromkeys((mx.int8, mx.int16, mx.int32), "int"),
+    **dict.fromkeys((mx.uint8, mx.uint16, mx.uint32), "uint"),
+    # Half precision travels as its bits, so that every device rounds it alike.
+    **dict.fromkeys((mx.bfloat16, mx.float16), "uint"),
+}
+
+
+class Unsupported(Exception):
+    """No kernel can do this. That is no fault, and the graph path takes over without a word."""
+
+
+class Extent(IntEnum):
+    """How many elements of a tensor share a value."""
+
+    TENSOR = 0
+    BLOCK = 1
+    ELEMENT = 2
+
+
+class Instruction(NamedTuple):
+    operation: str
+    register: Register
+    extent: Extent
+    arguments: tuple[int, ...] = ()
+    """The positions of earlier instructions."""
+    literal: str = ""
+    """A constant's digits, or the position of a load's operand."""
+
+
+class Operand(NamedTuple):
+    name: str | int
+    """An array's name, or a position among the step's numbers."""
+    dtype: mx.Dtype
+    extent: Extent
+
+
+class Program(NamedTuple):
+    """It does not depend on the tensor's shape, so equal programs share one kernel."""
+
+    numbers: tuple[Operand, ...]
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    instructions: tuple[Instruction, ...]
+    results: tuple[int, ...]
+    """The instruction that each output stores."""
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.numbers + self.inputs + self.outputs
+
+
+class Assembler:
+    """Collects instructions, each once."""
+
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self._positions: dict[Instruction, int] = {}
+        self._loaded: list[Operand] = []
+
+    def add(self, instruction: Instruction) -> int:
+        if instruction not in self._positions:
+            self._positions[instruction] = len(self.instructions)
+            self.instructions.append(instruction)
+        return self._positions[instruction]
+
+    def emit(self, operation: str, register: Register, *arguments: int) -> int:
+        extent = max(self.instructions[argument].extent for argument in arguments)
+        return self.add(Instruction(operation, register, extent, arguments))
+
+    def constant(self, register: Register, value: float) -> int:
+        digits = repr(float(value) if register == "float" else int(value))
+        return self.add(Instruction("constant", register, Extent.TENSOR, literal=digits))
+
+    def load(self, operand: Operand) -> int:
+        self._loaded.append(operand)
+        position = str(len(self._loaded) - 1)
+        return self.add(Instruction("load", REGISTERS[operand.dtype], operand.extent, (), position))
+
+    def program(self, results: dict[Operand, int]) -> Program:
+        """The instructions that the results need, and no others."""
+        needed = set(results.values())
+        for position in reversed(range(len(self.instructions))):
+            if position in needed:
+                needed.update(self.instructions[position].arguments)
+        renumbered = {old: new for new, old in enumerate(sorted(needed))}
+        kept = [self.instructions[position] for position in renumbered]
+        loaded = [self._loaded[int(each.literal)] for each in kept if each.operation == "load"]
+        numbers = [operand for operand in loaded if isinstance(operand.name, int)]
+        inputs = [operand for operand in loaded if operand not in numbers]
+
+        def moved(instruction: Instruction) -> Instruction:
+            if instruction.operation == "load":
+                position = (numbers + inputs).index(self._loaded[int(instruction.literal)])
+                return instruction._replace(literal=str(position))
+            return instruction._replace(arguments=tuple(map(renumbered.get, instruction.arguments)))  # type: ignore[arg-type]
+
+        stored = tuple(renumbered[position] for position in results.values())
+        return Program(
+            tuple(numbers), tuple(inputs), tuple(results), tuple(map(moved, kept)), stored
+        )

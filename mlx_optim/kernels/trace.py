@@ -1,0 +1,147 @@
+"""Turns a step's stages into a `Program`, or finds that they are not elementwise.
+
+`mx.export_function` hands over the primitives. MLX calls it experimental, so whatever is not
+understood here is `Unsupported`.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.kernels.lowering import Lowering, Value
+from mlx_optim.kernels.program import (
+    REGISTERS,
+    Extent,
+    Instruction,
+    Operand,
+    Program,
+    Unsupported,
+)
+from mlx_optim.kernels.step import INDEX, SALT, Stage
+from mlx_optim.kernels.values import Numbers
+from mlx_optim.precision.blocks import BLOCK
+from mlx_optim.precision.residual import HALF
+from mlx_optim.precision.slots import Layout, Shape, is_scale
+from mlx_optim.trees import flatten, replace_leaves
+
+# They leave each element at its index in row-major order.
+_RESHAPES = ("Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims")
+_REDUCE_MAX = 5
+# Blockwise stages are traced on two whole blocks, so that they have no padding to do.
+_TWO_BLOCKS: dict[Extent, Shape] = {
+    Extent.TENSOR: (),
+    Extent.BLOCK: (2, 1),
+    Extent.ELEMENT: (2, BLOCK),
+}
+
+_Known = dict[str, tuple[Value, Extent]]
+
+
+def extent_of(name: str) -> Extent:
+    if name == SALT:
+        return Extent.TENSOR
+    return Extent.BLOCK if is_scale(name) else Extent.ELEMENT
+
+
+def trace(stages: tuple[Stage, ...], shape: Shape, arrays: Layout, numbers: Numbers) -> Program:
+    """`arrays` are those of one tensor of this shape. Of `numbers`, only the forms matter."""
+    tracer = _Tracer(shape, numbers)
+    index = tracer.lowering.add(Instruction("index", "uint", Extent.ELEMENT))
+    known: _Known = {INDEX: (Value(index, mx.uint32), Extent.ELEMENT)}
+    for name, (own_shape, dtype) in arrays.items():
+        extent = extent_of(name)
+        if dtype not in REGISTERS or (extent == Extent.ELEMENT and own_shape != shape):
+            raise Unsupported(f"{name} is {dtype} of shape {own_shape}")
+        known[name] = Value(tracer.lowering.load(Operand(name, dtype, extent)), dtype), extent
+    for stage in stages:
+        known |= (results := tracer.follow(stage, known))
+    outputs = {Operand(n, x.dtype, extent): x.position for n, (x, extent) in results.items()}
+    return tracer.lowering.program(outputs)
+
+
+class _Tracer:
+    def __init__(self, shape: Shape, numbers: Numbers) -> None:
+        self.lowering = Lowering()
+        self._shape, self._numbers = shape, numbers
+        self._leaves = [leaf for _, leaf in flatten(numbers)]
+        self._arrays = {i: x for i, x in enumerate(self._leaves) if isinstance(x, mx.array)}
+        self._scalars = [
+            Value(self.lowering.load(Operand(i, x.dtype, Extent.TENSOR)), x.dtype)
+            if x.size == 1 and x.dtype in REGISTERS
+            else None
+            for i, x in self._arrays.items()
+        ]
+
+    def follow(self, stage: Stage, known: _Known) -> _Known:
+        """The stage's results in terms of what is known."""
+        shapes = {Extent.TENSOR: (), Extent.ELEMENT: self._shape}
+        shapes = _TWO_BLOCKS if stage.is_blockwise else shapes
+        given = {name: pair for name, pair in known.items() if pair[1] in shapes}
+        examples = {name: mx.zeros(shapes[extent], x.dtype) for name, (x, extent) in given.items()}
+        names, records = self._export(stage, examples)
+        if not names:
+            return {}
+
+        sections = {record["type"]: record for record in records}
+        values = [value for value, _ in given.values()] + self._scalars
+        by_id = {each[0]: x for each, x in zip(sections["inputs"]["inputs"], values) if x}
+        for key, array in sections["constants"]["constants"]:
+            if array.size == 1 and array.dtype in REGISTERS:
+                by_id[key] = self._constant(array)
+        for record in records:
+            if record["type"] == "primitive":
+                inputs = [_look_up(by_id, key) for key, _, _ in record["inputs"]]
+                by_id[record["outputs"][0][0]] = self._primitive(record, inputs, stage.is_blockwise)
+        outputs = zip(names, sections["outputs"]["outputs"], strict=True)
+        return {name: (_look_up(by_id, key), extent_of(name)) for name, (key, _, _) in outputs}
+
+    def _export(self, stage: Stage, examples: dict[str, mx.array]) -> tuple[list[str], list[Any]]:
+        names: list[str] = []
+
+        def flat(*arrays: mx.array) -> list[mx.array]:
+            leaves = dict(enumerate(self._leaves)) | dict(
+                zip(self._arrays, arrays[len(examples) :])
+            )
+            numbers = replace_leaves(self._numbers, leaves.values())
+            results = stage.function(dict(zip(examples, arrays)), numbers)
+            names.extend(results)
+            return list(results.values())
+
+        records: list[Any] = []
+        scalars = (mx.zeros(array.shape, array.dtype) for array in self._arrays.values())
+        try:
+            mx.export_function(records.append, flat, *examples.values(), *scalars)
+        except (ValueError, RuntimeError) as error:  # a rule's own error recurs on the graph path
+            raise Unsupported(str(error)) from error
+        return names, records
+
+    def _constant(self, array: mx.array) -> Value:
+        number: Any = array.item()
+        dtype = mx.float32 if array.dtype in HALF else array.dtype
+        exact = Value(self.lowering.constant(REGISTERS[dtype], number), dtype)
+        return self.lowering.cast(exact, array.dtype)
+
+    def _primitive(self, record: Mapping[str, Any], inputs: list[Value], blockwise: bool) -> Value:
+        name, state = record["name"], record["arguments"]
+        if len(record["outputs"]) != 1 or not inputs:
+            raise Unsupported(f"it uses {name}")
+        (_, shape, dtype), source = record["outputs"][0], inputs[0]
+        extent = self.lowering.instructions[source.position].extent
+        if name in _RESHAPES or (name == "Transpose" and state[0] == sorted(state[0])):
+            return source
+        if name == "Broadcast":
+            if extent == Extent.ELEMENT and math.prod(shape) != math.prod(record["inputs"][0][1]):
+                raise Unsupported("it repeats elements")
+            return source
+        if name == "Reduce" and blockwise and state == [_REDUCE_MAX, [1]] and dtype == mx.int32:
+            largest = Instruction("block_max", "int", Extent.BLOCK, (source.position,))
+            return Value(self.lowering.add(largest), dtype)
+        return self.lowering.lower(name, state, inputs, dtype)
+
+
+def _look_up(values: Mapping[str, Value], key: str) -> Value:
+    if key not in values:
+        raise Unsupported("it reads an array that is neither a scalar nor the tensor's own")
+    return values[key]
