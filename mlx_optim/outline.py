@@ -1,7 +1,8 @@
 """Recognises a tree that has been seen before, without a Python loop over its nodes."""
 
-from collections.abc import Iterable, Sequence
-from operator import attrgetter, getitem
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import attrgetter, eq, getitem, itemgetter
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -21,6 +22,14 @@ def pick(items: Sequence[Item], indices: Iterable[int]) -> list[Item]:
     return list(map(items.__getitem__, indices))
 
 
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Item]], list[Item]]:
+    """`pick`, for indices that are used in every step."""
+    if len(indices) < 2:
+        return partial(pick, indices=indices)
+    getter = itemgetter(*indices)
+    return lambda items: list(getter(items))
+
+
 class Outline:
     """A tree's keys, types, shapes, dtypes, sharing and freezing. It holds none of the tree.
 
@@ -37,10 +46,13 @@ class Outline:
         self.arrays: list[int] = []
         nodes: list[Any] = []
         self._number(tree, nodes, in_module=False)
-        self._holders = sorted({self.place(node)[0] for node in self.arrays}) if is_model else []
+        holders = sorted({self.place(node)[0] for node in self.arrays}) if is_model else []
+        self._pick_holders, self._pick_modules = picker(holders), picker(self._modules)
+        self._pick_containers, self.pick_arrays = picker(self._containers), picker(self.arrays)
         self._types = list(map(type, nodes))
-        self._frozen = list(map(set, map(_frozen_names, pick(nodes, self._modules))))
-        self._features = self._measure(nodes)
+        self._frozen = list(map(set, map(_frozen_names, self._pick_modules(nodes))))
+        self._forms = list(map(_form, self.pick_arrays(nodes)))
+        self._sizes = self._measure(nodes)
 
     def _number(self, node: Any, nodes: list[Any], in_module: bool) -> None:
         number = len(nodes)
@@ -63,11 +75,8 @@ class Outline:
         return self._parents[node - 1], self._keys[node - 1]
 
     def _measure(self, nodes: list[Any]) -> object:
-        return (
-            list(map(len, pick(nodes, self._containers))),
-            list(map(_form, pick(nodes, self.arrays))),
-            len(set(map(id, pick(nodes, self._holders)))),
-        )
+        lengths = list(map(len, self._pick_containers(nodes)))
+        return lengths, len(set(map(id, self._pick_holders(nodes))))
 
     def follow(self, tree: Tree) -> list[Any] | None:
         """The nodes of `tree` by number, or None if it has another outline."""
@@ -79,7 +88,8 @@ class Outline:
             return None
         is_alike = (
             list(map(type, nodes)) == self._types
-            and self._measure(nodes) == self._features
-            and list(map(_frozen_names, pick(nodes, self._modules))) == self._frozen
+            and self._measure(nodes) == self._sizes
+            and all(map(eq, map(_form, self.pick_arrays(nodes)), self._forms))
+            and list(map(_frozen_names, self._pick_modules(nodes))) == self._frozen
         )
         return nodes if is_alike else None

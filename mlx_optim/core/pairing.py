@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_optim.core.request import Request
 from mlx_optim.errors import GradientError, suggest
 from mlx_optim.models import TAGS, Sites, is_any_swapped, require_training_weights, survey
-from mlx_optim.outline import Outline, pick
+from mlx_optim.outline import Outline, picker
 from mlx_optim.trees import Path, Tree, dotted, flatten
 
 __all__: list[str] = []
@@ -136,26 +136,27 @@ class _Remembered:
         )
         self._sites = Sites(request.model.paths, frozen=request.model.frozen)
         self._paths, self._structure = request.paths, object()
-        self._positions = positions
+        self._pick_parameters = picker(positions)
         sources = dict(zip(with_gradient, self._gradients.arrays))
-        self._gradient_nodes = [sources[position] for position in positions]
+        self._pick_gradients = picker([sources[position] for position in positions])
         places = [self._model.place(self._model.arrays[position]) for position in positions]
-        self._holders, self._keys = [place[0] for place in places], [place[1] for place in places]
+        self._pick_holders = picker([holder for holder, _ in places])
+        self._keys = [key for _, key in places]
 
     def again(self, model: Tree, gradients: Tree) -> tuple[Request, Write] | None:
         nodes, given = self._model.follow(model), self._gradients.follow(gradients)
         if nodes is None or given is None:
             return None
-        arrays = pick(nodes, self._model.arrays)
+        arrays = self._model.pick_arrays(nodes)
         request = Request(
             paths=self._paths,
-            gradients=pick(given, self._gradient_nodes),
-            parameters=pick(arrays, self._positions),
+            gradients=self._pick_gradients(given),
+            parameters=self._pick_parameters(arrays),
             tags=[None] * len(self._paths),
             model=replace(self._sites, arrays=arrays),
             structure=self._structure,
         )
-        return request, partial(_write, pick(nodes, self._holders), self._keys)
+        return request, partial(_write, self._pick_holders(nodes), self._keys)
 
 
 def _write(holders: list[Any], keys: list[Any], arrays: Sequence[mx.array]) -> None:

@@ -12,6 +12,7 @@ from mlx_optim.core.settings import Matched, Settings
 from mlx_optim.core.store import Store
 from mlx_optim.fusion import boundary, choose
 from mlx_optim.kernels.coefficients import coefficients, concluded
+from mlx_optim.kernels.generated import Target
 from mlx_optim.kernels.paths import choose_backend
 from mlx_optim.kernels.rule import Rule, Slots
 from mlx_optim.kernels.step import APPLIED, FACTOR, GRADIENT, MASK, PARAMETER, SALT, Columns
@@ -76,8 +77,9 @@ class Run:
                 own |= concluded(self._rule, team.variant, totals, own)
         for team, own in zip(plan.teams, numbers):
             self._advance_counters(team, own)
+            target = self._backend and Target(self._backend, own)
             for batch in team.batches:
-                self._update(batch, own)
+                self._update(batch, own, target)
 
         step = self._step + 1
         if single:
@@ -142,8 +144,8 @@ class Run:
             columns[MASK] = [(request.tags[i] or {})["mask"] for i in positions]
         return columns
 
-    def _update(self, batch: Batch, numbers: Numbers) -> None:
-        columns = batch.executor.update(self._inputs(batch), numbers, self._backend)
+    def _update(self, batch: Batch, numbers: Numbers, target: Target | None) -> None:
+        columns = batch.executor.update(self._inputs(batch), numbers, target)
         parameters = self._proposal.parameters
         for position, parameter in zip(batch.positions, columns.pop(PARAMETER)):
             parameters[position] = parameter

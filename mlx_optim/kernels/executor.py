@@ -5,8 +5,7 @@ from functools import lru_cache, partial
 
 import mlx.core as mx
 
-from mlx_optim.kernels.backend import Backend
-from mlx_optim.kernels.generated import Generated
+from mlx_optim.kernels.generated import Generated, Target
 from mlx_optim.kernels.graph import Graph
 from mlx_optim.kernels.rule import Rule, Slots
 from mlx_optim.kernels.step import GRADIENT, PARAMETER, Columns, Step, run_stages
@@ -27,30 +26,30 @@ class Executor:
         self._coded = [key for key in step.inputs if key != slot_of(key) and slot_of(key) in shaped]
         self._other = {key for key in step.inputs if slot_of(key) in step.slots.keys() - shaped}
 
-    def update(self, columns: Columns, numbers: Numbers, backend: Backend | None) -> Columns:
-        """The new parameters and stored arrays. Without a back end, this is the graph path."""
+    def update(self, columns: Columns, numbers: Numbers, target: Target | None) -> Columns:
+        """The new parameters and stored arrays. Without a target, this is the graph path."""
         new = None
-        if backend is not None:
-            new = self._kernel(columns, numbers, backend)
+        if target is not None:
+            new = self._kernel(columns, target)
             if new is None and self.step.converts:
-                new = self._around_graph(columns, numbers, backend)
+                new = self._around_graph(columns, target)
         return self._graph(columns, numbers) if new is None else new
 
     def measure(self, columns: Columns, numbers: Numbers) -> Iterator[Slots]:
         """Partial sums of the rule's totals."""
         return self._measure.sums(columns, numbers)
 
-    def _around_graph(self, columns: Columns, numbers: Numbers, backend: Backend) -> Columns | None:
+    def _around_graph(self, columns: Columns, target: Target) -> Columns | None:
         """Kernels decode and store all that has the tensor's shape, and the graph does the rest."""
         coded = {key: columns[key] for key in self._coded}
-        decoded = self._decode(coded, numbers, backend) if coded else {}
+        decoded = self._decode(coded, target) if coded else {}
         if decoded is None:
             return None
         plain = {key: column for key, column in columns.items() if key not in coded}
-        results = self._rule(plain | decoded, numbers)
+        results = self._rule(plain | decoded, target.numbers)
         stored = {key: results.pop(key) for key in self._other & results.keys()}
         old = {key: x for key, x in columns.items() if key not in (*self._other, GRADIENT)}
-        new = self._store(old | results, numbers, backend)
+        new = self._store(old | results, target)
         return None if new is None else new | stored
 
     def _rule_alone(self, arrays: Slots, numbers: Numbers) -> Slots:

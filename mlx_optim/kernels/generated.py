@@ -14,6 +14,17 @@ from mlx_optim.precision.slots import Layout, Shape
 from mlx_optim.trees import flatten, replace_leaves
 
 
+class Target:
+    """A back end, with one step's numbers laid out once for all the kernels that take them."""
+
+    def __init__(self, backend: Backend, numbers: Numbers) -> None:
+        self.backend, self.numbers = backend, numbers
+        leaves = flatten(numbers)
+        self.leaves = [leaf for _, leaf in leaves]
+        forms = [(p, x.shape, x.dtype) if isinstance(x, mx.array) else (p, x) for p, x in leaves]
+        self.signature = (backend, frozenset(enumerate(forms)))  # a frozenset remembers its hash
+
+
 @dataclass(frozen=True)
 class _Kernel:
     program: Program
@@ -27,32 +38,26 @@ class Generated:
         self._step, self._stages = step, stages
         self._kernels: dict[object, _Kernel | None] = {}
 
-    def __call__(self, columns: Columns, numbers: Numbers, backend: Backend) -> Columns | None:
+    def __call__(self, columns: Columns, target: Target) -> Columns | None:
         """The new columns, or None if the graph must do this."""
-        leaves = flatten(numbers)
         forms = {name: (column[0].shape, column[0].dtype) for name, column in columns.items()}
-        key = (
-            backend,
-            *forms.items(),
-            *[(p, x.shape, x.dtype) if isinstance(x, mx.array) else (p, x) for p, x in leaves],
-        )
-        if key not in self._kernels:
-            self._kernels[key] = self._build(forms, numbers, backend)
+        if (key := (target.signature, *forms.items())) not in self._kernels:
+            self._kernels[key] = self._build(forms, target.numbers, target.backend)
         if (kernel := self._kernels[key]) is None:
             return None
         program = kernel.program
         results = kernel.launch(
-            [leaves[int(number.name)][1] for number in program.numbers],
+            [target.leaves[int(number.name)] for number in program.numbers],
             [columns[str(operand.name)] for operand in program.inputs],
         )
         if results is None:
-            return self._one_by_one(columns, numbers, backend)
+            return self._one_by_one(columns, target)
         return {str(operand.name): column for operand, column in zip(program.outputs, results)}
 
-    def _one_by_one(self, columns: Columns, numbers: Numbers, backend: Backend) -> Columns | None:
+    def _one_by_one(self, columns: Columns, target: Target) -> Columns | None:
         """For a batch whose gradients differ in dtype."""
         rows = [{n: [x] for n, x in zip(columns, row)} for row in zip(*columns.values())]
-        results = [new for row in rows if len(rows) > 1 and (new := self(row, numbers, backend))]
+        results = [new for row in rows if len(rows) > 1 and (new := self(row, target))]
         if len(results) < len(rows):
             return None
         return {name: [new[name][0] for new in results] for name in results[0]}

@@ -54,6 +54,8 @@ class Lowering(Assembler):
     def _compute(self, name: str, state: list[Any], arguments: list[int]) -> int:
         x, register = arguments[0], self._register(arguments[0])
         zero, one = self.constant(register, 0), self.constant(register, 1)
+        if register == "bool" and not name.startswith(("Logical", "Bitwise")):
+            return self._compute_on_booleans(name, state, arguments)
         if name in _TESTS and not any(state):  # `Equal` may be told to equate NaNs
             return self.emit(_TESTS[name], "bool", *arguments)
         if name == "BitwiseBinary":
@@ -64,8 +66,6 @@ class Lowering(Assembler):
             wins = self.emit("greater" if name == "Maximum" else "less", "bool", *arguments)
             wins = self.emit("or", "bool", wins, self.emit("unequal", "bool", x, x))
             return self._select(wins, *arguments)
-        if register == "bool":
-            raise Unsupported(f"it uses {name} on booleans")
         if name in _ARITHMETIC:
             return self.emit(_ARITHMETIC[name], register, *arguments)
         if name == "Square":
@@ -79,6 +79,11 @@ class Lowering(Assembler):
         if register == "float":
             return self._compute_on_floats(name, state, arguments)
         raise Unsupported(f"it uses {name} on integers")
+
+    def _compute_on_booleans(self, name: str, state: list[Any], arguments: list[int]) -> int:
+        numbers = [self.cast(Value(x, mx.bool_), mx.int32).position for x in arguments]
+        result = self._compute(name, state, numbers)
+        return result if name in _TESTS else self.cast(Value(result, mx.int32), mx.bool_).position
 
     def _compute_on_floats(self, name: str, state: list[Any], arguments: list[int]) -> int:
         x, one = arguments[0], self.constant("float", 1)
@@ -124,21 +129,46 @@ class Lowering(Assembler):
     def _wrapped(self, x: int, dtype: mx.Dtype) -> Value:
         """A narrow integer overflows as it would in memory."""
         spare = 32 - 8 * dtype.size
-        if spare and dtype != mx.bool_:
-            x = self.emit("wrap", REGISTERS[dtype], x, self.constant("uint", spare))
+        if spare and REGISTERS[dtype] == "uint" and self._width(x) > 32 - spare:
+            x = self._with("and", x, 2 ** (32 - spare) - 1)
+        elif spare and REGISTERS[dtype] == "int":
+            x = self._with("shift_right", self._with("shift_left", x, spare), spare)
         return Value(x, dtype)
+
+    def _width(self, x: int) -> int:
+        """At most how many bits an unsigned value has."""
+        operation, _, _, arguments, literal = self.instructions[x]
+        if operation == "constant":
+            return int(literal).bit_length()
+        if operation == "select":
+            return max(map(self._width, arguments[1:]))
+        if operation == "shift_right" and self.instructions[arguments[1]].operation == "constant":
+            return 32 - int(self.instructions[arguments[1]].literal)
+        return 32
 
     def _view(self, value: Value, dtype: mx.Dtype) -> Value:
         if value.dtype.size != dtype.size or mx.bool_ in (value.dtype, dtype):
             raise Unsupported(f"it views {value.dtype} as {dtype}")
-        if (target := REGISTERS[dtype]) == self._register(value.position):
-            return Value(value.position, dtype)
-        return self._wrapped(self.emit("bits_as", target, value.position), dtype)
+        x, target = value.position, REGISTERS[dtype]
+        if value.dtype == mx.bfloat16:
+            x = self.stored_bits(value)
+        if target != self._register(x):
+            x = self._wrapped(self.emit("bits_as", target, x), dtype).position
+        return Value(self._with("shift_left", x, 16) if dtype == mx.bfloat16 else x, dtype)
+
+    def stored_bits(self, value: Value) -> int:
+        """The value as memory holds it."""
+        if value.dtype != mx.bfloat16:
+            return value.position
+        operation, _, _, arguments, _ = self.instructions[value.position]
+        if operation == "shift_left":  # it is a view of these bits
+            return arguments[0]
+        return self._with("shift_right", value.position, 16)
 
     def _from_half(self, bits: int, dtype: mx.Dtype) -> int:
         if dtype == mx.float16:
             return self.emit("from_float16", "float", bits)
-        return self.emit("bits_as", "float", self._with("shift_left", bits, 16))
+        return self.emit("bits_as", "float", bits)
 
     def _to_half(self, x: int, dtype: mx.Dtype) -> int:
         """To nearest, and ties to even."""
@@ -148,5 +178,5 @@ class Lowering(Assembler):
         is_odd = self._with("and", self._with("shift_right", bits, 16), 1)
         rounded = self.emit("add", "uint", self._with("add", bits, 0x7FFF), is_odd)
         is_nan = self.emit("unequal", "bool", x, x)
-        nearest = self._with("shift_right", rounded, 16)
-        return self._select(is_nan, self.constant("uint", 0x7FC0), nearest)
+        nearest = self._with("and", rounded, 0xFFFF0000)
+        return self._select(is_nan, self.constant("uint", 0x7FC00000), nearest)

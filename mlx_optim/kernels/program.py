@@ -1,6 +1,8 @@
 """What a kernel computes for one element, as a list of instructions on 32-bit registers."""
 
+from collections.abc import Iterator
 from enum import IntEnum
+from itertools import count
 from typing import Literal, NamedTuple
 
 import mlx.core as mx
@@ -12,7 +14,8 @@ REGISTERS: dict[mx.Dtype, Register] = {
     mx.bool_: "bool",
     **dict.fromkeys((mx.int8, mx.int16, mx.int32), "int"),
     **dict.fromkeys((mx.uint8, mx.uint16, mx.uint32), "uint"),
-    # Half precision travels as its bits, so that every device rounds it alike.
+    # Half precision travels as its bits, so that every device rounds it alike. bfloat16's are in
+    # the upper half, where they are already a float32.
     **dict.fromkeys((mx.bfloat16, mx.float16), "uint"),
 }
 
@@ -54,11 +57,15 @@ class Program(NamedTuple):
     outputs: tuple[Operand, ...]
     instructions: tuple[Instruction, ...]
     results: tuple[int, ...]
-    """The instruction that each output stores."""
+    """The instruction that gives each output's bits, as memory holds them."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         return self.numbers + self.inputs + self.outputs
+
+    def stores(self) -> Iterator[tuple[int, Operand, int]]:
+        """Each output's position among the operands, the output, and its instruction."""
+        return zip(count(len(self.numbers) + len(self.inputs)), self.outputs, self.results)
 
 
 class Assembler:

@@ -28,20 +28,11 @@ _COMMON = {name: f"{{0}} {symbol} {{1}}" for name, symbol in _OPERATORS.items()}
     "select": "{0} ? {1} : {2}",
     "maximum": "{0} > {1} ? {0} : {1}",
     "minimum": "{0} < {1} ? {0} : {1}",
-    "convert": "{type}({0})",
-    "wrap": "{type}(uint({0}) << {1}) >> {1}",
-    "index": "uint(index)",
 }
 
 
-def calls(template: str, names: Sequence[str] = FUNCTIONS) -> dict[str, str]:
-    """Spellings for the C library's functions, whose names go into the template."""
-    arguments = {"pow": "{0}, {1}", "atan2": "{0}, {1}"}
-    return {name: f"{template.format(name)}({arguments.get(name, '{0}')})" for name in names}
-
-
 def expression(instruction: Instruction, arguments: Sequence[str], spellings: Spellings) -> str:
-    """Anything but a load. `index` is the element's position, and `uint` a 32-bit type."""
+    """Anything but a load or a block's maximum, which depend on how a device lays out its work."""
     operation, register = instruction.operation, instruction.register
     if operation == "constant":
         return _constant(instruction, spellings)
@@ -53,9 +44,11 @@ def expression(instruction: Instruction, arguments: Sequence[str], spellings: Sp
 
 def _constant(instruction: Instruction, spellings: Spellings) -> str:
     digits, register = instruction.literal, instruction.register
+    if register == "bool":
+        return spellings["flag"].format(digits)
     if register != "float":
-        return f"{register}({int(digits) % 2**32}u)"
+        return spellings["constant"].format(f"{register}({int(digits) % 2**32}u)")
     if math.isfinite(float(digits)):
-        return f"{digits}f"
+        return spellings["constant"].format(f"{digits}f")
     (bits,) = struct.unpack("I", struct.pack("f", float(digits)))
-    return spellings["bits_as"].format(f"{bits}u", type="float")
+    return spellings["bits_as"].format(spellings["constant"].format(f"{bits}u"), type="float")

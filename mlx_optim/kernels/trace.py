@@ -57,7 +57,8 @@ def trace(stages: tuple[Stage, ...], shape: Shape, arrays: Layout, numbers: Numb
         known[name] = Value(tracer.lowering.load(Operand(name, dtype, extent)), dtype), extent
     for stage in stages:
         known |= (results := tracer.follow(stage, known))
-    outputs = {Operand(n, x.dtype, extent): x.position for n, (x, extent) in results.items()}
+    stored = tracer.lowering.stored_bits
+    outputs = {Operand(name, x.dtype, extent): stored(x) for name, (x, extent) in results.items()}
     return tracer.lowering.program(outputs)
 
 

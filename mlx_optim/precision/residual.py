@@ -14,6 +14,7 @@ HALF = (mx.bfloat16, mx.float16)
 # Half a unit in the last place is just under 2¹⁵ units, in the subnormal range too.
 _UNIT = {mx.bfloat16: 1.001 * 2.0**-23, mx.float16: 1.001 * 2.0**-26}
 _SMALLEST_UNIT = {mx.bfloat16: 2.0**-125, mx.float16: 1.001 * 2.0**-40}
+_MISSING_BITS = {mx.bfloat16: 16, mx.float16: 13}
 
 
 def _unit(weight: mx.array, dtype: mx.Dtype) -> mx.array:
@@ -23,10 +24,13 @@ def _unit(weight: mx.array, dtype: mx.Dtype) -> mx.array:
 def remainder(parameter: mx.array, residual: mx.array) -> mx.array:
     """The residual in the weight's own units."""
     weight = parameter.astype(mx.float32)
-    units, unit = residual.astype(mx.float32), _unit(weight, parameter.dtype)
+    owed = residual.astype(mx.float32) * _unit(weight, parameter.dtype)
     # A residual that would move the weight by itself belongs to a weight since overwritten.
-    belongs = (weight + 0.9995 * units * unit).astype(parameter.dtype) == parameter
-    return mx.where(belongs, units * unit, 0.0)
+    # Scaled down by the bits that half precision lacks, it would move the float32 weight alike.
+    belongs = weight + owed * (0.9995 * 2.0 ** -_MISSING_BITS[parameter.dtype]) == weight
+    if parameter.dtype == mx.float16:  # whose last place is never under 2⁻²⁴
+        belongs = belongs | (mx.abs(owed) < 1.0005 * 2.0**-25)
+    return mx.where(belongs, owed, 0.0)
 
 
 def exact_weight(parameter: mx.array, residual: mx.array | None) -> mx.array:

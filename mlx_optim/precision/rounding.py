@@ -9,6 +9,8 @@ import mlx.core as mx
 from mlx_optim.fusion import boundary
 from mlx_optim.trees import Path, dotted
 
+_GOLDEN, _ODD = 0x9E3779B1, 0x846CA68B
+
 
 def salt_for(path: Path) -> mx.array:
     """What makes one parameter's noise differ from another's."""
@@ -24,8 +26,7 @@ class Dither:
 
     Args:
         index: Each element's position in the tensor, where a kernel already has it.
-        stream: Tells apart the arrays that one update rounds. They share one hash, and differ by
-            an odd factor, which costs one multiplication.
+        stream: Tells apart the arrays that one update rounds. Only the hash's last factor differs.
     """
 
     count: mx.array
@@ -34,21 +35,21 @@ class Dither:
     stream: int = 0
 
     def draw(self, shape: tuple[int, ...]) -> mx.array:
-        seed = boundary(_scrambled(self.count.astype(mx.uint32)))
+        seed = boundary(_folded(_folded(self.count.astype(mx.uint32))) * _word(_ODD))
         if self.salt is not None:
             seed = boundary(seed + boundary(self.salt))
-        noise = _scrambled((_positions(shape) if self.index is None else self.index) + seed)
-        return noise * _word(pow(0x915F77F5, self.stream, 2**32)) if self.stream else noise
+        index = _positions(shape) if self.index is None else self.index
+        return _folded(index + seed) * _word(pow(_ODD, self.stream + 1, 2**32))
 
 
 def _word(value: int) -> mx.array:
     return mx.array(value, mx.uint32)
 
 
-def _scrambled(x: mx.array) -> mx.array:
-    """Two rounds of xorshift and multiply, with the constants of Wellons's lowbias32."""
-    x = (x ^ (x >> 16)) * _word(0x7FEB352D)
-    return (x ^ (x >> 15)) * _word(0x846CA68B)
+def _folded(x: mx.array) -> mx.array:
+    """A multiplication carries every bit upwards, and the shift brings them back down."""
+    x = x * _word(_GOLDEN)
+    return x ^ (x >> 15)
 
 
 def _positions(shape: tuple[int, ...]) -> mx.array:

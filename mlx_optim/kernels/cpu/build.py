@@ -18,10 +18,12 @@ MISSING_COMPILER = f"{COMPILER} is not installed."
 # No fast math, which would hide NaN from the guard. No fused products either, so that results are
 # the graph path's to the bit, on any processor.
 FLAGS = [
-    "-std=c++20", "-shared", "-fPIC", "-pipe", "-O2", "-march=native", "-fopenmp-simd", "-fwrapv",
+    "-std=c++20", "-shared", "-fPIC", "-pipe", "-march=native", "-fwrapv",
     "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off",
-    *(["-mprefer-vector-width=512"] if os.uname().machine == "x86_64" else []),
 ]  # fmt: skip
+# A block's vectors are more than the registers hold, so their order decides how many spill.
+_FOR_KERNELS = ["-O2", "-fno-tree-ter", "-fschedule-insns", "-fsched-pressure"]
+_FOR_RUNTIME = ["-O1", "-DNDEBUG", "-pthread", "-fvisibility=hidden"]  # -O2 takes seconds more
 
 _HERE = Path(__file__).parent
 _PATIENCE_SECONDS = 300
@@ -29,10 +31,10 @@ _PATIENCE_SECONDS = 300
 
 def kernel_library(source: str) -> Path:
     def build(path: Path) -> None:
-        command = [COMPILER, *FLAGS, "-nostdlib", "-x", "c++", "-", "-lm", "-o", str(path)]
-        _run(command, f"{COMPILER} failed", source)
+        files = ["-nostdlib", "-x", "c++", "-", "-lm", "-o", str(path)]
+        _run([COMPILER, *FLAGS, *_FOR_KERNELS, *files], f"{COMPILER} failed", source)
 
-    return cached([*_toolchain(), source], build)
+    return cached([*_toolchain(), *_FOR_KERNELS, source], build)
 
 
 def runtime_library() -> Path:
@@ -44,14 +46,13 @@ def runtime_library() -> Path:
     unlike = f"they do not work with MLX {mx.__version__}"
 
     def build(path: Path) -> None:
-        options = ["-DNDEBUG", "-pthread", "-fvisibility=hidden", "-isystem", str(include)]
-        files = [str(_HERE / "runtime.cpp"), str(mlx), "-o", str(path)]
-        _run([COMPILER, *FLAGS, *options, *files], unlike)
+        files = ["-isystem", str(include), str(_HERE / "runtime.cpp"), str(mlx), "-o", str(path)]
+        _run([COMPILER, *FLAGS, *_FOR_RUNTIME, *files], unlike)
         _run([sys.executable, "-m", f"{__package__}.proof", str(path)], unlike)
 
     sources = [file.read_text() for file in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])]
     versions = [sys.version, mx.__version__, _identity(bindings), _identity(mlx)]
-    return cached([*_toolchain(), *versions, *sources], build)
+    return cached([*_toolchain(), *_FOR_RUNTIME, *versions, *sources], build)
 
 
 @cache

@@ -1,5 +1,7 @@
 // An evaluated array's memory, as a task on the stream's thread sees it.
 
+#pragma once
+
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -8,6 +10,13 @@
 #include "mlx/array.h"
 
 namespace mx = mlx::core;
+using mx::array;
+using Arrays = std::vector<array>;
+
+// One thread's share of a tensor. It is fixed, so that no result depends on the number of threads.
+constexpr size_t CHUNK = 1 << 15;
+
+static size_t divide_up(size_t size, size_t part) { return (size + part - 1) / part; }
 
 class Memory {
  public:

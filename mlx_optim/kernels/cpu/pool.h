@@ -1,5 +1,7 @@
 // Threads of our own. OpenMP's would compete with those of any other library that uses it.
 
+#pragma once
+
 #include <atomic>
 #include <chrono>
 #include <condition_variable>

@@ -11,8 +11,6 @@ from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import Stage
 from mlx_optim.kernels.values import Numbers
 
-_SHAPE = (3, 20_001)
-
 
 def _mix(arrays: Slots, numbers: Numbers) -> Slots:
     return {"x": arrays["x"] + numbers["k"] * arrays["y"], "y": arrays["y"] - arrays["x"]}
@@ -23,25 +21,27 @@ def _require(fact: str, holds: mx.array | bool) -> None:
         raise SystemExit(f"error: it is not true that {fact}")
 
 
-def prove(runtime: Runtime) -> None:
-    forms = dict.fromkeys("xy", (_SHAPE, mx.float32))
-    launch = runtime.build(draw_up((Stage(_mix, False),), _SHAPE, forms, {"k": mx.array(2.0)}))
+def prove(runtime: Runtime, shape: tuple[int, ...], tensors: int) -> None:
+    forms = dict.fromkeys("xy", (shape, mx.float32))
+    launch = runtime.build(draw_up((Stage(_mix, False),), shape, forms, {"k": mx.array(2.0)}))
 
-    def mixed(x: mx.array, y: mx.array) -> list[mx.array]:
-        return [column[0] for column in launch([mx.array(2.0)], [[x], [y]]) or []]
+    def fresh() -> list[list[mx.array]]:
+        x, y = mx.full(shape, 1.0), mx.full(shape[::-1], 3.0)
+        return [[x + 0 for _ in range(tensors)], [y.T for _ in range(tensors)]]
 
-    def fresh() -> list[mx.array]:
-        return [mx.full(_SHAPE, 1.0) + 0, mx.full(_SHAPE[::-1], 3.0).T]
-
-    held = fresh()
-    mx.eval(held)
-    pending = held[0] + 1
-    for results in (mixed(*held), mixed(*fresh()), mixed(held.pop(0), held[0])):
-        _require("a kernel computes its results", mx.all((results[0] == 7) & (results[1] == 2)))
-    _require("an array that is held stays as it is", mx.all((pending == 2) & (held[0] == 3)))
+    held, dropped = fresh(), fresh()
+    mx.eval(held, dropped)
+    pending = dropped[0][0] + 1
+    results = [launch([mx.array(2.0)], columns) or [] for columns in (held, dropped, fresh())]
+    del dropped
+    for x, y in results:
+        _require("a kernel is right", mx.all((mx.stack(x) == 7) & (mx.stack(y) == 2)))
+    _require("a held array stays as it is", mx.all((mx.stack(held[0]) == 1) & (pending == 2)))
     _require("the norm is right", runtime.norm([mx.array([3.0]), mx.array([4], mx.bfloat16)]) == 5)
 
 
 if __name__ == "__main__":
     mx.set_default_device(mx.Device(mx.cpu))
-    prove(Runtime(Path(sys.argv[1])))
+    runtime = Runtime(Path(sys.argv[1]))
+    prove(runtime, (3, 50_001), tensors=2)
+    prove(runtime, (3, 5), tensors=20)

@@ -1,6 +1,9 @@
 // Python's lists of mx.array, through its stable C interface, so that no Python header is needed.
 
+#pragma once
+
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "mlx/array.h"
@@ -15,6 +18,8 @@ ssize_t PyList_Size(PyObject*);
 PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
 int PyObject_IsInstance(PyObject*, PyObject*);
 PyObject* Py_BuildValue(const char*, ...);
+int PyObject_GC_IsTracked(PyObject*);
+void PyObject_GC_UnTrack(void*);
 void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
 void PyErr_SetString(PyObject*, const char*);
@@ -59,6 +64,8 @@ static array& unwrap(PyObject* object) {
 static Object wrap(const array& value) {
   Object object(PyObject_CallFunctionObjArgs(new_array, nullptr));
   unwrap(object.get()).overwrite_descriptor(value);
+  // It refers to no Python object, and thousands in each step would set off the cycle collector.
+  if (PyObject_GC_IsTracked(object.get())) PyObject_GC_UnTrack(object.get());
   return object;
 }
 

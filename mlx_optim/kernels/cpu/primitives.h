@@ -1,0 +1,89 @@
+// The lazy nodes that run a kernel, in place wherever nobody else holds the old array.
+
+#pragma once
+
+#include "kernel.h"
+#include "transformable.h"
+
+static void allocate(array& output) {
+  output.set_data(mx::allocator::malloc(output.nbytes()));
+  if (!output.buffer().ptr()) throw std::bad_alloc();
+}
+
+// Its inputs are the numbers and then each tensor's inputs, and its outputs each tensor's.
+class Generated : public Transformable {
+ public:
+  Generated(mx::Stream stream, const Kernel& kernel) : Transformable(stream, kernel.on_graph), kernel_(kernel) {}
+
+  const char* name() const override { return "GeneratedKernel"; }
+
+  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
+    // Every output holds the inputs, which would make each look shared. MLX is about to drop these
+    // copies itself, unless a transformation still needs the graph.
+    for (array& output : outputs) {
+      if (&output.inputs() != &inputs && !output.is_tracer()) output.inputs().clear();
+    }
+    try {
+      for (size_t i = 0; i < outputs.size(); i++) {
+        const array* spare = kernel_.spare_for(i, inputs);
+        spare ? outputs[i].copy_shared_buffer(*spare) : allocate(outputs[i]);
+      }
+      kernel_.dispatch(stream(), inputs, outputs);
+    } catch (...) {
+      for (array& output : outputs) output.inputs() = inputs;
+      throw;
+    }
+  }
+
+ private:
+  const Kernel& kernel_;
+};
+
+// For many small tensors, MLX's bookkeeping costs more than the kernel, and it grows with a node's
+// inputs times its outputs. So one node takes all the inputs, and its only output is a parcel of
+// the results, from which nodes with only that input hand them out.
+class Parcel : public mx::Primitive {
+ public:
+  Parcel(mx::Stream stream, const Kernel& kernel) : Primitive(stream), kernel_(kernel) {}
+
+  const char* name() const override { return "GeneratedKernel"; }
+  void eval_gpu(const Arrays&, Arrays&) override { refuse_gpu(); }
+
+  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
+    auto results = std::make_shared<Arrays>();
+    const size_t count = (inputs.size() - kernel_.numbers) / kernel_.inputs * kernel_.outputs;
+    results->reserve(count + inputs.size());
+    for (size_t i = 0; i < count; i++) {
+      if (const array* spare = kernel_.spare_for(i, inputs)) {
+        results->push_back(*spare);
+      } else {
+        allocate(results->emplace_back(kernel_.output(i).shape, kernel_.output(i).dtype, nullptr, Arrays{}));
+      }
+    }
+    // The parcel's bytes are the address of the results, which live as long as they do.
+    array address(uint64_t(results.get()));
+    outputs[0].set_data({address.buffer(), [address, results](mx::allocator::Buffer) {}});
+    kernel_.dispatch(stream(), inputs, *results);
+    // They keep the inputs alive too, which is far cheaper than MLX's way of doing so.
+    if (!outputs[0].is_tracer()) std::ranges::move(std::exchange(outputs[0].inputs(), {}), std::back_inserter(*results));
+  }
+
+ private:
+  const Kernel& kernel_;
+};
+
+class Unpack : public mx::Primitive {
+ public:
+  Unpack(mx::Stream stream, size_t first) : Primitive(stream), first_(first) {}
+
+  const char* name() const override { return "Unpack"; }
+  void eval_gpu(const Arrays&, Arrays&) override { refuse_gpu(); }
+
+  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
+    const Arrays& results = **inputs[0].data<const Arrays*>();
+    for (size_t i = 0; i < outputs.size(); i++) outputs[i].copy_shared_buffer(results[first_ + i]);
+  }
+
+ private:
+  size_t first_;
+};
