@@ -4,7 +4,7 @@ VENV ?= .venv$(if $(BACKEND),-$(BACKEND))
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench builders check-install
+.PHONY: demo test lint bench sanitize builders check-install
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,10 @@ lint: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench $(if $(RIVALS),$(VENV)/.has-rivals)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+sanitize: $(VENV)/.has-test
+	PYTHON=$(BIN)/python tools/sanitize.sh address,undefined
+	PYTHON=$(BIN)/python tools/sanitize.sh thread
 
 builders: $(VENV)/.has-test
 	$(BIN)/python tools/generate_builders.py

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 # These only describe memory that is already there.
 VIEWS = {
     "AsStrided", "Broadcast", "Depends", "ExpandDims", "Flatten", "Reshape", "Slice", "Split",
-    "Squeeze", "StopGradient", "Transpose", "Unflatten", "View",
+    "Squeeze", "StopGradient", "Transpose", "Unflatten", "Unpack", "View",
 }  # fmt: skip
 
 

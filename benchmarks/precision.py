@@ -10,7 +10,7 @@ from benchmarks import language
 from benchmarks.contenders import OnMlx
 from benchmarks.report import parser_for, publish
 from benchmarks.speed import race
-from benchmarks.workloads import Case
+from benchmarks.workloads import SHAPES
 
 
 def ours(precision):
@@ -39,7 +39,7 @@ def main(argv=None):
     schedule = optim.schedules.warmup_cosine(args.lr, args.steps // 20, args.steps)
 
     contenders = {
-        name: OnMlx(Case("AdamW", args.workload, dtype), make(1e-3))
+        name: OnMlx(SHAPES[args.workload], dtype, make(1e-3))
         for name, (dtype, make) in SETUPS.items()
     }
     costs, rows, baseline = race(contenders, rounds=5), [], None

@@ -75,7 +75,12 @@ def is_compiling_on() -> bool:
 @cache
 def _stray_tracer() -> mx.array:
     seen: list[mx.array] = []
-    mx.vmap(lambda x: seen.append(x) or x)(mx.array([0]))  # type: ignore[func-returns-value]
+
+    def leak(array: mx.array) -> mx.array:
+        seen.append(array)
+        return array
+
+    mx.export_function(lambda _: None, leak, mx.array(0))
     return seen[0]
 
 

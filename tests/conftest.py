@@ -3,6 +3,8 @@
 import mlx.core as mx
 import pytest
 
+from mlx_optim.kernels import paths
+
 
 def pytest_addoption(parser):
     parser.addoption("--compile-all", action="store_true", help="compile in every test (slow)")
@@ -34,3 +36,20 @@ def either_mode(request, _seeded_and_uncompiled):
         mx.enable_compile()
     else:
         mx.disable_compile()
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Generated kernels even while compilation is off, which spares MLX's slower builds."""
+    monkeypatch.delenv(paths.SWITCH, raising=False)
+    monkeypatch.setattr(paths, "is_compiling_on", lambda: True)
+
+
+@pytest.fixture
+def graph(monkeypatch):
+    monkeypatch.setenv(paths.SWITCH, "0")
+
+
+@pytest.fixture(params=["graph", "kernels"])
+def either_path(request):
+    request.getfixturevalue(request.param)

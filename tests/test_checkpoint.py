@@ -6,11 +6,13 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers
+import numpy as np
 import pytest
 from mlx.utils import tree_flatten, tree_map
 
 import mlx_optim as optim
 from mlx_optim import CheckpointError, checkpoint, parameters, schedules
+from mlx_optim.storage.native import FORMAT_VERSION
 from support import as_numpy, assert_close, assert_identical
 from tools import record_checkpoint
 
@@ -254,15 +256,44 @@ def test_averaged_weights_can_be_exported_but_are_no_place_to_resume_from(path):
             checkpoint.load(path, model)
 
 
-def test_the_format_1_fixture_opens_and_continues():
-    expected = json.loads((DATA / "format1.json").read_text())
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_each_formats_fixture_opens_and_continues(version, either_path):
+    expected = json.loads((DATA / f"format{version}.json").read_text())
     run = record_checkpoint.new_run()
     model, optimizer = run["model"], run["optimizer"]
-    assert checkpoint.load(DATA / "format1.safetensors", **run) == {"epoch": 3}
+    assert checkpoint.load(DATA / f"format{version}.safetensors", **run) == {"epoch": 3}
     assert record_checkpoint.samples(model) == expected["saved"]
     assert mx.random.randint(0, 1000, [4]).tolist() == expected["next_random"]
     assert (optimizer.step, optimizer.optimizer.optimizers[1].lr) == (3, pytest.approx(0.1 / 8))
     assert trainable(model) == {"layers.0.weight", "layers.2.weight", "layers.2.bias"}
     assert len(parameters.split_optimizer_parameters(model)) == 2
     record_checkpoint.advance(**run)
-    assert_close(record_checkpoint.samples(model), tree_map(float, expected["after_one_step"]))
+    samples, following = record_checkpoint.samples(model), expected["after_one_step"]
+    if version == 1:
+        # Its release drew other noise, so a bfloat16 weight may round the other way. Its moments
+        # move to the new codes, by up to 2⁻⁵, and so does a step of 0.01.
+        rounded = [each.pop("layers.0.weight") for each in (samples, following)]
+        assert_close(*rounded, rtol=2.0**-7, atol=0.01 * 2.0**-5)
+    assert_close(samples, tree_map(float, following))
+
+
+def test_format_1_codes_keep_their_meaning(tmp_path):
+    stored, run = mx.load(str(DATA / "format1.safetensors")), record_checkpoint.new_run()
+    checkpoint.load(DATA / "format1.safetensors", **run)
+    with pytest.warns(UserWarning):
+        run["optimizer"].optimizer.optimizers[0].save(tmp_path / "plain.safetensors", "mlx-rs")
+    decoded = mx.load(str(tmp_path / "plain.safetensors"))
+    for slot, key, top, power in (("m", "0", 127, 2), ("v", "1", 255, 4)):
+        name = f"optimizer.0.0.layers.0.weight.{slot}"
+        codes, scales = (as_numpy(stored)[name + part] for part in ("_codes", "_scale"))
+        expected = np.sign(codes) * np.abs(codes / top) ** power * scales[:, None]
+        assert_close([decoded[f"layers.0.weight.{key}"]], [expected], rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(("precision", "version"), [("bfloat16", "1"), ("int8", "2")])
+def test_a_file_says_the_oldest_format_that_can_hold_it(precision, version, tmp_path):
+    optimizer = optim.Adam(0.1, precision=precision)
+    optimizer.init({"w": mx.ones(2048)})
+    optimizer.save(tmp_path / "state.safetensors")
+    _, metadata = mx.load(str(tmp_path / "state.safetensors"), return_metadata=True)
+    assert metadata["mlx_optim.version"] == version

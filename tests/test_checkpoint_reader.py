@@ -201,8 +201,8 @@ def test_pickles_are_named_and_never_run(path):
 def test_other_files_are_named(path):
     raw, array = path.read_bytes(), io.BytesIO()
     np.save(array, np.ones(3))
-    newer = raw.replace(b'version":"1"', b'version":"2"')
-    assert_all_refused(path, [newer], "version 2, which is newer")
+    newer = raw.replace(b'version":"1"', b'version":"3"')
+    assert_all_refused(path, [newer], "version 3, which is newer")
     assert_all_refused(path, [array.getvalue()], "NumPy")
     assert_all_refused(path, [b""], "empty")
     assert_all_refused(path, [b"lr: 0.001\n"], "not a safetensors file")

@@ -1,4 +1,4 @@
-"""Launch counts are the same on every back end, so they are tests. Times are in the benchmark."""
+"""The graph path's launch counts are the same on every back end, so they are tests."""
 
 import mlx.core as mx
 import pytest
@@ -7,7 +7,7 @@ import mlx_optim as optim
 from benchmarks.launches import launches
 from support import RULES, build
 
-pytestmark = pytest.mark.usefixtures("compiled")
+pytestmark = pytest.mark.usefixtures("compiled", "graph")
 
 GUARDED = {"skip_nonfinite": True, "transforms": [optim.transforms.clip_by_global_norm(1.0)]}
 

@@ -33,7 +33,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
-def test_matches_the_float64_reference(name, options, monkeypatch):
+def test_matches_the_float64_reference(name, options, monkeypatch, either_path):
     if getattr(optim, name).RANDOM:
         mx.disable_compile()  # or other tests would be handed a cached trace without noise
         monkeypatch.setattr(mx.random, "normal", lambda shape, key: mx.zeros(shape))
@@ -76,7 +76,7 @@ def test_fused_and_user_compiled_agree_with_unfused(name, uncompiled):
 
 
 @every_rule
-def test_update_single_for_every_key_is_one_update(name):
+def test_update_single_for_every_key_is_one_update(name, either_path):
     lr = optim.schedules.cosine_decay(SETTINGS[name][0].get("lr", 0.01), 20)
     whole, single, model = build(name, lr=lr), build(name, lr=lr), tensors(0)
     if single.TOTALS:
@@ -114,7 +114,7 @@ def test_a_copy_is_independent_and_continues_alike(name, duplicate):
 
 
 @every_rule
-def test_a_skipped_batch_is_as_if_it_never_came(name):
+def test_a_skipped_batch_is_as_if_it_never_came(name, either_path):
     guarded, model = build(name, skip_nonfinite=True), tensors(0)
     for index, gradients in enumerate(STEPS[:12]):
         if index in (0, 5, 9):
@@ -129,7 +129,7 @@ def test_a_skipped_batch_is_as_if_it_never_came(name):
 
 @every_rule
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
-def test_half_precision_keeps_its_dtype_and_follows_float32(name, dtype):
+def test_half_precision_keeps_its_dtype_and_follows_float32(name, dtype, either_path):
     start = tensors(0, dtype=dtype)
     half = train(build(name), dict(start), STEPS[:12])
     full = train(build(name), {k: p.astype(mx.float32) for k, p in start.items()}, STEPS[:12])
@@ -139,7 +139,7 @@ def test_half_precision_keeps_its_dtype_and_follows_float32(name, dtype):
 
 @every_rule
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
-def test_compact_state_takes_nearly_the_same_path(name, precision):
+def test_compact_state_takes_nearly_the_same_path(name, precision, either_path):
     shapes = {"wide": (33, 35), "small": (5,)}
     start, steps = tensors(0, shapes), gradient_stream(12, shapes)
     compact, full = build(name, precision=precision), build(name)
@@ -152,7 +152,36 @@ def test_compact_state_takes_nearly_the_same_path(name, precision):
 
 
 @every_rule
-def test_zero_gradients_and_zero_weights_stay_finite(name):
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_guard_mask_and_half_precision_together_follow_the_float64_reference(
+    name, precision, either_path, monkeypatch
+):
+    if getattr(optim, name).RANDOM:
+        mx.disable_compile()
+        monkeypatch.setattr(mx.random, "normal", lambda shape, key: mx.zeros(shape))
+    shapes, frozen = {"w": (33, 33)}, np.arange(33 * 33).reshape(33, 33) % 3 == 0
+    start = {"w": (tensors(0, shapes)["w"] / 64).astype(mx.bfloat16)}
+    steps = gradient_stream(8, shapes, mx.bfloat16)
+    model = nn.Module()
+    model.w = start["w"]
+    optim.parameters.freeze_weights(model, "w", {"w": mx.array(frozen)})
+    bad = {"w": mx.where(mx.array(frozen), mx.nan, steps[0]["w"])}
+    train(
+        build(name, precision=precision, skip_nonfinite=True), model, [*steps[:3], bad, *steps[3:]]
+    )
+
+    expected = follow(
+        name, SETTINGS[name][0], as_numpy(start), map(as_numpy, steps), {"w": frozen}
+    )["w"]
+    before, after = as_numpy(start)["w"], as_numpy(model)["w"]
+    assert np.array_equal(after[frozen], before[frozen])
+    rounding = np.linalg.norm(expected) * 2.0**-8 * (1 if precision == "float32" else 8**0.5)
+    allowed = 1e-3 if precision == "float32" else 0.1
+    assert np.linalg.norm(after - expected) < allowed * np.linalg.norm(expected - before) + rounding
+
+
+@every_rule
+def test_zero_gradients_and_zero_weights_stay_finite(name, either_path):
     zeros = {key: mx.zeros(shape) for key, shape in SHAPES.items()}
     model = train(build(name), dict(zeros), [zeros] * 12 + STEPS[:2])
     assert all(np.isfinite(p).all() for p in as_numpy(model).values())
@@ -228,7 +257,7 @@ def test_a_bad_rate_is_named_with_its_range(name, lr):
 
 @pytest.mark.parametrize("name", [n for n in RULES if not getattr(optim, n).ELEMENTWISE])
 @pytest.mark.parametrize("precision", ["float32", "int8"])
-def test_stacks_keep_half_precision_the_guard_and_masks(name, precision):
+def test_stacks_keep_half_precision_the_guard_and_masks(name, precision, either_path):
     shapes = {f"layer{i}": (40, 27) for i in range(3)} | {f"gain{i}": () for i in range(3)}
     steps = gradient_stream(4, shapes, mx.bfloat16)
     steps.insert(2, steps[0] | {"gain0": mx.array(mx.nan)})

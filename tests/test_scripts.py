@@ -17,6 +17,7 @@ def test_the_demo_learns(monkeypatch):
 
 @pytest.fixture
 def results(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")  # for the contenders' own processes
     monkeypatch.setitem(workloads.SHAPES, "lora", [(4, 2)] * 3)
     monkeypatch.setattr(language, "BATCH", 2)
     text, held_out = language.corpus.__wrapped__()

@@ -21,7 +21,7 @@ from mlx_optim.kernels.program import (
 )
 from mlx_optim.kernels.step import INDEX, SALT, Stage
 from mlx_optim.kernels.values import Numbers
-from mlx_optim.precision.blocks import BLOCK
+from mlx_optim.precision.blocks import BLOCK, block_count
 from mlx_optim.precision.residual import HALF
 from mlx_optim.precision.slots import Layout, Shape, is_scale
 from mlx_optim.trees import flatten, replace_leaves
@@ -30,11 +30,7 @@ from mlx_optim.trees import flatten, replace_leaves
 _RESHAPES = ("Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims")
 _REDUCE_MAX = 5
 # Blockwise stages are traced on two whole blocks, so that they have no padding to do.
-_TWO_BLOCKS: dict[Extent, Shape] = {
-    Extent.TENSOR: (),
-    Extent.BLOCK: (2, 1),
-    Extent.ELEMENT: (2, BLOCK),
-}
+_TWO_BLOCKS = (2, BLOCK)
 
 _Known = dict[str, tuple[Value, Extent]]
 
@@ -45,6 +41,11 @@ def extent_of(name: str) -> Extent:
     return Extent.BLOCK if is_scale(name) else Extent.ELEMENT
 
 
+def shape_of(extent: Extent, tensor: Shape) -> Shape:
+    blocks = (block_count(math.prod(tensor)), 1)
+    return {Extent.TENSOR: (), Extent.BLOCK: blocks, Extent.ELEMENT: tensor}[extent]
+
+
 def trace(stages: tuple[Stage, ...], shape: Shape, arrays: Layout, numbers: Numbers) -> Program:
     """`arrays` are those of one tensor of this shape. Of `numbers`, only the forms matter."""
     tracer = _Tracer(shape, numbers)
@@ -52,7 +53,7 @@ def trace(stages: tuple[Stage, ...], shape: Shape, arrays: Layout, numbers: Numb
     known: _Known = {INDEX: (Value(index, mx.uint32), Extent.ELEMENT)}
     for name, (own_shape, dtype) in arrays.items():
         extent = extent_of(name)
-        if dtype not in REGISTERS or (extent == Extent.ELEMENT and own_shape != shape):
+        if dtype not in REGISTERS or own_shape != shape_of(extent, shape):
             raise Unsupported(f"{name} is {dtype} of shape {own_shape}")
         known[name] = Value(tracer.lowering.load(Operand(name, dtype, extent)), dtype), extent
     for stage in stages:
@@ -77,10 +78,11 @@ class _Tracer:
 
     def follow(self, stage: Stage, known: _Known) -> _Known:
         """The stage's results in terms of what is known."""
-        shapes = {Extent.TENSOR: (), Extent.ELEMENT: self._shape}
-        shapes = _TWO_BLOCKS if stage.is_blockwise else shapes
-        given = {name: pair for name, pair in known.items() if pair[1] in shapes}
-        examples = {name: mx.zeros(shapes[extent], x.dtype) for name, (x, extent) in given.items()}
+        shape = _TWO_BLOCKS if stage.is_blockwise else self._shape
+        given = {n: x for n, x in known.items() if stage.is_blockwise or x[1] != Extent.BLOCK}
+        examples = {
+            n: mx.zeros(shape_of(extent, shape), x.dtype) for n, (x, extent) in given.items()
+        }
         names, records = self._export(stage, examples)
         if not names:
             return {}

@@ -1,13 +1,15 @@
 """Small codes in blocks of 32, which count down from the block's scale along float32's own grid.
 
-A level is a float32 with a short mantissa: `fine` bits in the octaves just under the scale, and
-`coarse` bits below. The levels do not move with the scale, so a value that a rule leaves unchanged
-is not rounded again, whatever its neighbours do. Unsigned codes span twice the octaves of signed
-ones, as a square does, so that `m/√v` stays bounded beside an outlier.
+A level is a float32 with a short mantissa, which is shorter the further under the scale it lies.
+The levels do not move with the scale, so a value that a rule leaves unchanged is not rounded again
+and again, whatever its neighbours do. Unsigned codes span about twice the octaves of signed ones,
+as a square does, so that `m/√v` stays bounded beside an outlier.
 """
 
 import math
 from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
 
 import mlx.core as mx
 
@@ -21,30 +23,51 @@ _MAGNITUDE, _INFINITY, _NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
 
 @dataclass(frozen=True)
 class Grid:
-    """The magnitudes that codes 1 to `levels` stand for. Code 0 is zero."""
+    """The magnitudes that codes 1 to `levels` stand for. Code 0 is zero.
+
+    A depth is how far a magnitude lies under the scale, as a difference of float32 bits. A place is
+    the same distance in codes, with as many fractional bits as the finest level drops.
+    """
 
     levels: int
-    fine: int
-    coarse: int
-    fine_octaves: int
+    mantissas: tuple[int, ...]
+    """The bits that each band of levels keeps, from the scale downwards."""
+    octaves: tuple[int, ...]
+    """The height of each band but the last, which has the codes that are left."""
 
     @property
-    def knee(self) -> int:
-        """Where the coarse levels begin. Like every depth, a difference of float32 bits."""
-        return self.fine_octaves << _MANTISSA
+    def fraction_bits(self) -> int:
+        return _MANTISSA - self.mantissas[0]
 
     @property
-    def coarse_step(self) -> int:
-        return 1 << (_MANTISSA - self.coarse)
+    def coarsest_step(self) -> int:
+        return 1 << (_MANTISSA - self.mantissas[-1])
 
     @property
     def span(self) -> int:
         """The depth of code 1."""
-        coarse_levels = self.levels - 1 - (self.fine_octaves << self.fine)
-        return self.knee + coarse_levels * self.coarse_step
+        depth, place, shift = self._knees()[-1]
+        return depth + ((((self.levels - 1) << self.fraction_bits) - place) << shift)
+
+    def place_at(self, depth: mx.array) -> mx.array:
+        lines = ((depth >> shift) + (place - (at >> shift)) for at, place, shift in self._knees())
+        return reduce(mx.minimum, lines, depth)
+
+    def depth_at(self, place: mx.array) -> mx.array:
+        lines = (((place - at) << shift) + depth for depth, at, shift in self._knees())
+        return reduce(mx.maximum, lines, place)
+
+    def _knees(self) -> list[tuple[int, int, int]]:
+        """For each band but the first: its depth, its place, and how many bits coarser it is."""
+        knees, depth, place = [], 0, 0
+        for octaves, (above, below) in zip(self.octaves, pairwise(self.mantissas)):
+            depth += octaves << _MANTISSA
+            place += octaves << above << self.fraction_bits
+            knees.append((depth, place, self.mantissas[0] - below))
+        return knees
 
 
-_GRIDS = {mx.int8: Grid(127, 4, 2, 5), mx.uint8: Grid(255, 4, 2, 10)}
+_GRIDS = {mx.int8: Grid(127, (5, 3, 1), (2, 4)), mx.uint8: Grid(255, (5, 3, 2), (3, 4))}
 
 
 def block_count(size: int) -> int:
@@ -58,11 +81,10 @@ def quantize(values: mx.array, dtype: mx.Dtype, dither: Dither) -> tuple[mx.arra
     # As integers, magnitudes keep their order, and a NaN is the largest on every device.
     largest = mx.max(size, axis=1, keepdims=True)
     lowest_top = grid.span + (1 << _MANTISSA)  # GPUs flush subnormal levels to zero
-    top = (mx.clip(largest, lowest_top, _NAN) + (grid.coarse_step - 1)) & -grid.coarse_step
+    top = (mx.clip(largest, lowest_top, _NAN) + (grid.coarsest_step - 1)) & -grid.coarsest_step
 
-    depth, step_bits = top - size, _MANTISSA - grid.fine
-    place = mx.minimum(depth, grid.knee + ((depth - grid.knee) >> (grid.fine - grid.coarse)))
-    codes = grid.levels - ((place + (noise >> (32 - step_bits)).astype(mx.int32)) >> step_bits)
+    depth, dither_bits = top - size, (noise >> (32 - grid.fraction_bits)).astype(mx.int32)
+    codes = grid.levels - ((grid.place_at(depth) + dither_bits) >> grid.fraction_bits)
     if dtype == mx.int8:
         smallest = (top - grid.span).view(mx.float32)
         survives = unit_interval(noise) * smallest < mx.abs(_to_blocks(values))
@@ -81,8 +103,7 @@ def dequantize(codes: mx.array, scales: mx.array) -> mx.array:
     grid, blocks = _GRIDS[codes.dtype], _to_blocks(codes).astype(mx.int32)
     top = scales.view(mx.uint16).astype(mx.int32) << 16
     steps = grid.levels - (mx.abs(blocks) if codes.dtype == mx.int8 else blocks)
-    place = steps << (_MANTISSA - grid.fine)
-    depth = mx.maximum(place, grid.knee + ((place - grid.knee) << (grid.fine - grid.coarse)))
+    depth = grid.depth_at(steps << grid.fraction_bits)
     bits = mx.where(blocks == 0, 0, top - depth) | mx.where(top >= _INFINITY, _NAN, 0)
     if codes.dtype == mx.int8:
         bits = bits | (blocks & ~_MAGNITUDE)

@@ -24,13 +24,13 @@ def _unit(weight: mx.array, dtype: mx.Dtype) -> mx.array:
 def remainder(parameter: mx.array, residual: mx.array) -> mx.array:
     """The residual in the weight's own units."""
     weight = parameter.astype(mx.float32)
-    owed = residual.astype(mx.float32) * _unit(weight, parameter.dtype)
+    units, unit = residual.astype(mx.float32), _unit(weight, parameter.dtype)
     # A residual that would move the weight by itself belongs to a weight since overwritten.
     # Scaled down by the bits that half precision lacks, it would move the float32 weight alike.
-    belongs = weight + owed * (0.9995 * 2.0 ** -_MISSING_BITS[parameter.dtype]) == weight
+    belongs = weight + 0.9995 * 2.0 ** -_MISSING_BITS[parameter.dtype] * units * unit == weight
     if parameter.dtype == mx.float16:  # whose last place is never under 2⁻²⁴
-        belongs = belongs | (mx.abs(owed) < 1.0005 * 2.0**-25)
-    return mx.where(belongs, owed, 0.0)
+        belongs = belongs | (mx.abs(units) * unit < 1.0005 * 2.0**-25)
+    return mx.where(belongs, units * unit, 0.0)
 
 
 def exact_weight(parameter: mx.array, residual: mx.array | None) -> mx.array:

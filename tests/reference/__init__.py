@@ -27,8 +27,8 @@ def reference(*settings, whole_tree=False):
     return register
 
 
-def follow(name, options, parameters, gradients):
-    """The parameters after each of the gradient dicts in turn."""
+def follow(name, options, parameters, gradients, frozen=None):
+    """The parameters after each of the gradient dicts in turn. `frozen` has masks by key."""
     rule = REFERENCES[name]
     current = {key: np.array(value, np.float64) for key, value in parameters.items()}
     states = defaultdict(lambda: defaultdict(float))
@@ -38,6 +38,8 @@ def follow(name, options, parameters, gradients):
             current = rule(current, step, states[None], t, **options)
         else:
             current = {k: rule(p, step[k], states[k], t, **options) for k, p in current.items()}
+        for key, mask in (frozen or {}).items():
+            current[key] = np.where(mask, np.array(parameters[key], np.float64), current[key])
     return current
 
 

@@ -16,6 +16,21 @@ def _mix(arrays: Slots, numbers: Numbers) -> Slots:
     return {"x": arrays["x"] + numbers["k"] * arrays["y"], "y": arrays["y"] - arrays["x"]}
 
 
+def _enumerated(arrays: Slots, numbers: Numbers) -> Slots:
+    """The primitives whose meaning a trace gives as a number."""
+    x, n = arrays["x"], arrays["x"].astype(mx.int32)
+    bitwise = (n & 5) + 3 * (n | 6) + 5 * (n ^ 9) + 7 * (n << 2) + 11 * (n >> 1)
+    logarithms = mx.log(x) + 3 * mx.log2(x) + 5 * mx.log10(x) + mx.sqrt(x) + 7 * mx.rsqrt(x)
+    return {"x": bitwise + logarithms + mx.max(n, axis=1, keepdims=True)}
+
+
+def prove_tracing(runtime: Runtime) -> None:
+    x = mx.arange(1.0, 65.0).reshape(2, 32)
+    blueprint = draw_up((Stage(_enumerated, True),), x.shape, {"x": (x.shape, x.dtype)}, {})
+    [[result]] = runtime.build(blueprint)([], [[x]]) or []
+    _require("a trace means what it did", mx.allclose(result, blueprint.on_graph([x])[0]))
+
+
 def _require(fact: str, holds: mx.array | bool) -> None:
     if not holds:
         raise SystemExit(f"error: it is not true that {fact}")
@@ -43,5 +58,6 @@ def prove(runtime: Runtime, shape: tuple[int, ...], tensors: int) -> None:
 if __name__ == "__main__":
     mx.set_default_device(mx.Device(mx.cpu))
     runtime = Runtime(Path(sys.argv[1]))
+    prove_tracing(runtime)
     prove(runtime, (3, 50_001), tensors=2)
     prove(runtime, (3, 5), tensors=20)
