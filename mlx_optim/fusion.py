@@ -7,6 +7,7 @@ The pass grows a kernel backwards from one result, through elementwise operation
 import threading
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 import mlx.core as mx
 
@@ -36,9 +37,11 @@ def boundary(array: mx.array) -> mx.array:
     return mx.transpose(array, list(range(array.ndim)))
 
 
-def choose(condition: mx.array | None, new: mx.array, old: mx.array) -> mx.array:
+def choose(
+    condition: mx.array | None, new: mx.array, old: mx.array, stream: Any = None
+) -> mx.array:
     """`new` where the condition holds; no condition means always, and costs nothing."""
-    return new if condition is None else mx.where(condition, new, old)
+    return new if condition is None else mx.where(condition, new, old, stream=stream)
 
 
 def both(first: mx.array | None, second: mx.array | None) -> mx.array | None:

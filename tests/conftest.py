@@ -1,9 +1,14 @@
 """Each fused kernel takes half a second to build on the CPU, so compilation is opt-in here."""
 
+import os
+
 import mlx.core as mx
 import pytest
 
 from mlx_optim.kernels import paths
+
+# Recent GPUs would round the factors of a float32 product to 11 bits. MLX reads this at first use.
+os.environ["MLX_ENABLE_TF32"] = "0"
 
 
 def pytest_addoption(parser):

@@ -23,3 +23,6 @@ jobs:
           python-version: "3.11"
       - run: make lint
       - run: make test
+      - run: .venv/bin/mlx_optim check | tee -a "$GITHUB_STEP_SUMMARY"
+        shell: bash # with pipefail
+        if: ${{ !cancelled() }}

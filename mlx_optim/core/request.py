@@ -61,6 +61,8 @@ class Proposal:
     commits: list[Commit] = field(default_factory=list)
     trailing: list[mx.array] = field(default_factory=list)
     """New state that no parameter is computed from."""
+    ends_on_cpu: bool = False
+    """Some of that state is long work on the CPU stream."""
     residuals: dict[Path, tuple[mx.array, dict[str, mx.array]]] = field(default_factory=dict)
     """Each half-precision weight's new residual, and the slots that will hold it."""
 
@@ -73,6 +75,7 @@ class Proposal:
             self.parameters[position] = parameter
         self.commits += part.commits
         self.trailing += part.trailing
+        self.ends_on_cpu |= part.ends_on_cpu
         self.residuals |= part.residuals
 
 

@@ -13,7 +13,7 @@ from mlx_optim.core.store import Store
 from mlx_optim.fusion import boundary, choose
 from mlx_optim.kernels.coefficients import coefficients, concluded
 from mlx_optim.kernels.generated import Target
-from mlx_optim.kernels.paths import choose_backend
+from mlx_optim.kernels.paths import choose_path
 from mlx_optim.kernels.rule import Rule, Slots
 from mlx_optim.kernels.step import APPLIED, FACTOR, GRADIENT, MASK, PARAMETER, SALT, Columns
 from mlx_optim.kernels.values import Numbers, Variant
@@ -59,7 +59,7 @@ class Run:
         self._rule, self._settings, self._store = rule, settings, store
         self._request, self._screened = request, screened
         self._applied = screened.applied
-        self._backend = choose_backend(store.is_captured())
+        self._path = choose_path(store.is_captured())
         self._step = store.tree["step"]
         self._signed_step = self._step.astype(mx.int32)  # `step - 5` would wrap in a schedule
         self._proposal = Proposal(list(request.parameters), self._applied, [self._commit])
@@ -77,7 +77,7 @@ class Run:
                 own |= concluded(self._rule, team.variant, totals, own)
         for team, own in zip(plan.teams, numbers):
             self._advance_counters(team, own)
-            target = self._backend and Target(self._backend, own)
+            target = None if isinstance(self._path, str) else Target(self._path, own)
             for batch in team.batches:
                 self._update(batch, own, target)
 
@@ -149,6 +149,9 @@ class Run:
         parameters = self._proposal.parameters
         for position, parameter in zip(batch.positions, columns.pop(PARAMETER)):
             parameters[position] = parameter
+        for name in columns.keys() & batch.executor.step.factorized:
+            self._proposal.trailing += columns[name]
+            self._proposal.ends_on_cpu = True
         if RESIDUAL in columns:
             paths = pick(self._request.paths, batch.positions)
             self._proposal.residuals.update(zip(paths, zip(columns[RESIDUAL], batch.slots)))

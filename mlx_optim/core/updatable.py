@@ -106,7 +106,10 @@ class Updatable(ABC):
         proposal = self._propose(request)
         if proposal.parameters and proposal.trailing:
             # Many loops evaluate only the parameters, and would pile up a graph behind the rest.
-            proposal.parameters[0] = mx.depends(proposal.parameters[0], proposal.trailing)
+            first = proposal.parameters[0]
+            if proposal.ends_on_cpu:  # Metal gives up on a command buffer that waits for seconds
+                first = mx.transpose(first, list(range(first.ndim)), stream=mx.cpu)
+            proposal.parameters[0] = mx.depends(first, proposal.trailing)
         return proposal
 
     # State

@@ -28,6 +28,11 @@ class Collectives:
         self._previous = [collective(ordered, group=self.group)]
         return self._previous[0]
 
+    def _wait(self, collective: Any, array: mx.array) -> mx.array:
+        """A rank may be long in coming, and Metal gives up on a command buffer that waits."""
+        mx.eval(result := self._run(collective, array))
+        return result
+
     def total(self, values: mx.array) -> mx.array:
         return self._run(mx.distributed.all_sum, values)
 
@@ -59,9 +64,9 @@ class Collectives:
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON value. This waits for them all."""
         text = json.dumps(value).encode()
-        lengths = self._run(mx.distributed.all_gather, mx.array([len(text)]))
-        padded: Any = memoryview(text.ljust(int(lengths.max())))
-        rows = self._run(mx.distributed.all_gather, mx.array(padded)[None])
+        lengths: Any = self._wait(mx.distributed.all_gather, mx.array([len(text)])).tolist()
+        padded: Any = memoryview(text.ljust(max(lengths)))
+        rows: Any = self._wait(mx.distributed.all_gather, mx.array(padded)[None]).tolist()
         return [json.loads(bytes(row)) for row in rows]
 
     def broadcast(self, arrays: Sequence[mx.array], source: int) -> list[mx.array]:
@@ -71,7 +76,8 @@ class Collectives:
             raw = [arrays[i].flatten().view(mx.uint8) for i in bucket]
             size = sum(piece.size for piece in raw)
             is_source = self.group.rank() == source
-            joined = self.total(mx.concatenate(raw) if is_source else mx.zeros(size, mx.uint8))
+            sent = mx.concatenate(raw) if is_source else mx.zeros(size, mx.uint8)
+            joined = self._wait(mx.distributed.all_sum, sent)
             for i, piece in zip(bucket, _separate(joined, raw)):
                 # A copy, since a view as a wider dtype must start on an aligned address.
                 received.append((piece + 0).view(arrays[i].dtype).reshape(arrays[i].shape))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import mlx.core as mx
@@ -10,7 +11,19 @@ import mlx.core as mx
 from mlx_optim.kernels.program import Program
 from mlx_optim.precision.slots import Layout, Shape
 
-Launch = Callable[[list[mx.array], list[list[mx.array]]], list[list[mx.array]] | None]
+
+class Scalars(list[mx.array]):
+    """A program's numbers for one step."""
+
+    @cached_property
+    def words(self) -> mx.array:
+        """Their bits in one array, since a GPU kernel has few buffers."""
+        views = {mx.float32: mx.uint32, mx.float16: mx.uint16, mx.bfloat16: mx.uint16}
+        bits = [x.view(views[x.dtype]) if x.dtype in views else x for x in self]
+        return mx.concatenate([x.astype(mx.uint32) for x in bits], axis=None)
+
+
+Launch = Callable[[Scalars, list[list[mx.array]]], list[list[mx.array]] | None]
 """From a program's numbers and a column for each input, to a lazy column for each output.
 
 It gives None if an array's shape or dtype is not the one that the kernel was made for.
@@ -31,10 +44,14 @@ class Blueprint:
     """The shape and dtype of each of the program's inputs and outputs."""
     on_graph: Callable[[Sequence[mx.array]], list[mx.array]]
     """The same as MLX operations: from the numbers and one tensor's inputs, to its outputs."""
+    of_odd_size: Callable[[], "Blueprint"]
+    """The same program for a small tensor, or for this one if the rule's trace would differ."""
 
 
 class Backend(Protocol):
     name: str
+    beats_one_launch: bool
+    """Whether a kernel is worth having where the graph is a single launch too."""
 
     def build(self, blueprint: Blueprint) -> Launch:
         """Raises `Unsupported` or `KernelFailure`."""

@@ -5,10 +5,12 @@ from functools import lru_cache, partial
 
 import mlx.core as mx
 
+from mlx_optim.kernels.backend import Backend, KernelFailure
 from mlx_optim.kernels.generated import Generated, Target
 from mlx_optim.kernels.graph import Graph
+from mlx_optim.kernels.program import Unsupported
 from mlx_optim.kernels.rule import Rule, Slots
-from mlx_optim.kernels.step import GRADIENT, PARAMETER, Columns, Step, run_stages
+from mlx_optim.kernels.step import GRADIENT, NEW, Columns, Step, run_stages
 from mlx_optim.kernels.values import Numbers, Variant
 from mlx_optim.precision.slots import Shape, slot_of
 
@@ -16,6 +18,8 @@ from mlx_optim.precision.slots import Shape, slot_of
 class Executor:
     def __init__(self, step: Step) -> None:
         self.step = step
+        self.route = ""
+        """How the latest update that had a back end ran, and why."""
         self._kernel = Generated(step, *step.stages)
         self._graph = Graph(step, partial(run_stages, step.stages))
         self._measure = Graph(step, step.measure)
@@ -23,17 +27,37 @@ class Executor:
         self._decode, self._store = Generated(step, step.decode), Generated(step, step.store)
         self._rule = Graph(step, self._rule_alone)
         shaped = {name for name, slot in step.slots.items() if slot.shape == step.shape}
+        shaped -= set(step.factorized)
         self._coded = [key for key in step.inputs if key != slot_of(key) and slot_of(key) in shaped]
-        self._other = {key for key in step.inputs if slot_of(key) in step.slots.keys() - shaped}
+        self._other_slots = step.slots.keys() - shaped
+        self._other = {key for key in step.inputs if slot_of(key) in self._other_slots}
 
     def update(self, columns: Columns, numbers: Numbers, target: Target | None) -> Columns:
         """The new parameters and stored arrays. Without a target, this is the graph path."""
-        new = None
-        if target is not None:
-            new = self._kernel(columns, target)
-            if new is None and self.step.converts:
-                new = self._around_graph(columns, target)
+        new = None if target is None else self._with_kernels(columns, target)
         return self._graph(columns, numbers) if new is None else new
+
+    def _with_kernels(self, columns: Columns, target: Target) -> Columns | None:
+        backend = target.backend
+        if not (self.step.converts or backend.beats_one_launch):
+            self.route = "graph: with nothing to decode or round, a kernel would gain nothing"
+            return None
+        if (new := self._kernel(columns, target)) is not None:
+            self.route = f"one {backend.name} kernel"
+            return new
+        obstacle = self._kernel.obstacles.get(backend)
+        is_splittable = self.step.converts and isinstance(obstacle, Unsupported)
+        if is_splittable and (new := self._around_graph(columns, target)) is not None:
+            self.route = f"{backend.name} kernels around the rule's graph: {obstacle}"
+            return new
+        self.route = f"graph: {obstacle}"
+        return None
+
+    def failures(self, path: Backend | str) -> list[KernelFailure]:
+        """The faults of its kernels on this back end."""
+        kernels = () if isinstance(path, str) else (self._kernel, self._decode, self._store)
+        obstacles = [kernel.obstacles.get(path) for kernel in kernels]  # type: ignore[arg-type]
+        return [obstacle for obstacle in obstacles if isinstance(obstacle, KernelFailure)]
 
     def measure(self, columns: Columns, numbers: Numbers) -> Iterator[Slots]:
         """Partial sums of the rule's totals."""
@@ -55,12 +79,16 @@ class Executor:
     def _rule_alone(self, arrays: Slots, numbers: Numbers) -> Slots:
         step = self.step
         results = run_stages((step.decode, step.apply), arrays, numbers)
-        other = {key: x for key, x in results.items() if x.shape != arrays[PARAMETER].shape}
+        other = {key: x for key, x in results.items() if key.removeprefix(NEW) in self._other_slots}
         shaped = {key: x for key, x in results.items() if key not in other}
         return shaped | step.store.function(arrays | other, numbers)
 
 
-@lru_cache(maxsize=1024)
 def executor_for(rule: type[Rule], variant: Variant, shape: Shape, dtype: mx.Dtype) -> Executor:
     """Optimizers of one kind and variant share their traces and kernels."""
-    return Executor(Step(rule, variant, shape, dtype))
+    return _shared((rule, variant, shape, dtype))
+
+
+@lru_cache(maxsize=1024)
+def _shared(step: tuple[type[Rule], Variant, Shape, mx.Dtype]) -> Executor:
+    return Executor(Step(*step))

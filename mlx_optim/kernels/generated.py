@@ -1,14 +1,15 @@
 """Some of a step's stages as one generated kernel, made when it is first needed."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_optim.kernels.backend import Backend, Blueprint, KernelFailure, Launch, warn_once
-from mlx_optim.kernels.program import Program, Unsupported
+from mlx_optim.kernels.backend import Backend, Blueprint, KernelFailure, Launch, Scalars, warn_once
+from mlx_optim.kernels.program import Operand, Program, Unsupported
 from mlx_optim.kernels.step import Columns, Stage, Step, run_stages
-from mlx_optim.kernels.trace import trace
+from mlx_optim.kernels.trace import extent_of, shape_of, trace
 from mlx_optim.kernels.values import Numbers
 from mlx_optim.precision.slots import Layout, Shape
 from mlx_optim.trees import flatten, replace_leaves
@@ -20,9 +21,15 @@ class Target:
     def __init__(self, backend: Backend, numbers: Numbers) -> None:
         self.backend, self.numbers = backend, numbers
         leaves = flatten(numbers)
-        self.leaves = [leaf for _, leaf in leaves]
+        self._leaves = [leaf for _, leaf in leaves]
         forms = [(p, x.shape, x.dtype) if isinstance(x, mx.array) else (p, x) for p, x in leaves]
         self.signature = (backend, frozenset(enumerate(forms)))  # a frozenset remembers its hash
+        self._scalars: dict[tuple[Operand, ...], Scalars] = {}
+
+    def scalars(self, numbers: tuple[Operand, ...]) -> Scalars:
+        if numbers not in self._scalars:
+            self._scalars[numbers] = Scalars(self._leaves[int(number.name)] for number in numbers)
+        return self._scalars[numbers]
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Generated:
     def __init__(self, step: Step, *stages: Stage) -> None:
         self._step, self._stages = step, stages
         self._kernels: dict[object, _Kernel | None] = {}
+        self.obstacles: dict[Backend, Unsupported | KernelFailure] = {}
 
     def __call__(self, columns: Columns, target: Target) -> Columns | None:
         """The new columns, or None if the graph must do this."""
@@ -47,7 +55,7 @@ class Generated:
             return None
         program = kernel.program
         results = kernel.launch(
-            [target.leaves[int(number.name)] for number in program.numbers],
+            target.scalars(program.numbers),
             [columns[str(operand.name)] for operand in program.inputs],
         )
         if results is None:
@@ -66,9 +74,11 @@ class Generated:
         try:
             blueprint = draw_up(self._stages, self._step.shape, forms, numbers)
             return _Kernel(blueprint.program, backend.build(blueprint))
-        except Unsupported:
+        except Unsupported as obstacle:
+            self.obstacles[backend] = Unsupported(str(obstacle))  # without the frames' arrays
             return None
         except KernelFailure as failure:
+            self.obstacles[backend] = KernelFailure(str(failure))
             warn_once(
                 "kernel",
                 f"{self._step.rule.__name__} takes the slower graph path, since its "
@@ -92,7 +102,18 @@ def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Num
         results = run_stages(stages, own, replace_leaves(skeleton, leaves))
         return [results[str(operand.name)] for operand in program.outputs]
 
+    def of_odd_size() -> Blueprint:
+        odd = (3, *(1,) * (len(shape) - 2), 367) if len(shape) > 1 else (1101,)
+        resized = {name: (shape_of(extent_of(name), odd), x[1]) for name, x in forms.items()}
+        with suppress(Unsupported):
+            if (other := draw_up(stages, odd, resized, skeleton)).program == program:
+                return other
+        return blueprint
+
+    if not program.inputs:
+        raise Unsupported("it reads nothing of the tensor")
     made = {str(x.name): (shape, x.dtype) for x in program.outputs if x.name not in forms}
     if any(x.name in forms and forms[str(x.name)][1] != x.dtype for x in program.outputs):
         raise Unsupported("an array would change its dtype")
-    return Blueprint(program, shape, forms | made, on_graph)
+    blueprint = Blueprint(program, shape, forms | made, on_graph, of_odd_size)
+    return blueprint

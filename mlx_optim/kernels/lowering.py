@@ -34,6 +34,8 @@ _LOGARITHMS = ("log2", "log10", "log")
 
 class Lowering(Assembler):
     def lower(self, name: str, state: list[Any], inputs: Sequence[Value], dtype: mx.Dtype) -> Value:
+        if name == "Reduce":
+            raise Unsupported("it reduces over elements")
         if dtype not in REGISTERS:
             raise Unsupported(f"it computes in {dtype}")
         if name in ("AsType", "Full"):

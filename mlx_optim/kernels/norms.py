@@ -26,13 +26,14 @@ _fused_norm = mx.compile(norm)
 
 def graph_norm(arrays: Sequence[mx.array]) -> mx.array:
     """The norm of all the arrays' elements together, on the graph path."""
-    norms = [_fused_norm(piece) for piece in _pieces(arrays)]
+    norms = [_fused_norm(piece) for piece in pieces(arrays)]
     if not norms:
         return mx.array(0.0)
     return norms[0] if len(norms) == 1 else _fused_norm(mx.stack(norms))
 
 
-def _pieces(arrays: Sequence[mx.array]) -> Iterator[mx.array]:
+def pieces(arrays: Sequence[mx.array]) -> Iterator[mx.array]:
+    """The large arrays, and the small ones joined."""
     waiting: list[mx.array] = []
     waiting_size = 0
     for array in arrays:

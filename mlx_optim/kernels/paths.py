@@ -8,33 +8,33 @@ import mlx.core as mx
 
 from mlx_optim import checks
 from mlx_optim.fusion import is_compiling_on, is_transforming
-from mlx_optim.kernels import cpu
+from mlx_optim.kernels import cpu, gpu
 from mlx_optim.kernels.backend import Backend
 from mlx_optim.kernels.norms import graph_norm
 
 SWITCH = "MLX_OPTIM_KERNELS"
 
 
-def choose_backend(in_compiled_step: bool = False) -> Backend | None:
-    """The back end for the update that is being built, or None for the graph path.
+def choose_path(in_compiled_step: bool = False) -> Backend | str:
+    """The back end for the update that is being built, or why it takes the graph path.
 
     Args:
         in_compiled_step: The transformation around this call, if any, is known to be `mx.compile`.
     """
     if not checks.flag(SWITCH, os.environ.get(SWITCH) or True):
-        return None
-    if mx.default_device() != mx.cpu or sys.platform != "linux":
-        return None
-    if not is_compiling_on():  # `mx.disable_compile` is for debugging, and so is MLX without g++
-        cpu.warn_without_compiler()
-        return None
-    if is_transforming() and not in_compiled_step:  # mx.grad, mx.vmap or mx.export_function
-        return None
-    return cpu.backend()
+        return f"{SWITCH} is off"
+    is_linux_cpu = mx.default_device() == mx.cpu and sys.platform == "linux"
+    if not is_compiling_on():  # someone is debugging a rule, or MLX has found no compiler
+        return (is_linux_cpu and cpu.missing_compiler()) or "mx.compile is disabled"
+    if is_transforming() and not in_compiled_step:
+        return "mx.grad, mx.vmap or mx.export_function may be tracing the update"
+    if is_linux_cpu:
+        return cpu.backend()
+    return gpu.backend() if mx.default_device() == mx.gpu else "CPU kernels need Linux"
 
 
 def global_norm(arrays: Sequence[mx.array], in_compiled_step: bool = False) -> mx.array:
     """The norm of all the arrays' elements together."""
-    backend = choose_backend(in_compiled_step)
-    size = backend.norm(arrays) if backend and arrays else None
+    path = choose_path(in_compiled_step)
+    size = None if isinstance(path, str) or not arrays else path.norm(arrays)
     return graph_norm(arrays) if size is None else size

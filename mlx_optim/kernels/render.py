@@ -31,6 +31,12 @@ _COMMON = {name: f"{{0}} {symbol} {{1}}" for name, symbol in _OPERATORS.items()}
 }
 
 
+def calls(template: str, names: Sequence[str] = FUNCTIONS) -> dict[str, str]:
+    """Spellings for the C library's functions, whose names go into the template."""
+    arguments = {"pow": "{0}, {1}", "atan2": "{0}, {1}"}
+    return {name: f"{template.format(name)}({arguments.get(name, '{0}')})" for name in names}
+
+
 def expression(instruction: Instruction, arguments: Sequence[str], spellings: Spellings) -> str:
     """Anything but a load or a block's maximum, which depend on how a device lays out its work."""
     operation, register = instruction.operation, instruction.register

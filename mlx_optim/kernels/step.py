@@ -27,7 +27,8 @@ from mlx_optim.snapshot import CLOCK, COUNT
 # arrays, and the second among the step's numbers.
 GRADIENT, PARAMETER, MASK, SALT, INDEX, CHANGE = "<g>", "<p>", "<mask>", "<salt>", "<i>", "<change>"
 APPLIED, FACTOR = "<applied>", "<factor>"
-_NEW = "<new>"
+NEW = "<new>"
+"""It goes before the name of a slot, for the rule's result."""
 
 Columns = dict[str, list[mx.array]]
 """For each name, one array for each tensor of a batch."""
@@ -69,6 +70,7 @@ class Step:
         unused = [name for name, slot in self.slots.items() if slot.kind == "unused"]
         self.inputs = [name for name in self.layout if name not in unused]
         self._used = [name for name in self.slots if name not in unused]
+        self.factorized = [name for name in self._used if self.slots[name].kind == "factorized"]
         self.is_dithered = o.precision != "float32"
         self.converts = self.is_dithered or dtype in HALF
 
@@ -88,7 +90,7 @@ class Step:
     def _apply(self, arrays: Slots, numbers: Numbers) -> Slots:
         gradient, weight, slots, o = self._arguments(arrays, numbers)
         change, new = self._checked(self.rule.rule(gradient, weight, slots, o), weight, slots)
-        return {CHANGE: change} | {_NEW + name: value for name, value in new.items()}
+        return {CHANGE: change} | {NEW + name: value for name, value in new.items()}
 
     def _arguments(
         self, arrays: Slots, numbers: Numbers
@@ -113,13 +115,15 @@ class Step:
         applied = numbers.get(APPLIED)
         new: Slots = {}
         fused: list[mx.array] = []
-        for name in [key.removeprefix(_NEW) for key in arrays if key.startswith(_NEW)]:
-            value, dtype = arrays[_NEW + name], stored_dtype(self.slots[name], self.precision)
+        for name in [key.removeprefix(NEW) for key in arrays if key.startswith(NEW)]:
+            value, dtype = arrays[NEW + name], stored_dtype(self.slots[name], self.precision)
+            stream = mx.cpu if name in self.factorized else None
             for key, array in encode(
                 value, name, dtype, dither(1 + self._used.index(name))
             ).items():
-                new[key] = choose(applied, array, arrays[key])
-            fused.insert(0, new[name] if dtype == value.dtype else value.astype(mx.float32))
+                new[key] = choose(applied, array, arrays[key], stream)
+            if stream is None:
+                fused.insert(0, new[name] if dtype == value.dtype else value.astype(mx.float32))
         if CHANGE not in arrays:
             return new
 

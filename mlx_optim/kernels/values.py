@@ -25,7 +25,10 @@ class Decay:
 
     def log(self) -> mx.array:
         """ln β."""
-        return mx.log1p(-self.complement)
+        # Metal's fused kernels have a fast logarithm, whose error one step of Newton's removes.
+        rough = mx.log1p(-self.complement)
+        error = (mx.expm1(rough) + self.complement) / self.value
+        return mx.where(self.value > 0.5, rough - error, rough)
 
     def bias(self, t: mx.array) -> mx.array:
         """1 − βᵗ, the weight that an average from zero has gathered after `t ≥ 1` updates."""

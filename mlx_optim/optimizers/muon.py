@@ -84,20 +84,10 @@ def _orthogonalise(x: mx.array, steps: int) -> mx.array:
     if x.shape[0] > x.shape[1]:
         return _orthogonalise(x.T, steps).T
     x = x / boundary(mx.sqrt(mx.sum(mx.square(x))) + 1e-7)
-    # A wide matrix is cheaper to iterate on as its small Gram matrix. That squares the condition
-    # number, so the product is applied, and the Gram matrix made anew, every three steps.
-    stride = 3 if x.shape[1] >= 4 * x.shape[0] else 1
-    for end in reversed(range(steps, 0, -stride)):
-        gram = x @ x.T
-        product = factor = _quintic(gram)
-        for _ in range(min(stride, end) - 1):
-            gram = factor @ gram @ factor
-            factor = _quintic(gram)
-            product = factor @ product
-        x = product @ x
-    return x
-
-
-def _quintic(gram: mx.array) -> mx.array:
     a, b, c = 3.4445, -4.7750, 2.0315
-    return a * mx.eye(gram.shape[0]) + b * gram + c * (gram @ gram)
+    # Recent GPUs round a product's factors to 11 bits. So `a·x` stays out of the product, and the
+    # Gram matrix, whose condition number is squared, is made anew in every step.
+    for _ in range(steps):
+        gram = x @ x.T
+        x = mx.addmm(x, mx.addmm(gram, gram, gram, alpha=c, beta=b), x, beta=a)
+    return x

@@ -73,7 +73,8 @@ class SOAP(Optimizer):
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
         slots = {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
         for axis in _rotated_axes(shape, o):
-            slots[f"gram{axis}"] = slots[f"basis{axis}"] = Slot.exact((shape[axis], shape[axis]))
+            square = (shape[axis], shape[axis])
+            slots |= {f"gram{axis}": Slot.exact(square), f"basis{axis}": Slot.factorized(square)}
         return slots
 
     @classmethod
@@ -111,7 +112,7 @@ class SOAP(Optimizer):
                 basis, order = _refreshed(basis, gram, o.due)
                 v = mx.take(v, order, axis)
             if o.may_be_first:
-                basis = mx.where(o.first, _eigenvectors(gram, o.first), basis)
+                basis = mx.where(o.first, _eigenvectors(gram, o.first), basis, stream=mx.cpu)
             if o.may_be_due or o.may_be_first:
                 slots[f"basis{axis}"] = basis
         return change, slots | {"m": m, "v": v}
@@ -131,7 +132,9 @@ def _rotate(x: mx.array, bases: Bases) -> mx.array:
 
 def _eigenvectors(gram: mx.array, wanted: mx.array) -> mx.array:
     """As columns, by falling eigenvalue."""
-    return mx.linalg.eigh(_for_lapack(gram, wanted), stream=mx.cpu)[1][:, ::-1]
+    matrix = _for_lapack(gram, wanted)
+    with mx.stream(mx.cpu):
+        return mx.linalg.eigh(matrix, stream=mx.cpu)[1][:, ::-1]
 
 
 def _refreshed(basis: mx.array, gram: mx.array, due: mx.array) -> tuple[mx.array, mx.array]:
@@ -140,7 +143,7 @@ def _refreshed(basis: mx.array, gram: mx.array, due: mx.array) -> tuple[mx.array
     eigenvalues = mx.sum(basis * product, axis=0)
     order = mx.where(due, mx.argsort(-eigenvalues), mx.arange(len(basis), dtype=mx.uint32))
     orthogonal, _ = mx.linalg.qr(mx.take(product, order, axis=1), stream=mx.cpu)
-    return mx.where(due, orthogonal, basis), order
+    return mx.where(due, orthogonal, basis, stream=mx.cpu), order
 
 
 def _for_lapack(matrix: mx.array, wanted: mx.array) -> mx.array:

@@ -76,20 +76,23 @@ def block_count(size: int) -> int:
 
 def quantize(values: mx.array, dtype: mx.Dtype, dither: Dither) -> tuple[mx.array, mx.array]:
     """Codes in the shape of `values`, and a column of scales. Rounding is unbiased."""
-    grid, bits = _GRIDS[dtype], _to_blocks(values).view(mx.int32)
-    size, noise = bits & _MAGNITUDE, dither.draw(bits.shape)
-    # As integers, magnitudes keep their order, and a NaN is the largest on every device.
+    grid, blocks = _GRIDS[dtype], _to_blocks(values)
+    # As integers, magnitudes keep their order, and no device's maximum can drop a NaN.
+    size, noise = (
+        mx.minimum(blocks.view(mx.int32) & _MAGNITUDE, _INFINITY),
+        dither.draw(blocks.shape),
+    )
     largest = mx.max(size, axis=1, keepdims=True)
     lowest_top = grid.span + (1 << _MANTISSA)  # GPUs flush subnormal levels to zero
-    top = (mx.clip(largest, lowest_top, _NAN) + (grid.coarsest_step - 1)) & -grid.coarsest_step
+    top = (mx.maximum(largest, lowest_top) + (grid.coarsest_step - 1)) & -grid.coarsest_step
 
     depth, dither_bits = top - size, (noise >> (32 - grid.fraction_bits)).astype(mx.int32)
     codes = grid.levels - ((grid.place_at(depth) + dither_bits) >> grid.fraction_bits)
     if dtype == mx.int8:
         smallest = (top - grid.span).view(mx.float32)
-        survives = unit_interval(noise) * smallest < mx.abs(_to_blocks(values))
+        survives = unit_interval(noise) * smallest < size.view(mx.float32)
         codes = mx.where(depth > grid.span, survives, codes)
-        codes = mx.where(bits < 0, -codes, codes)
+        codes = mx.where(blocks < 0, -codes, codes)
     else:  # a second moment that rounded to zero under a live first moment would blow up the step
         codes = mx.where(size > 0, mx.maximum(codes, 1), 0)
     scales = (top >> 16).astype(mx.uint16).view(mx.bfloat16)
@@ -108,6 +111,12 @@ def dequantize(codes: mx.array, scales: mx.array) -> mx.array:
     if codes.dtype == mx.int8:
         bits = bits | (blocks & ~_MAGNITUDE)
     return _from_blocks(bits.view(mx.float32), codes.shape)
+
+
+def largest_step(sizes: mx.array, scales: mx.array) -> mx.array:
+    """A bound on the distance between neighbouring levels at these magnitudes."""
+    least = 2.0**-20 * scales.astype(mx.float32)
+    return _from_blocks(0.5 * _to_blocks(sizes) + least, sizes.shape)
 
 
 def _dequantize_format_1(codes: mx.array, scales: mx.array) -> mx.array:

@@ -11,9 +11,10 @@ __all__: list[str] = []
 RESIDUAL = "residual"
 HALF = (mx.bfloat16, mx.float16)
 
-# Half a unit in the last place is just under 2¹⁵ units, in the subnormal range too.
+# Half a unit in the last place is just under 2¹⁵ units, in float16's subnormal range too. The
+# smallest unit is no subnormal even when `remainder` scales it down, since a GPU flushes those.
 _UNIT = {mx.bfloat16: 1.001 * 2.0**-23, mx.float16: 1.001 * 2.0**-26}
-_SMALLEST_UNIT = {mx.bfloat16: 2.0**-125, mx.float16: 1.001 * 2.0**-40}
+_SMALLEST_UNIT = {mx.bfloat16: 2.0**-109, mx.float16: 1.001 * 2.0**-40}
 _MISSING_BITS = {mx.bfloat16: 16, mx.float16: 13}
 
 

@@ -28,7 +28,7 @@ class Slot:
     """An array that a rule keeps for each parameter. It starts at zero, and reads as float32."""
 
     shape: Shape
-    kind: Literal["signed", "non_negative", "exact", "random_key", "unused"]
+    kind: Literal["signed", "non_negative", "exact", "factorized", "random_key", "unused"]
 
     @classmethod
     def signed(cls, shape: Shape) -> Self:
@@ -44,6 +44,11 @@ class Slot:
     def exact(cls, shape: Shape) -> Self:
         """Kept in float32 at every precision: copies of weights, bases, small statistics."""
         return cls(shape, "exact")
+
+    @classmethod
+    def factorized(cls, shape: Shape) -> Self:
+        """An exact slot that the rule computes on the CPU stream, and the GPU must not wait for."""
+        return cls(shape, "factorized")
 
     @classmethod
     def random_key(cls) -> Self:
@@ -63,6 +68,10 @@ def slot_of(key: str) -> str:
 
 def is_scale(key: str) -> bool:
     return key.endswith(_SCALE)
+
+
+def scales_of(stored: Mapping[str, mx.array], name: str) -> mx.array:
+    return stored[name + _SCALE]
 
 
 def needs_format_2(stored: Mapping[str, mx.array]) -> bool:
@@ -99,7 +108,7 @@ def misfit_of(stored: Mapping[str, mx.array], name: str, shape: Shape) -> str | 
 def stored_dtype(slot: Slot, precision: Precision) -> mx.Dtype:
     if slot.kind == "random_key":
         return mx.uint32
-    if precision == "float32" or slot.kind in ("exact", "unused"):
+    if precision == "float32" or slot.kind in ("exact", "factorized", "unused"):
         return mx.float32
     if precision == "bfloat16" or math.prod(slot.shape) < _SMALLEST_INT8:
         return mx.bfloat16

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
+import simulator
 from benchmarks.launches import launches
-from mlx_optim.kernels import paths
+from mlx_optim.kernels import backend, cpu, gpu, paths
+from mlx_optim.kernels.gpu import CUDA, METAL
 
 on_cpu_kernels = pytest.mark.skipif(
     mx.default_device() != mx.cpu or os.uname().sysname != "Linux", reason="CPU kernels need Linux"
@@ -39,3 +41,22 @@ def assert_same_values(actual, expected):
     for key, array in expected.items():
         assert (actual[key].shape, actual[key].dtype) == (array.shape, array.dtype), key
         np.testing.assert_array_equal(actual[key].astype(mx.float32), array.astype(mx.float32), key)
+
+
+HAS_GPU = mx.default_device() == mx.gpu
+simulated = pytest.mark.skipif(
+    HAS_GPU or os.uname().sysname != "Linux", reason="the simulator is for Linux without a GPU"
+)
+DIALECTS = [METAL if mx.metal.is_available() else CUDA] if HAS_GPU else [METAL, CUDA]
+
+
+def use_gpu(device, monkeypatch):
+    """Sends updates to this back end: the real device if there is one, or else the simulator."""
+    dialect = device._dialect
+    if not HAS_GPU:
+        if os.uname().sysname != "Linux":
+            pytest.skip("the simulator is for Linux")
+        monkeypatch.setattr(mx.fast, dialect.constructor, getattr(simulator, dialect.constructor))
+    monkeypatch.setattr(gpu if HAS_GPU else cpu, "backend", lambda: device)
+    monkeypatch.setattr(backend, "_reported", set())
+    return device

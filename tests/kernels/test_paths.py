@@ -193,5 +193,5 @@ def test_a_runtime_that_misreads_mlx_crashes_only_its_proof(tmp_path, monkeypatc
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(build, "_run", run_misreading)
     with pytest.warns(UserWarning, match=f"do not work with MLX {mx.__version__}"):
-        assert cpu.backend.__wrapped__() is None
+        assert isinstance(cpu.backend.__wrapped__(), str)
     assert not (tmp_path / "mlx_optim" / sound.name).exists()

@@ -1,4 +1,4 @@
-"""A user's rule gets a kernel exactly if its trace is elementwise, and the graph's result always."""
+"""A user's rule gets a kernel if its trace is elementwise, and the graph's result always."""
 
 import mlx.core as mx
 import numpy as np

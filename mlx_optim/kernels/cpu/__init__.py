@@ -9,23 +9,23 @@ from mlx_optim.kernels.cpu.runtime import Runtime
 
 
 @cache
-def backend() -> Runtime | None:
+def backend() -> Runtime | str:
+    """The back end, or why there is none."""
     try:
         return Runtime(runtime_library())
     except KernelFailure as failure:
-        _warn(str(failure))
-        return None
+        return _warn(str(failure))
 
 
 @cache
-def warn_without_compiler() -> None:
-    if shutil.which(COMPILER) is None:
-        _warn(MISSING_COMPILER)
+def missing_compiler() -> str | None:
+    return None if shutil.which(COMPILER) else _warn(MISSING_COMPILER)
 
 
-def _warn(cause: str) -> None:
+def _warn(cause: str) -> str:
     warn_once(
         "cpu",
         "mlx_optim takes the slower graph path, which MLX_OPTIM_KERNELS=0 selects without this "
         f"warning. Its CPU kernels cannot be used: {cause}",
     )
+    return cause

@@ -43,7 +43,8 @@ def runtime_library() -> Path:
     include, mlx = bindings.parent / "include", bindings.parent / "lib" / "libmlx.so"
     if not (include.is_dir() and mlx.is_file()):
         raise KernelFailure(f"this MLX has no headers and library in {bindings.parent}.")
-    unlike = f"they do not work with MLX {mx.__version__}"
+    release = mx.__version__  # type: ignore[attr-defined]
+    unlike = f"they do not work with MLX {release}"
 
     def build(path: Path) -> None:
         files = ["-isystem", str(include), str(_HERE / "runtime.cpp"), str(mlx), "-o", str(path)]
@@ -51,7 +52,7 @@ def runtime_library() -> Path:
         _run([sys.executable, "-m", f"{__package__}.proof", str(path)], unlike)
 
     sources = [file.read_text() for file in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])]
-    versions = [sys.version, mx.__version__, _identity(bindings), _identity(mlx)]
+    versions = [sys.version, release, _identity(bindings), _identity(mlx)]
     return cached([*_toolchain(), *_FOR_RUNTIME, *versions, *sources], build)
 
 

@@ -6,6 +6,9 @@
 #include "pool.h"
 #include "python.h"
 
+// Off, a step takes the memory that it would on a GPU, where a kernel's outputs are always new.
+static std::atomic<bool> reuses_memory{true};
+
 struct Operand {
   mx::Shape shape;
   mx::Dtype dtype;
@@ -46,7 +49,7 @@ struct Kernel {
 
   // The input whose memory an output may take, if nobody else holds it.
   const array* spare_for(size_t position, const Arrays& given) const {
-    if (output(position).replaces < 0) return nullptr;
+    if (output(position).replaces < 0 || !reuses_memory) return nullptr;
     const array& old = given[numbers + position / outputs * inputs + output(position).replaces];
     const bool is_snug = old.is_donatable() && old.buffer_size() <= old.nbytes() + 16384;
     return is_snug && Memory::lies_densely(old) ? &old : nullptr;

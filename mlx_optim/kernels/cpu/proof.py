@@ -5,6 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlx_optim.kernels.backend import Scalars
 from mlx_optim.kernels.cpu.runtime import Runtime
 from mlx_optim.kernels.generated import draw_up
 from mlx_optim.kernels.rule import Slots
@@ -27,7 +28,7 @@ def _enumerated(arrays: Slots, numbers: Numbers) -> Slots:
 def prove_tracing(runtime: Runtime) -> None:
     x = mx.arange(1.0, 65.0).reshape(2, 32)
     blueprint = draw_up((Stage(_enumerated, True),), x.shape, {"x": (x.shape, x.dtype)}, {})
-    [[result]] = runtime.build(blueprint)([], [[x]]) or []
+    [[result]] = runtime.build(blueprint)(Scalars(), [[x]]) or []
     _require("a trace means what it did", mx.allclose(result, blueprint.on_graph([x])[0]))
 
 
@@ -47,7 +48,9 @@ def prove(runtime: Runtime, shape: tuple[int, ...], tensors: int) -> None:
     held, dropped = fresh(), fresh()
     mx.eval(held, dropped)
     pending = dropped[0][0] + 1
-    results = [launch([mx.array(2.0)], columns) or [] for columns in (held, dropped, fresh())]
+    results = [
+        launch(Scalars([mx.array(2.0)]), columns) or [] for columns in (held, dropped, fresh())
+    ]
     del dropped
     for x, y in results:
         _require("a kernel is right", mx.all((mx.stack(x) == 7) & (mx.stack(y) == 2)))

@@ -49,6 +49,8 @@ void start(size_t header_bytes, PyObject* array_type, PyObject* new_array) {
 
 void use_threads(int count) { pool.threads = count; }
 
+void reuse_memory(bool reuses) { reuses_memory = reuses; }
+
 // A kernel is never freed: a lazy array or a compiled function may use it at any later time.
 const Kernel* prepare(void* body, size_t size, size_t numbers, size_t inputs, PyObject* examples,
                       const int* block_bytes, const int* replaces, PyObject* on_graph) {

@@ -15,7 +15,7 @@ from mlx_optim.kernels.backend import Blueprint, KernelFailure, Launch
 from mlx_optim.kernels.cpu.build import kernel_library
 from mlx_optim.kernels.cpu.source import source_of
 from mlx_optim.kernels.norms import graph_norm
-from mlx_optim.kernels.program import Extent, Program, Unsupported
+from mlx_optim.kernels.program import Extent, Program
 from mlx_optim.precision.blocks import BLOCK
 
 # Memory bandwidth gives out long before a large machine's cores do.
@@ -24,6 +24,7 @@ _PER_BLOCK = {Extent.TENSOR: 0, Extent.BLOCK: 1, Extent.ELEMENT: BLOCK}
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "start": (None, [c_size_t, py_object, py_object]),
     "use_threads": (None, [c_int]),
+    "reuse_memory": (None, [ctypes.c_bool]),
     "prepare": (c_void_p, [c_void_p, *[c_size_t] * 3, py_object, c_void_p, c_void_p, py_object]),
     "launch": (py_object, [c_void_p, py_object, py_object, c_size_t]),
     "norm": (py_object, [py_object, py_object]),
@@ -32,6 +33,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
 
 class Runtime:
     name = "CPU"
+    beats_one_launch = True  # which has one thread, and cannot work in place
 
     def __init__(self, path: Path) -> None:
         self._library = library = _opened(path)
@@ -44,10 +46,11 @@ class Runtime:
     def use_threads(self, count: int) -> None:
         self._library.use_threads(count)
 
+    def reuse_memory(self, reuses: bool) -> None:
+        self._library.reuse_memory(reuses)
+
     def build(self, blueprint: Blueprint) -> Launch:
         program, library = blueprint.program, self._library
-        if not program.inputs:
-            raise Unsupported("it reads nothing of the tensor")
         examples = [
             mx.zeros(*blueprint.forms.get(str(x.name), ((), x.dtype))) for x in program.operands
         ]

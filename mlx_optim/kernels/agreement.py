@@ -1,0 +1,52 @@
+"""Whether two paths stored the same, allowing for fused products and flushed subnormals."""
+
+from collections.abc import Mapping
+
+import mlx.core as mx
+
+from mlx_optim.kernels.step import PARAMETER
+from mlx_optim.precision.blocks import largest_step
+from mlx_optim.precision.residual import HALF, RESIDUAL, exact_weight
+from mlx_optim.precision.slots import decode, scales_of, slot_of
+
+Stored = Mapping[str, mx.array]
+
+_ARITHMETIC, _FLUSHED = 1e-5, 1e-35
+
+
+def disagreement(actual: Stored, expected: Stored, old: Stored) -> str | None:
+    """What differs between two results for one tensor, if anything.
+
+    A last bit may tip a rounding the other way. So every element must be within one step of its
+    storage, and all but a few within float32's own error.
+    """
+    for name in sorted(set(map(slot_of, expected)) - {RESIDUAL}):
+        ours, theirs = _value(actual, name), _value(expected, name)
+        size = mx.abs(theirs)
+        if name in map(slot_of, old):  # a difference of large numbers has their error
+            size = mx.maximum(size, mx.nan_to_num(mx.abs(_value(old, name))))
+        error = mx.abs(ours - theirs) - _FLUSHED
+        is_same = (ours == theirs) | (mx.isnan(ours) & mx.isnan(theirs))
+        is_finite = mx.isfinite(theirs)
+        is_close = is_same | (is_finite & (error <= _ARITHMETIC * size))
+        is_near = is_close | (is_finite & (error <= _one_step(expected, name, size)))
+        far, loose = int(mx.sum(~is_near)), int(mx.sum(~is_close))
+        if far or loose > 1 + 0.02 * theirs.size:
+            label = "the weight" if name == PARAMETER else name
+            return f"{label} differs in {loose} of {theirs.size} elements"
+    return None
+
+
+def _value(stored: Stored, name: str) -> mx.array:
+    if name == PARAMETER:
+        return exact_weight(stored[name], stored.get(RESIDUAL))
+    return decode(stored, name).astype(mx.float32)
+
+
+def _one_step(stored: Stored, name: str, size: mx.array) -> mx.array:
+    if name not in stored:
+        return largest_step(size, scales_of(stored, name))
+    dtype = stored[name].dtype
+    if dtype not in HALF:
+        return 100 * _ARITHMETIC * size
+    return mx.finfo(dtype).eps * size + (2.0**-24 if dtype == mx.float16 else 0)

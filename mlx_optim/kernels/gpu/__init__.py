@@ -1,0 +1,14 @@
+"""Kernels on Metal and CUDA, through `mx.fast`. Each is tried on the device before it is used."""
+
+from functools import cache
+
+import mlx.core as mx
+
+from mlx_optim.kernels.gpu.cuda import CUDA
+from mlx_optim.kernels.gpu.device import Gpu
+from mlx_optim.kernels.gpu.metal import METAL
+
+
+@cache
+def backend() -> Gpu:
+    return Gpu(METAL if mx.metal.is_available() else CUDA)

@@ -1,0 +1,30 @@
+"""Metal's spellings."""
+
+from mlx_optim.kernels.gpu.source import Dialect
+from mlx_optim.kernels.render import FUNCTIONS, calls
+
+# The bare functions are the fast variants, and Metal has none at all for these.
+_LACKING = ("expm1", "log1p", "erf")
+
+METAL = Dialect(
+    name="Metal",
+    constructor="metal_kernel",
+    most_buffers=31,
+    spellings=calls("metal::precise::{}", [name for name in FUNCTIONS if name not in _LACKING])
+    | {
+        "prologue": "",
+        "thread": (
+            "ulong(thread_position_in_grid.y) * threads_per_grid.x + thread_position_in_grid.x"
+        ),
+        "threads": "threads_per_grid.x",
+        "scalar": "{0}",
+        "bits_as": "as_type<{type}>({0})",
+        "half_bits": "uint(as_type<ushort>({0}))",
+        "as_bfloat16": "as_type<bfloat16_t>(ushort({0}))",
+        "as_float16": "as_type<float16_t>(ushort({0}))",
+        "from_float16": "float(as_type<half>(ushort({0})))",
+        "to_float16": "uint(as_type<ushort>(half({0})))",
+        "block_max": "simd_max({0})",
+        "block_sum": "simd_sum({0})",
+    },
+)

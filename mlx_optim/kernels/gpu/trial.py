@@ -1,0 +1,80 @@
+"""Runs a new kernel once on throwaway arrays, beside the graph path. Time plays no part in it."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+
+from mlx_optim.kernels.agreement import disagreement
+from mlx_optim.kernels.backend import Blueprint, KernelFailure, Scalars
+from mlx_optim.kernels.program import Extent, Operand
+from mlx_optim.kernels.step import GRADIENT
+
+OnGraph = Callable[[Sequence[mx.array]], list[mx.array]]
+
+_REPORT = "Please report this to mlx_optim's authors, with the output of `mlx_optim check`."
+
+
+def verdict(find_disagreement: Callable[[], str | None]) -> KernelFailure | None:
+    try:
+        found = find_disagreement()
+    except Exception as error:  # whatever it is, training must go on
+        lines = str(error).strip().splitlines() or [repr(error)]
+        telling = next((line for line in lines if "error" in line), lines[0])
+        return KernelFailure(f"it does not compile or run ({telling.strip():.300}). {_REPORT}")
+    if found is None:
+        return None
+    return KernelFailure(f"it disagrees with the graph path ({found}). {_REPORT}")
+
+
+def try_kernel(blueprint: Blueprint, run: Callable[..., list[mx.array]]) -> KernelFailure | None:
+    """Once with every flag true, the guard's among them, and once with none and a NaN."""
+    program = blueprint.program
+
+    def find_disagreement() -> str | None:
+        for flag in (True, False):
+            keys = iter(mx.random.split(mx.random.key(flag), len(program.operands)))
+            scalars = Scalars(_number(number.dtype, flag, next(keys)) for number in program.numbers)
+            old = {str(x.name): _array(x, blueprint, next(keys)) for x in program.inputs}
+            if not flag and GRADIENT in old:
+                old[GRADIENT] = _spoilt(old[GRADIENT])
+            names = [str(output.name) for output in program.outputs]
+            actual = dict(zip(names, run(scalars, *old.values())))
+            expected = dict(zip(names, blueprint.on_graph([*scalars, *old.values()])))
+            if found := disagreement(actual, expected, old):
+                return found
+        return None
+
+    return verdict(find_disagreement)
+
+
+def _number(dtype: mx.Dtype, flag: bool, key: mx.array) -> mx.array:
+    if mx.issubdtype(dtype, mx.floating):
+        return mx.random.uniform(0.1, 0.9, key=key).astype(dtype)
+    return mx.array(flag if dtype == mx.bool_ else 3, dtype)
+
+
+def _array(operand: Operand, blueprint: Blueprint, key: mx.array) -> mx.array:
+    shape, dtype = blueprint.forms[str(operand.name)]
+    first, second = mx.random.split(key)
+    uniform = mx.random.uniform(shape=shape, key=first)
+    if operand.extent == Extent.BLOCK:
+        return (2.0 ** mx.round(8 * uniform - 4)).astype(dtype)
+    if dtype == mx.bool_:
+        return uniform < 0.25
+    if not mx.issubdtype(dtype, mx.floating):
+        limit = min(mx.iinfo(dtype).max, 1 << 15)
+        return ((2 * uniform - 1 if mx.iinfo(dtype).min else uniform) * limit).astype(dtype)
+    # Most are positive, or a root of a slot would leave nothing but NaN to compare.
+    extreme = 1e3 if dtype == mx.float16 else 1e12
+    scales = mx.array([0.0, extreme, 1 / extreme, *[-1.0] * 3, *[1.0] * 10])
+    kinds = mx.random.randint(0, len(scales), shape, key=second)
+    # The blocks of the second half have no outliers, so that their codes say more.
+    is_plain = mx.arange(math.prod(shape)).reshape(shape) >= math.prod(shape) // 2
+    return ((uniform + 0.1) * mx.where(is_plain, 1.0, scales[kinds])).astype(dtype)
+
+
+def _spoilt(gradient: mx.array) -> mx.array:
+    if not mx.issubdtype(gradient.dtype, mx.floating):
+        return gradient
+    return mx.where(mx.arange(gradient.size).reshape(gradient.shape) == 0, math.nan, gradient)

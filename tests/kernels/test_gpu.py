@@ -1,0 +1,282 @@
+"""The Metal and CUDA kernels against the graph path: on a GPU if there is one, or simulated."""
+
+import ctypes
+import math
+from dataclasses import replace
+from importlib.resources import files
+from typing import get_args
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+
+import mlx_optim as optim
+import simulator
+from benchmarks.launches import launches
+from kernel_support import DIALECTS, graph_path, simulated, use_gpu
+from mlx_optim.kernels import cpu, gpu
+from mlx_optim.kernels.agreement import disagreement
+from mlx_optim.kernels.gpu import CUDA, METAL, Gpu, device
+from mlx_optim.kernels.paths import global_norm
+from mlx_optim.kernels.step import PARAMETER
+from mlx_optim.precision import Precision
+from support import RULES, as_numpy, assert_identical, build, gradient_stream, tensors, train
+
+pytestmark = pytest.mark.usefixtures("kernels", "uncompiled")
+
+ELEMENTWISE = [name for name in RULES if getattr(optim, name).ELEMENTWISE]
+FORMS = [
+    (dtype, precision)
+    for dtype in (mx.float32, mx.bfloat16, mx.float16)
+    for precision in get_args(Precision)
+]
+CONVERTING = FORMS[1:]
+GUARDED = {"skip_nonfinite": True, "transforms": [optim.transforms.clip_by_global_norm(30.0)]}
+every_dialect = pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
+
+
+class Counting(Gpu):
+    """Counts the tensors that go through a kernel, apart from trials."""
+
+    tensors = 0
+
+    def build(self, blueprint):
+        launch = super().build(blueprint)
+
+        def counted(scalars, columns):
+            self.tensors += len(columns[0])
+            return launch(scalars, columns)
+
+        return counted
+
+
+@pytest.fixture(scope="module")
+def devices():
+    """Shared between tests, so that each kernel has one trial."""
+    return {dialect: Counting(dialect) for dialect in (METAL, CUDA)}
+
+
+@pytest.fixture
+def on(devices, monkeypatch):
+    def use(dialect):
+        use_gpu(devices[dialect], monkeypatch).tensors = 0
+        return devices[dialect]
+
+    return use
+
+
+def masked_model(shape, dtype):
+    model = nn.Module()
+    model.w = tensors(0, {"w": shape}, dtype)["w"]
+    mask = mx.arange(math.prod(shape)).reshape(shape) % 3 == 1
+    optim.parameters.freeze_weights(model, "w", {"w": mask})
+    return model
+
+
+def assert_follows_the_graph(optimizer, shape, dtype):
+    """Three steps, the second of them skipped, each from one state on both paths."""
+    model, steps = masked_model(shape, dtype), gradient_stream(3, {"w": shape}, dtype)
+    steps[1]["w"] = steps[1]["w"] * mx.nan
+    optimizer.init(model)
+
+    def stored(optimizer, model):
+        arrays = {name: x for name, x in optimizer.state["w"].items() if name != "clock"}
+        return arrays | {PARAMETER: model.w}
+
+    for index, gradients in enumerate(steps):
+        old, twin, twin_model = (
+            stored(optimizer, model),
+            optimizer.clone(),
+            masked_model(shape, dtype),
+        )
+        twin_model.w = model.w
+        with graph_path():
+            twin.update(twin_model, gradients)
+        optimizer.update(model, gradients)
+        assert disagreement(stored(optimizer, model), stored(twin, twin_model), old) is None
+        if index == 1:
+            assert_identical(stored(optimizer, model), old)
+    assert optimizer.metrics["skipped_steps"].item() == 1
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_every_elementwise_rule_at_every_precision_matches_the_graph(name, on):
+    backend = on(DIALECTS[0])
+    for dtype, precision in CONVERTING:
+        assert_follows_the_graph(build(name, precision=precision, **GUARDED), (33, 35), dtype)
+    assert backend.tensors == 3 * len(CONVERTING)
+
+
+@every_dialect
+@pytest.mark.parametrize(("dtype", "precision"), CONVERTING, ids=str)
+def test_both_dialects_at_awkward_sizes(dialect, dtype, precision, on, monkeypatch):
+    monkeypatch.setattr(device, "_WIDEST_GRID", 1024)  # as a tensor of billions would need rows
+    backend, shapes = on(dialect), [(), (7,), (8,), (2, 1297)]
+    for shape in shapes:
+        assert_follows_the_graph(build("AdamW", precision=precision, **GUARDED), shape, dtype)
+    assert backend.tensors == 3 * len(shapes)
+
+
+@pytest.mark.parametrize("name", sorted(set(RULES) - set(ELEMENTWISE)))
+def test_other_rules_decode_and_store_in_kernels(name, on):
+    backend, optimizer = on(DIALECTS[0]), build(name, precision="int8", skip_nonfinite=True)
+    assert_follows_the_graph(optimizer, (33, 35), mx.bfloat16)
+    has_codes = any(key.endswith("_codes") for key in optimizer.state["w"])
+    assert backend.tensors == 3 * (1 + has_codes)
+
+
+def test_float32_keeps_the_graph(on):
+    backend = on(DIALECTS[0])
+    train(build("AdamW"), tensors(0), gradient_stream(1))
+    assert backend.tensors == 0
+
+
+@pytest.mark.parametrize(("dtype", "precision"), CONVERTING, ids=str)
+def test_a_tensor_takes_one_launch_and_its_norm_two(dtype, precision, on, monkeypatch):
+    """MLX records a Metal kernel anywhere while it exports."""
+    monkeypatch.setattr(device, "try_kernel", lambda *_: None)
+    monkeypatch.setattr(device, "try_norm", lambda *_, **__: None)
+    monkeypatch.setattr(device, "is_transforming", lambda: False)
+    monkeypatch.setattr(cpu, "backend", lambda backend=Gpu(DIALECTS[0]): backend)  # noqa: B008
+    monkeypatch.setattr(gpu, "backend", cpu.backend)
+
+    def count(tensors, **options):
+        optimizer, totals = build("AdamW", precision=precision, **options), []
+        model = [mx.ones((300, 300), dtype) for _ in range(tensors)]
+        optimizer.init(model)
+        mx.eval(model)
+
+        def step(unused):
+            optimizer.update(model, list(model))
+            totals.append(launches(model, optimizer.state).total())
+            return unused
+
+        mx.export_function(lambda _: None, step, mx.array(0))
+        return totals[0]
+
+    assert count(5) - count(3) == 2
+    assert count(5, **GUARDED) - count(3, **GUARDED) == 2 * 3
+
+
+@every_dialect
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16], ids=str)
+def test_the_norm_is_float64s_at_any_scale(dialect, dtype, on):
+    backend = on(dialect)
+    for scale in [1.0, 100.0] if dtype == mx.float16 else [1e-30, 1e-15, 1.0, 1e12, 1e34]:
+        arrays = [scale * x for x in tensors(0, {"a": (70_001,), "b": (3, 5), "c": ()}).values()]
+        arrays = [array.astype(dtype) for array in arrays]
+        expected = math.hypot(*(np.linalg.norm(x.ravel()) for x in as_numpy(arrays).values()))
+        assert backend.norm(arrays).item() == pytest.approx(expected, rel=2e-6, abs=0)
+
+
+def test_a_gradient_through_a_kernel_is_the_graphs(on, monkeypatch):
+    backend = on(DIALECTS[0])
+    monkeypatch.setattr(device, "is_transforming", lambda: True)  # as in a compiled step
+
+    def loss(gradient):
+        model, clip = [mx.ones(9, mx.bfloat16)], optim.transforms.clip_by_global_norm(1.0)
+        optim.Sgd(0.5, transforms=[clip]).update(model, [gradient])
+        return mx.sum(model[0].astype(mx.float32))
+
+    g = np.arange(1.0, 10.0)
+    expected = -0.5 * (1 - g * g.sum() / (g @ g)) / np.linalg.norm(g)
+    np.testing.assert_allclose(mx.grad(loss)(mx.array(g)), expected, rtol=1e-4)
+    assert backend.tensors == 1
+
+
+# The trial at first use
+
+BREAKAGES = {
+    "does not compile": ({"fabs": "no_such_function({0})", "sqrt": "nor_this({0})"}, "not compile"),
+    "is 0.1% off": ({"divide": "{0} / {1} * 1.001f"}, "disagrees"),
+    "has other noise": ({"index": "uint(index + 1)"}, "disagrees"),
+    "has no block maximum": ({"block_max": "{0}"}, "disagrees"),
+    "ignores the guard": ({"select": "{0} || true ? {1} : {2}"}, "disagrees"),
+    "is wrong in one element": ({"negate": "inside && at + 1 == size ? {0} : -{0}"}, "disagrees"),
+}
+
+
+@pytest.mark.parametrize("breakage", BREAKAGES)
+def test_a_broken_kernel_is_caught_and_training_goes_on(breakage, monkeypatch):
+    spellings, message = BREAKAGES[breakage]
+    use_gpu(Gpu(replace(DIALECTS[0], spellings=DIALECTS[0].spellings | spellings)), monkeypatch)
+
+    def run():
+        shapes, optimizer = {"a": (64, 32), "b": (2000,)}, build("AdamW", precision="int8")
+        model = tensors(0, shapes, mx.bfloat16)
+        for gradients in gradient_stream(3, shapes):
+            optimizer.update(model, gradients, when=mx.array(True))
+        return [model, optimizer.state]
+
+    with pytest.warns(UserWarning, match=f"AdamW.*{message}.*mlx_optim check") as caught:
+        actual = run()
+    assert len(caught) == 1
+    with graph_path():
+        assert_identical(actual, run())
+
+
+def test_a_broken_norm_is_caught(monkeypatch):
+    spellings = DIALECTS[0].spellings | {"block_sum": "{0}"}
+    use_gpu(Gpu(replace(DIALECTS[0], spellings=spellings)), monkeypatch)
+    with pytest.warns(UserWarning, match="norm.*disagrees"):
+        assert global_norm([mx.ones(100)]).item() == pytest.approx(10)
+
+
+def test_a_trial_leaves_the_random_state_alone(monkeypatch):
+    use_gpu(Gpu(DIALECTS[0]), monkeypatch)
+    mx.random.seed(5)
+    expected = mx.random.uniform().item()
+    mx.random.seed(5)
+    optim.Sgd(0.1, **GUARDED).update([mx.ones(9, mx.bfloat16)], [mx.ones(9)])
+    assert mx.random.uniform().item() == expected
+
+
+# NVIDIA's own compiler
+
+
+def nvrtc_errors(source):
+    root = files("nvidia") / "cu13"
+    for name in sorted(map(str, (root / "lib").iterdir())):  # the built-ins come first
+        if "libnvrtc" in name and ".alt." not in name:
+            nvrtc = ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    assert (
+        nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"k", 0, None, None) == 0
+    )
+    options = ["--gpu-architecture=compute_80", "--device-as-default-execution-space"]
+    options = [option.encode() for option in (*options, f"-I{root / 'include'}")]
+    failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 3)(*options))
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    nvrtc.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
+    return log.value.decode() if failed else None
+
+
+@simulated
+def test_every_kernel_compiles_for_cuda(monkeypatch):
+    functions = {}
+
+    def record(name, input_names, output_names, source, header):
+        def call(inputs, output_shapes, output_dtypes, **_):
+            dtypes = [x.dtype for x in inputs], output_dtypes
+            text, _ = simulator.cuda_function(name, input_names, output_names, source, *dtypes)
+            functions[text] = name
+            return [mx.zeros(*form) for form in zip(output_shapes, output_dtypes)]
+
+        return call
+
+    use_gpu(Gpu(CUDA), monkeypatch)
+    monkeypatch.setattr(mx.fast, "cuda_kernel", record)
+    monkeypatch.setattr(device, "try_kernel", lambda *_: None)
+    monkeypatch.setattr(device, "try_norm", lambda *_, **__: None)
+    for name in ELEMENTWISE:
+        for dtype, precision in CONVERTING:
+            model = masked_model((33, 35), dtype)
+            build(name, precision=precision, **GUARDED).update(model, {"w": model.w})
+    assert len(functions) > 0.7 * len(ELEMENTWISE) * len(CONVERTING)  # some rules trace alike
+
+    types = "using int8_t = signed char; using uint8_t = unsigned char; using int16_t = short;"
+    types += "using uint32_t = unsigned; using uint64_t = unsigned long;"
+    start = f"#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n{types}{CUDA.header}"
+    assert nvrtc_errors(start + "".join(functions)) is None
+    assert "__shfl_xor" in nvrtc_errors(start.replace("_sync(0xffffffff, ", "_sync("))
