@@ -96,7 +96,7 @@ def _verdict(kind: type[Optimizer], dtype: mx.Dtype, precision: str) -> list[str
         optimizer.update(model, gradients)
         for name in model:
             both = stored(optimizer, model, name), stored(twin, twin_model, name)
-            found = found or disagreement(*both, old[name])
+            found = found or disagreement(*both, old[name], model[name].shape)
         norms = optimizer.metrics["grad_norm"], twin.metrics["grad_norm"]
         if not mx.allclose(*norms, rtol=1e-3, equal_nan=True):
             found = found or f"the norm is {norms[0].item()}, and not {norms[1].item()}"

@@ -122,8 +122,10 @@ class Engine:
             matched = self.settings.match(spellings(path, model), parameter)
             variant = self.settings.variant(matched)
             o = Values(variant, merge_levels(levels, matched, variant))
-            names = [*self.rule.slots(parameter.shape, o), *self.rule.RUNNING]
-            slots = {name: decode(stored, name) for name in names if name in map(slot_of, stored)}
+            shapes = {name: s.shape for name, s in self.rule.slots(parameter.shape, o).items()}
+            shapes |= dict.fromkeys(self.rule.RUNNING, ())
+            held = set(map(slot_of, stored))
+            slots = {name: decode(stored, name, x) for name, x in shapes.items() if name in held}
             slots[COUNT] = stored.get(COUNT, step)
             yield position, exact_weight(parameter, stored.get(RESIDUAL)), slots, o
 

@@ -40,7 +40,7 @@ class Optimizer(Declared, Rule, Updatable):
         transforms: Applied to the gradients in order.
         groups: Other options, and `lr_scale`, for the parameters that a selector matches.
         skip_nonfinite: Leave out a step whose gradients hold NaN or infinity, or would overflow.
-        precision: How slots are stored: "float32", "bfloat16" or "int8".
+        precision: How slots are stored: "float32", "bfloat16", "int8" or "int4".
     """
 
     DEFAULT_TRANSFORMS = ()

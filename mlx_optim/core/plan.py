@@ -15,15 +15,17 @@ from mlx_optim.kernels.step import Step
 from mlx_optim.kernels.values import Values, Variant
 from mlx_optim.models import spellings
 from mlx_optim.precision.residual import RESIDUAL
-from mlx_optim.precision.rounding import Dither, salt_for
+from mlx_optim.precision.rounding import salt_for
 from mlx_optim.precision.slots import (
+    Layout,
     Shape,
+    blank,
+    converted,
     decode,
-    encode,
+    has_layout,
     layout_of,
     misfit_of,
     slot_of,
-    stored_dtype,
 )
 from mlx_optim.snapshot import CLOCK, COUNT
 from mlx_optim.transforms.noise import key_for
@@ -130,28 +132,29 @@ class Plan:
 
         slots: Slots = {}
         for name, slot in step.slots.items():
-            layout = layout_of(slot, name, step.precision)
-            fits = all(k in old and (old[k].shape, old[k].dtype) == x for k, x in layout.items())
-            if fits or (slot.kind == "unused" and name in old):
+            layout = layout_of(name, slot.shape, step.storage[name])
+            if has_layout(old, layout) or (slot.kind == "unused" and name in old):
                 slots |= {key: old[key] for key in layout}
             elif name in held:
-                dtype = stored_dtype(slot, step.precision)
-                slots |= encode(decode(old, name), name, dtype, Dither(mx.array(0)))
+                slots |= converted(decode(old, name, slot.shape), name, step.storage[name])
             elif slot.kind == "random_key":
                 slots[name] = mx.random.split(key_for(self._store.scalars()["key"], path))[0]
             elif slot.kind == "unused":
                 slots[name] = mx.broadcast_to(mx.array(0.0), slot.shape)
             else:
-                slots |= {key: self._zero(key, *form) for key, form in layout.items()}
-        if form := step.layout.get(RESIDUAL):
-            slots[RESIDUAL] = old[RESIDUAL] if RESIDUAL in old else self._zero(RESIDUAL, *form)
+                slots |= {key: self._blank(key, layout, slot.shape) for key in layout}
+        if RESIDUAL in step.layout:
+            has_one = RESIDUAL in old
+            slots[RESIDUAL] = (
+                old[RESIDUAL] if has_one else self._blank(RESIDUAL, step.layout, step.shape)
+            )
         return slots
 
-    def _zero(self, name: str, shape: Shape, dtype: mx.Dtype) -> mx.array:
+    def _blank(self, key: str, layout: Layout, shape: Shape) -> mx.array:
         """Slots of one shape start on the same memory, which spares the first step their fills."""
-        if (name, shape, dtype) not in self._zeros:
-            self._zeros[name, shape, dtype] = mx.zeros(shape, dtype)
-        return copy.copy(self._zeros[name, shape, dtype])
+        if (form := (key, layout[key], shape)) not in self._zeros:
+            self._zeros[form] = blank(key, layout, shape)
+        return copy.copy(self._zeros[form])
 
     def _counters(self, old: Slots, is_new: bool, team: Team) -> Slots:
         counters = {

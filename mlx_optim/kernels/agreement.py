@@ -5,26 +5,25 @@ from collections.abc import Mapping
 import mlx.core as mx
 
 from mlx_optim.kernels.step import PARAMETER
-from mlx_optim.precision.blocks import largest_step
 from mlx_optim.precision.residual import HALF, RESIDUAL, exact_weight
-from mlx_optim.precision.slots import decode, scales_of, slot_of
+from mlx_optim.precision.slots import Shape, coding_step, decode, slot_of
 
 Stored = Mapping[str, mx.array]
 
 _ARITHMETIC, _FLUSHED = 1e-5, 1e-35
 
 
-def disagreement(actual: Stored, expected: Stored, old: Stored) -> str | None:
-    """What differs between two results for one tensor, if anything.
+def disagreement(actual: Stored, expected: Stored, old: Stored, shape: Shape) -> str | None:
+    """What differs between two results for one tensor of this shape, if anything.
 
     A last bit may tip a rounding the other way. So every element must be within one step of its
     storage, and all but a few within float32's own error.
     """
     for name in sorted(set(map(slot_of, expected)) - {RESIDUAL}):
-        ours, theirs = _value(actual, name), _value(expected, name)
+        ours, theirs = _value(actual, name, shape), _value(expected, name, shape)
         size = mx.abs(theirs)
         if name in map(slot_of, old):  # a difference of large numbers has their error
-            size = mx.maximum(size, mx.nan_to_num(mx.abs(_value(old, name))))
+            size = mx.maximum(size, mx.nan_to_num(mx.abs(_value(old, name, shape))))
         error = mx.abs(ours - theirs) - _FLUSHED
         is_same = (ours == theirs) | (mx.isnan(ours) & mx.isnan(theirs))
         is_finite = mx.isfinite(theirs)
@@ -37,15 +36,15 @@ def disagreement(actual: Stored, expected: Stored, old: Stored) -> str | None:
     return None
 
 
-def _value(stored: Stored, name: str) -> mx.array:
+def _value(stored: Stored, name: str, shape: Shape) -> mx.array:
     if name == PARAMETER:
         return exact_weight(stored[name], stored.get(RESIDUAL))
-    return decode(stored, name).astype(mx.float32)
+    return decode(stored, name, shape).astype(mx.float32)
 
 
 def _one_step(stored: Stored, name: str, size: mx.array) -> mx.array:
     if name not in stored:
-        return largest_step(size, scales_of(stored, name))
+        return coding_step(stored, name, size)
     dtype = stored[name].dtype
     if dtype not in HALF:
         return 100 * _ARITHMETIC * size

@@ -1,7 +1,7 @@
 """Updates a batch of like tensors: in one kernel, in kernels around a graph, or as a graph."""
 
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import mlx.core as mx
 
@@ -10,6 +10,7 @@ from mlx_optim.kernels.generated import Generated, Target
 from mlx_optim.kernels.graph import Graph
 from mlx_optim.kernels.program import Unsupported
 from mlx_optim.kernels.rule import Rule, Slots
+from mlx_optim.kernels.rule_step import RuleStep
 from mlx_optim.kernels.step import GRADIENT, NEW, Columns, Step, run_stages
 from mlx_optim.kernels.values import Numbers, Variant
 from mlx_optim.precision.slots import Shape, slot_of
@@ -22,7 +23,6 @@ class Executor:
         """How the latest update that had a back end ran, and why."""
         self._kernel = Generated(step, *step.stages)
         self._graph = Graph(step, partial(run_stages, step.stages))
-        self._measure = Graph(step, step.measure)
         # For a rule that is not elementwise.
         self._decode, self._store = Generated(step, step.decode), Generated(step, step.store)
         self._rule = Graph(step, self._rule_alone)
@@ -63,10 +63,15 @@ class Executor:
         """Partial sums of the rule's totals."""
         return self._measure.sums(columns, numbers)
 
+    @cached_property
+    def _measure(self) -> Graph:
+        assert isinstance(self.step, RuleStep)
+        return Graph(self.step, self.step.measure)
+
     def _around_graph(self, columns: Columns, target: Target) -> Columns | None:
         """Kernels decode and store all that has the tensor's shape, and the graph does the rest."""
         coded = {key: columns[key] for key in self._coded}
-        decoded = self._decode(coded, target) if coded else {}
+        decoded = self._decode(coded | {GRADIENT: columns[GRADIENT]}, target) if coded else {}
         if decoded is None:
             return None
         plain = {key: column for key, column in columns.items() if key not in coded}
@@ -86,9 +91,9 @@ class Executor:
 
 def executor_for(rule: type[Rule], variant: Variant, shape: Shape, dtype: mx.Dtype) -> Executor:
     """Optimizers of one kind and variant share their traces and kernels."""
-    return _shared((rule, variant, shape, dtype))
+    return _shared(rule, variant, shape, dtype)  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=1024)
-def _shared(step: tuple[type[Rule], Variant, Shape, mx.Dtype]) -> Executor:
-    return Executor(Step(*step))
+def _shared(rule: type[Rule], variant: Variant, shape: Shape, dtype: mx.Dtype) -> Executor:
+    return Executor(RuleStep(rule, variant, shape, dtype))

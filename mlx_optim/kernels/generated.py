@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_optim.kernels.backend import Backend, Blueprint, KernelFailure, Launch, Scalars, warn_once
 from mlx_optim.kernels.program import Operand, Program, Unsupported
 from mlx_optim.kernels.step import Columns, Stage, Step, run_stages
-from mlx_optim.kernels.trace import extent_of, shape_of, trace
+from mlx_optim.kernels.trace import shape_of, trace
 from mlx_optim.kernels.values import Numbers
 from mlx_optim.precision.slots import Layout, Shape
 from mlx_optim.trees import flatten, replace_leaves
@@ -81,7 +81,7 @@ class Generated:
             self.obstacles[backend] = KernelFailure(str(failure))
             warn_once(
                 "kernel",
-                f"{self._step.rule.__name__} takes the slower graph path, since its "
+                f"{self._step.name} takes the slower graph path, since its "
                 f"{backend.name} kernel cannot be used: {failure}",
             )
             return None
@@ -104,7 +104,7 @@ def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Num
 
     def of_odd_size() -> Blueprint:
         odd = (3, *(1,) * (len(shape) - 2), 367) if len(shape) > 1 else (1101,)
-        resized = {name: (shape_of(extent_of(name), odd), x[1]) for name, x in forms.items()}
+        resized = {name: (shape_of(name, odd), x[1]) for name, x in forms.items()}
         with suppress(Unsupported):
             if (other := draw_up(stages, odd, resized, skeleton)).program == program:
                 return other

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 import mlx.core as mx
 
 from mlx_optim.kernels.rule import Slots
-from mlx_optim.kernels.step import PARAMETER, Columns, Step
-from mlx_optim.kernels.values import Numbers, Values
+from mlx_optim.kernels.step import GRADIENT, Columns, Step
+from mlx_optim.kernels.values import Numbers
 
-_SMALL = 1 << 16
+SMALL = 1 << 16
 _STACKED_ELEMENTS = 1 << 20
 _STACKED_TENSORS = 128
 # MLX's fusion pass is quadratic in the number of tensors that one function updates.
@@ -20,11 +20,8 @@ class Graph:
     """Runs a function of one tensor on a batch. A rule with reductions gets small ones stacked."""
 
     def __init__(self, step: Step, function: Callable[[Slots, Numbers], Slots]) -> None:
-        rule, size = step.rule, math.prod(step.shape)
-        self._function = function
-        self._stacks = (
-            rule.STACKABLE and not rule.is_elementwise(Values(step.variant)) and size <= _SMALL
-        )
+        size = math.prod(step.shape)
+        self._function, self._stacks = function, step.is_stackable and size <= SMALL
         self._capacity = (
             min(_STACKED_TENSORS, _STACKED_ELEMENTS // size) if self._stacks else _BATCH
         )
@@ -43,14 +40,14 @@ class Graph:
         return (self._compiled_sums(part, numbers) for part in self._parts(columns))
 
     def _parts(self, columns: Columns) -> Iterator[Columns]:
-        for start in range(0, len(columns[PARAMETER]), self._capacity):
+        for start in range(0, len(columns[GRADIENT]), self._capacity):
             yield {name: column[start : start + self._capacity] for name, column in columns.items()}
 
     def _sums(self, columns: Columns, numbers: Numbers) -> Slots:
         return {name: mx.sum(mx.stack(x)) for name, x in self._each(columns, numbers).items()}
 
     def _each(self, columns: Columns, numbers: Numbers) -> Columns:
-        if self._stacks and len(columns[PARAMETER]) > 2:
+        if self._stacks and len(columns[GRADIENT]) > 2:
             stacked = {name: _stack(column) for name, column in columns.items()}
             results = mx.vmap(lambda arrays: self._function(arrays, numbers))(stacked)
             return {name: _unstack(stack) for name, stack in results.items()}

@@ -47,6 +47,8 @@ class Operand(NamedTuple):
     """An array's name, or a position among the step's numbers."""
     dtype: mx.Dtype
     extent: Extent
+    is_packed: bool = False
+    """Four bits for each element: a block's first half in the low bits of its bytes."""
 
 
 class Program(NamedTuple):

@@ -1,27 +1,28 @@
 """The arithmetic of one tensor's update. The graph runs it, and kernels are traced from it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_optim.fusion import both, boundary, choose, together, together_with_later
-from mlx_optim.kernels.rule import Outcome, Rule, Slots
-from mlx_optim.kernels.values import Numbers, Values, Variant
-from mlx_optim.precision import residual
-from mlx_optim.precision.residual import HALF, RESIDUAL
-from mlx_optim.precision.rounding import Dither, round_stochastically
+from mlx_optim.fusion import choose
+from mlx_optim.kernels.rule import Slots
+from mlx_optim.kernels.values import Numbers
+from mlx_optim.precision.rounding import Dither
 from mlx_optim.precision.slots import (
     Layout,
+    Precision,
     Shape,
     Slot,
     decode,
     encode,
+    is_fixed,
     layout_of,
     slot_of,
-    stored_dtype,
+    storage_of,
 )
-from mlx_optim.snapshot import CLOCK, COUNT
+from mlx_optim.snapshot import COUNT
 
 # Names that no slot can have, since they are not identifiers. The first row is among a tensor's
 # arrays, and the second among the step's numbers.
@@ -49,125 +50,56 @@ def run_stages(stages: tuple[Stage, ...], arrays: Slots, numbers: Numbers) -> Sl
     return stages[-1].function(arrays, numbers)
 
 
-class Step:
-    """For parameters of one shape and dtype: `decode` the slots, `apply` the rule, and `store`."""
+class Step(ABC):
+    """For tensors of one shape: `decode` the slots, `apply` some arithmetic, and `store`."""
 
-    def __init__(self, rule: type[Rule], variant: Variant, shape: Shape, dtype: mx.Dtype) -> None:
-        o = Values(variant)
-        self.rule, self.variant, self.shape = rule, variant, shape
-        self.slots, self.precision = rule.slots(shape, o), o.precision
+    def __init__(self, name: str, shape: Shape, slots: dict[str, Slot], precision: Precision):
+        self.name, self.shape, self.slots = name, shape, slots
+        self.storage = {name: storage_of(slot, precision) for name, slot in slots.items()}
+        self.used = [name for name, slot in slots.items() if slot.kind != "unused"]
+        self.factorized = [name for name, slot in slots.items() if slot.kind == "factorized"]
         self.layout: Layout = {}
-        for name, slot in self.slots.items():
-            if not isinstance(slot, Slot):
-                raise TypeError(
-                    f"{rule.__name__}.slots must give {name} as, say, Slot.signed(shape)."
-                )
-            if name in (RESIDUAL, COUNT, CLOCK) or slot_of(name) != name or not name.isidentifier():
-                raise TypeError(f"{rule.__name__} cannot have a slot called {name!r}.")
-            self.layout |= layout_of(slot, name, o.precision)
-        if dtype in HALF and o.precision == "float32":
-            self.layout[RESIDUAL] = (shape, mx.int16)
-        unused = [name for name, slot in self.slots.items() if slot.kind == "unused"]
-        self.inputs = [name for name in self.layout if name not in unused]
-        self._used = [name for name in self.slots if name not in unused]
-        self.factorized = [name for name in self._used if self.slots[name].kind == "factorized"]
-        self.is_dithered = o.precision != "float32"
-        self.converts = self.is_dithered or dtype in HALF
+        for name, slot in slots.items():
+            self.layout |= layout_of(name, slot.shape, self.storage[name])
+        self.inputs = [k for k in self.layout if slot_of(k) in self.used and not is_fixed(k)]
+        self.is_dithered = precision != "float32"
+        self.converts = self.is_dithered
+        """Something is stored in another form than float32."""
+        self.is_stackable = False
+        """It has reductions, so the graph path does well to run small tensors as one stack."""
 
         self.decode = Stage(self._decode, is_blockwise=True)
         self.apply = Stage(self._apply, is_blockwise=False)
         self.store = Stage(self._store, is_blockwise=True)
         self.stages = (self.decode, self.apply, self.store)
 
-    def measure(self, arrays: Slots, numbers: Numbers) -> Slots:
-        arrays = arrays | self._decode(arrays, numbers)
-        return self.rule.measure(*self._arguments(arrays, numbers))
-
     def _decode(self, arrays: Slots, numbers: Numbers) -> Slots:
+        """The slots that are in codes. `arrays` may be a piece of the tensor, or a stand-in."""
         coded = set(map(slot_of, arrays)) - arrays.keys()
-        return {name: decode(arrays, name) for name in self._used if name in coded}
+        shapes = {name: self.slots[name].shape for name in self.used if name in coded}
+        return {
+            name: decode(arrays, name, arrays[GRADIENT].shape if shape == self.shape else shape)
+            for name, shape in shapes.items()
+        }
 
+    @abstractmethod
     def _apply(self, arrays: Slots, numbers: Numbers) -> Slots:
-        gradient, weight, slots, o = self._arguments(arrays, numbers)
-        change, new = self._checked(self.rule.rule(gradient, weight, slots, o), weight, slots)
-        return {CHANGE: change} | {NEW + name: value for name, value in new.items()}
-
-    def _arguments(
-        self, arrays: Slots, numbers: Numbers
-    ) -> tuple[mx.array, mx.array, Slots, Values]:
-        gradient = arrays[GRADIENT].astype(mx.float32)
-        if FACTOR in numbers:
-            gradient = gradient * numbers[FACTOR]
-        weight = arrays[PARAMETER]
-        # Without a view of its own, a cast would be shared between kernels, and so be stored.
-        weight = (boundary(weight) if weight.dtype in HALF else weight).astype(mx.float32)
-        if self.rule.EXACT_WEIGHTS and RESIDUAL in arrays:
-            weight = weight + self._owed(arrays)
-        slots = _GivenSlots({name: decode(arrays, name) for name in self._used})
-        return gradient, weight, slots, Values(self.variant, numbers)
+        """New float32 values under `NEW` and each slot's name, and whatever else `_store` takes."""
 
     def _store(self, arrays: Slots, numbers: Numbers) -> Slots:
         """The arrays that keep whichever of `apply`'s results are given."""
-
-        def dither(draw: int) -> Dither:
-            return Dither(numbers[COUNT], arrays.get(SALT), arrays.get(INDEX), draw)
-
-        applied = numbers.get(APPLIED)
         new: Slots = {}
-        fused: list[mx.array] = []
         for name in [key.removeprefix(NEW) for key in arrays if key.startswith(NEW)]:
-            value, dtype = arrays[NEW + name], stored_dtype(self.slots[name], self.precision)
+            dither = dither_for(arrays, numbers, 1 + self.used.index(name))
             stream = mx.cpu if name in self.factorized else None
-            for key, array in encode(
-                value, name, dtype, dither(1 + self._used.index(name))
-            ).items():
-                new[key] = choose(applied, array, arrays[key], stream)
-            if stream is None:
-                fused.insert(0, new[name] if dtype == value.dtype else value.astype(mx.float32))
-        if CHANGE not in arrays:
-            return new
-
-        parameter, change = arrays[PARAMETER], arrays[CHANGE]
-        moves = both(applied, ~arrays[MASK] if MASK in arrays else None)
-        if parameter.dtype not in HALF:
-            new[PARAMETER] = together(choose(moves, parameter + change, parameter), fused)
-        elif RESIDUAL not in arrays:
-            exact = together(parameter.astype(mx.float32) + change, fused)
-            rounded = round_stochastically(exact, parameter.dtype, dither(0).draw(exact.shape))
-            new[PARAMETER] = choose(moves, rounded, parameter)
-        else:
-            # For mx.compile the rule and the rounding are too much for one kernel.
-            change = boundary(together(change, fused))
-            owed = self._owed(arrays)
-            rounded, rest = residual.add(parameter, owed + change)
-            new[RESIDUAL] = choose(moves, rest, arrays[RESIDUAL])
-            rounded = together(choose(moves, rounded, parameter), [owed])
-            new[PARAMETER] = together_with_later(rounded, new[RESIDUAL])
+            stored = encode(
+                arrays[NEW + name], name, self.storage[name], dither, INDEX not in arrays
+            )
+            new |= {
+                k: choose(numbers.get(APPLIED), x, arrays[k], stream) for k, x in stored.items()
+            }
         return new
 
-    def _owed(self, arrays: Slots) -> mx.array:
-        if self.rule.EXACT_WEIGHTS:  # both of mx.compile's kernels need it, so it gets its own
-            view = boundary(boundary(arrays[PARAMETER]))
-            return boundary(residual.remainder(view, arrays[RESIDUAL]))
-        return residual.remainder(arrays[PARAMETER], arrays[RESIDUAL])
 
-    def _checked(self, outcome: Any, weight: mx.array, old: Slots) -> Outcome:
-        who = f"{self.rule.__name__}.rule"
-        if not (isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], dict)):
-            raise TypeError(f"{who} must return (change, {{slot name: new value}}).")
-        change, slots = outcome
-        if change.shape != weight.shape:
-            raise TypeError(f"{who} returned a change of shape {change.shape}, not {weight.shape}.")
-        for name, array in slots.items():
-            if name not in old:
-                raise TypeError(f"{who} returned {name!r}, but `slots` declares {self._used}.")
-            if array.shape != (declared := old[name].shape):
-                raise TypeError(f"{who} returned {name} of shape {array.shape}, not {declared}.")
-        return change, slots
-
-
-class _GivenSlots(dict[str, mx.array]):
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("A rule cannot change `s`. Return the new slots: (change, {'m': m}).")
-
-    __setitem__ = __ior__ = update = _refuse
+def dither_for(arrays: Slots, numbers: Numbers, stream: int) -> Dither:
+    return Dither(numbers[COUNT], arrays.get(SALT), arrays.get(INDEX), stream)

@@ -23,7 +23,7 @@ from mlx_optim.kernels.step import INDEX, SALT, Stage
 from mlx_optim.kernels.values import Numbers
 from mlx_optim.precision.blocks import BLOCK, block_count
 from mlx_optim.precision.residual import HALF
-from mlx_optim.precision.slots import Layout, Shape, is_scale
+from mlx_optim.precision.slots import Layout, Shape, is_packed, is_scale
 from mlx_optim.trees import flatten, replace_leaves
 
 # They leave each element at its index in row-major order.
@@ -32,35 +32,41 @@ _REDUCE_MAX = 5
 # Blockwise stages are traced on two whole blocks, so that they have no padding to do.
 _TWO_BLOCKS = (2, BLOCK)
 
-_Known = dict[str, tuple[Value, Extent]]
+_Known = dict[str, Value]
 
 
-def extent_of(name: str) -> Extent:
+def _extent_of(name: str) -> Extent:
     if name == SALT:
         return Extent.TENSOR
     return Extent.BLOCK if is_scale(name) else Extent.ELEMENT
 
 
-def shape_of(extent: Extent, tensor: Shape) -> Shape:
-    blocks = (block_count(math.prod(tensor)), 1)
-    return {Extent.TENSOR: (), Extent.BLOCK: blocks, Extent.ELEMENT: tensor}[extent]
+def shape_of(name: str, tensor: Shape) -> Shape:
+    """The shape of one of a tensor's arrays."""
+    if name == SALT:
+        return ()
+    if is_scale(name) or is_packed(name):
+        return block_count(math.prod(tensor)), 1 if is_scale(name) else BLOCK // 2
+    return tensor
+
+
+def _operand(name: str, dtype: mx.Dtype) -> Operand:
+    return Operand(name, dtype, _extent_of(name), is_packed(name))
 
 
 def trace(stages: tuple[Stage, ...], shape: Shape, arrays: Layout, numbers: Numbers) -> Program:
     """`arrays` are those of one tensor of this shape. Of `numbers`, only the forms matter."""
     tracer = _Tracer(shape, numbers)
     index = tracer.lowering.add(Instruction("index", "uint", Extent.ELEMENT))
-    known: _Known = {INDEX: (Value(index, mx.uint32), Extent.ELEMENT)}
+    known = {INDEX: Value(index, mx.uint32)}
     for name, (own_shape, dtype) in arrays.items():
-        extent = extent_of(name)
-        if dtype not in REGISTERS or own_shape != shape_of(extent, shape):
+        if dtype not in REGISTERS or own_shape != shape_of(name, shape):
             raise Unsupported(f"{name} is {dtype} of shape {own_shape}")
-        known[name] = Value(tracer.lowering.load(Operand(name, dtype, extent)), dtype), extent
+        known[name] = Value(tracer.lowering.load(_operand(name, dtype)), dtype)
     for stage in stages:
         known |= (results := tracer.follow(stage, known))
     stored = tracer.lowering.stored_bits
-    outputs = {Operand(name, x.dtype, extent): stored(x) for name, (x, extent) in results.items()}
-    return tracer.lowering.program(outputs)
+    return tracer.lowering.program({_operand(n, x.dtype): stored(x) for n, x in results.items()})
 
 
 class _Tracer:
@@ -79,16 +85,17 @@ class _Tracer:
     def follow(self, stage: Stage, known: _Known) -> _Known:
         """The stage's results in terms of what is known."""
         shape = _TWO_BLOCKS if stage.is_blockwise else self._shape
-        given = {n: x for n, x in known.items() if stage.is_blockwise or x[1] != Extent.BLOCK}
+        given = {n: x for n, x in known.items() if stage.is_blockwise or not is_scale(n)}
         examples = {
-            n: mx.zeros(shape_of(extent, shape), x.dtype) for n, (x, extent) in given.items()
+            name: mx.zeros(shape if is_packed(name) else shape_of(name, shape), value.dtype)
+            for name, value in given.items()
         }
         names, records = self._export(stage, examples)
         if not names:
             return {}
 
         sections = {record["type"]: record for record in records}
-        values = [value for value, _ in given.values()] + self._scalars
+        values = [*given.values(), *self._scalars]
         by_id = {each[0]: x for each, x in zip(sections["inputs"]["inputs"], values) if x}
         for key, array in sections["constants"]["constants"]:
             if array.size == 1 and array.dtype in REGISTERS:
@@ -98,7 +105,7 @@ class _Tracer:
                 inputs = [_look_up(by_id, key) for key, _, _ in record["inputs"]]
                 by_id[record["outputs"][0][0]] = self._primitive(record, inputs, stage.is_blockwise)
         outputs = zip(names, sections["outputs"]["outputs"], strict=True)
-        return {name: (_look_up(by_id, key), extent_of(name)) for name, (key, _, _) in outputs}
+        return {name: _look_up(by_id, key) for name, (key, _, _) in outputs}
 
     def _export(self, stage: Stage, examples: dict[str, mx.array]) -> tuple[list[str], list[Any]]:
         names: list[str] = []

@@ -46,7 +46,7 @@ class Grid:
     @property
     def span(self) -> int:
         """The depth of code 1."""
-        depth, place, shift = self._knees()[-1]
+        depth, place, shift = [(0, 0, 0), *self._knees()][-1]
         return depth + ((((self.levels - 1) << self.fraction_bits) - place) << shift)
 
     def place_at(self, depth: mx.array) -> mx.array:
@@ -67,16 +67,23 @@ class Grid:
         return knees
 
 
-_GRIDS = {mx.int8: Grid(127, (5, 3, 1), (2, 4)), mx.uint8: Grid(255, (5, 3, 2), (3, 4))}
+_GRIDS = {
+    (mx.int8, 8): Grid(127, (5, 3, 1), (2, 4)),
+    (mx.uint8, 8): Grid(255, (5, 3, 2), (3, 4)),
+    (mx.int8, 4): Grid(7, (1,), ()),
+    (mx.uint8, 4): Grid(15, (1,), ()),
+}
 
 
 def block_count(size: int) -> int:
     return -(-size // BLOCK)
 
 
-def quantize(values: mx.array, dtype: mx.Dtype, dither: Dither) -> tuple[mx.array, mx.array]:
+def quantize(
+    values: mx.array, dtype: mx.Dtype, dither: Dither, bits: int = 8
+) -> tuple[mx.array, mx.array]:
     """Codes in the shape of `values`, and a column of scales. Rounding is unbiased."""
-    grid, blocks = _GRIDS[dtype], _to_blocks(values)
+    grid, blocks = _GRIDS[dtype, bits], _to_blocks(values)
     # As integers, magnitudes keep their order, and no device's maximum can drop a NaN.
     size, noise = (
         mx.minimum(blocks.view(mx.int32) & _MAGNITUDE, _INFINITY),
@@ -96,34 +103,46 @@ def quantize(values: mx.array, dtype: mx.Dtype, dither: Dither) -> tuple[mx.arra
     else:  # a second moment that rounded to zero under a live first moment would blow up the step
         codes = mx.where(size > 0, mx.maximum(codes, 1), 0)
     scales = (top >> 16).astype(mx.uint16).view(mx.bfloat16)
-    return _from_blocks(codes.astype(dtype), values.shape), scales
+    return from_blocks(codes.astype(dtype), values.shape), scales
 
 
-def dequantize(codes: mx.array, scales: mx.array) -> mx.array:
+def dequantize(codes: mx.array, scales: mx.array, bits: int = 8) -> mx.array:
     """The float32 values. A block that held a NaN or an infinity is all NaN."""
     if scales.ndim == 1:
         return _dequantize_format_1(codes, scales)
-    grid, blocks = _GRIDS[codes.dtype], _to_blocks(codes).astype(mx.int32)
+    grid, blocks = _GRIDS[codes.dtype, bits], _to_blocks(codes).astype(mx.int32)
     top = scales.view(mx.uint16).astype(mx.int32) << 16
     steps = grid.levels - (mx.abs(blocks) if codes.dtype == mx.int8 else blocks)
     depth = grid.depth_at(steps << grid.fraction_bits)
-    bits = mx.where(blocks == 0, 0, top - depth) | mx.where(top >= _INFINITY, _NAN, 0)
+    words = mx.where(blocks == 0, 0, top - depth) | mx.where(top >= _INFINITY, _NAN, 0)
     if codes.dtype == mx.int8:
-        bits = bits | (blocks & ~_MAGNITUDE)
-    return _from_blocks(bits.view(mx.float32), codes.shape)
+        words = words | (blocks & ~_MAGNITUDE)
+    return from_blocks(words.view(mx.float32), codes.shape)
 
 
-def largest_step(sizes: mx.array, scales: mx.array) -> mx.array:
+def pack(codes: mx.array) -> mx.array:
+    """Four-bit codes as a row of bytes for each block: its first half in their low bits."""
+    low, high = mx.split(_to_blocks(codes), 2, axis=1)
+    return (low & 15) | (high << 4)
+
+
+def unpack(nibbles: mx.array) -> mx.array:
+    if nibbles.shape[1] == BLOCK:  # a generated kernel has loaded them one to a lane
+        return nibbles
+    return mx.concatenate([(nibbles << 4) >> 4, nibbles >> 4], axis=1)
+
+
+def largest_step(sizes: mx.array, scales: mx.array, bits: int) -> mx.array:
     """A bound on the distance between neighbouring levels at these magnitudes."""
-    least = 2.0**-20 * scales.astype(mx.float32)
-    return _from_blocks(0.5 * _to_blocks(sizes) + least, sizes.shape)
+    smallest = 2.0 ** -(_GRIDS[mx.int8, bits].span >> _MANTISSA) * scales.astype(mx.float32)
+    return from_blocks(_to_blocks(sizes) + smallest, sizes.shape)
 
 
 def _dequantize_format_1(codes: mx.array, scales: mx.array) -> mx.array:
     """Format 1 has a row of scales, and values of `±scale·(code/127)²` or `scale·(code/255)⁴`."""
     blocks = _to_blocks(codes).astype(mx.float32)
     level = blocks * mx.abs(blocks) / 127**2 if codes.dtype == mx.int8 else (blocks / 255) ** 4
-    return _from_blocks(level * scales[:, None].astype(mx.float32), codes.shape)
+    return from_blocks(level * scales[:, None].astype(mx.float32), codes.shape)
 
 
 def _to_blocks(array: mx.array) -> mx.array:
@@ -132,6 +151,6 @@ def _to_blocks(array: mx.array) -> mx.array:
     return array.reshape(-1, BLOCK)
 
 
-def _from_blocks(blocks: mx.array, shape: tuple[int, ...]) -> mx.array:
+def from_blocks(blocks: mx.array, shape: tuple[int, ...]) -> mx.array:
     size = math.prod(shape)
     return (blocks if blocks.size == size else blocks.flatten()[:size]).reshape(shape)

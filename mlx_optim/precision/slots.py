@@ -3,24 +3,42 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import mlx.core as mx
 
-from mlx_optim.precision.blocks import block_count, dequantize, quantize
+from mlx_optim.fusion import is_traced
+from mlx_optim.precision.blocks import (
+    BLOCK,
+    block_count,
+    dequantize,
+    from_blocks,
+    largest_step,
+    pack,
+    quantize,
+    unpack,
+)
 from mlx_optim.precision.rounding import Dither, round_stochastically
 
 __all__ = ["Precision", "Slot"]
 
-Precision = Literal["float32", "bfloat16", "int8"]
+Precision = Literal["float32", "bfloat16", "int8", "int4"]
 Shape = tuple[int, ...]
 Layout = dict[str, tuple[Shape, mx.Dtype]]
 """The shape and dtype of each array that is stored for one parameter."""
 
 # Codes have a name of their own, so that another library cannot take them for a moment.
 _CODES, _SCALE = "_codes", "_scale"
-# Biases and norm gains are too small for int8 to save anything that matters.
-_SMALLEST_INT8 = 1024
+# Four-bit codes lose the slot's shape, so it is kept beside them. No slot's name has a colon.
+_NIBBLES, _SHAPE = ":nibbles", ":shape"
+# Biases and norm gains are too small for codes to save anything that matters.
+_SMALLEST_CODED = 1024
+
+
+class Storage(NamedTuple):
+    dtype: mx.Dtype
+    code_bits: int = 0
+    """8 or 4 for codes in blocks, which are signed if `dtype` is."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +55,7 @@ class Slot:
 
     @classmethod
     def non_negative(cls, shape: Shape) -> Self:
-        """The same for a divisor, such as a second moment. int8 never rounds it to zero."""
+        """The same for a divisor, such as a second moment. Codes never round it to zero."""
         return cls(shape, "non_negative")
 
     @classmethod
@@ -63,15 +81,20 @@ class Slot:
 
 def slot_of(key: str) -> str:
     """The name of the slot that a stored array belongs to."""
-    return key.removesuffix(_CODES).removesuffix(_SCALE)
+    return key.removesuffix(_CODES).removesuffix(_SCALE).removesuffix(_NIBBLES).removesuffix(_SHAPE)
 
 
 def is_scale(key: str) -> bool:
     return key.endswith(_SCALE)
 
 
-def scales_of(stored: Mapping[str, mx.array], name: str) -> mx.array:
-    return stored[name + _SCALE]
+def is_packed(key: str) -> bool:
+    return key.endswith(_NIBBLES)
+
+
+def is_fixed(key: str) -> bool:
+    """Whether the array only describes a slot, and no update reads or changes it."""
+    return key.endswith(_SHAPE)
 
 
 def needs_format_2(stored: Mapping[str, mx.array]) -> bool:
@@ -79,55 +102,88 @@ def needs_format_2(stored: Mapping[str, mx.array]) -> bool:
     return any(is_scale(key) and array.ndim == 2 for key, array in stored.items())
 
 
-def layout_of(slot: Slot, name: str, precision: Precision) -> Layout:
-    dtype = stored_dtype(slot, precision)
-    if dtype.size > 1:
-        return {name: (slot.shape, dtype)}
-    scales = (block_count(math.prod(slot.shape)), 1)
-    return {name + _CODES: (slot.shape, dtype), name + _SCALE: (scales, mx.bfloat16)}
+def storage_of(slot: Slot, precision: Precision) -> Storage:
+    if slot.kind == "random_key":
+        return Storage(mx.uint32)
+    if precision == "float32" or slot.kind in ("exact", "factorized", "unused"):
+        return Storage(mx.float32)
+    if precision == "bfloat16" or math.prod(slot.shape) < _SMALLEST_CODED:
+        return Storage(mx.bfloat16)
+    return Storage(mx.int8 if slot.kind == "signed" else mx.uint8, 4 if precision == "int4" else 8)
+
+
+def layout_of(name: str, shape: Shape, storage: Storage) -> Layout:
+    if not storage.code_bits:
+        return {name: (shape, storage.dtype)}
+    blocks = block_count(math.prod(shape))
+    scales: Layout = {name + _SCALE: ((blocks, 1), mx.bfloat16)}
+    if storage.code_bits == 8:
+        return {name + _CODES: (shape, storage.dtype)} | scales
+    nibbles: Layout = {name + _NIBBLES: ((blocks, BLOCK // 2), storage.dtype)}
+    return nibbles | scales | {name + _SHAPE: ((len(shape),), mx.int32)}
+
+
+def blank(key: str, layout: Layout, shape: Shape) -> mx.array:
+    """One of the arrays that store a slot of zeros."""
+    return mx.array(shape, mx.int32) if is_fixed(key) else mx.zeros(*layout[key])
+
+
+def has_layout(stored: Mapping[str, mx.array], layout: Layout) -> bool:
+    return all(k in stored and (stored[k].shape, stored[k].dtype) == x for k, x in layout.items())
 
 
 def misfit_of(stored: Mapping[str, mx.array], name: str, shape: Shape) -> str | None:
     """What is wrong with a stored slot that should have this shape, if anything."""
-    expected = {name: shape}
-    if name not in stored:
-        scales: Shape = (block_count(math.prod(shape)), 1)
-        if name + _SCALE in stored and stored[name + _SCALE].ndim == 1:  # format 1
-            scales = scales[:1]
-        expected = {name + _CODES: shape, name + _SCALE: scales}
-    for key, wanted in expected.items():
+    code_bits = 0 if name in stored else 4 if name + _NIBBLES in stored else 8
+    for key, (wanted, _) in layout_of(name, shape, Storage(mx.int8, code_bits)).items():
         if key not in stored:
             return f"{key} is missing"
-        if stored[key].shape != wanted:
+        is_format_1 = code_bits == 8 and is_scale(key) and stored[key].shape == wanted[:1]
+        if stored[key].shape != wanted and not is_format_1:
             return f"{key} has shape {stored[key].shape}, not {wanted}"
-        if key.endswith(_CODES) and stored[key].dtype not in (mx.int8, mx.uint8):
+        if key.endswith((_CODES, _NIBBLES)) and stored[key].dtype not in (mx.int8, mx.uint8):
             return f"{key} is not eight-bit"
+        if is_scale(key) and stored[key].dtype != mx.bfloat16:
+            return f"{key} is not bfloat16"
+        if is_fixed(key) and not is_traced(stored[key]) and stored[key].tolist() != list(shape):
+            return f"{name} has shape {tuple(stored[key].tolist())}, not {shape}"  # type: ignore[arg-type]
     return None
 
 
-def stored_dtype(slot: Slot, precision: Precision) -> mx.Dtype:
-    if slot.kind == "random_key":
-        return mx.uint32
-    if precision == "float32" or slot.kind in ("exact", "factorized", "unused"):
-        return mx.float32
-    if precision == "bfloat16" or math.prod(slot.shape) < _SMALLEST_INT8:
-        return mx.bfloat16
-    return mx.int8 if slot.kind == "signed" else mx.uint8
-
-
-def decode(stored: Mapping[str, mx.array], name: str) -> mx.array:
-    """A slot's value, whichever precision stored it."""
-    if name not in stored:
+def decode(stored: Mapping[str, mx.array], name: str, shape: Shape | None = None) -> mx.array:
+    """A slot's value, whichever precision stored it. Without `shape`, int4's is read on the host."""
+    if name in stored:
+        array = stored[name]
+        return array if array.dtype == mx.uint32 else array.astype(mx.float32)
+    if name + _CODES in stored:
         return dequantize(stored[name + _CODES], stored[name + _SCALE])
-    array = stored[name]
-    return array if array.dtype == mx.uint32 else array.astype(mx.float32)
+    if shape is None:
+        shape = tuple(stored[name + _SHAPE].tolist())  # type: ignore[arg-type]
+    codes = unpack(stored[name + _NIBBLES])
+    return from_blocks(dequantize(codes, stored[name + _SCALE], bits=4), shape)
 
 
-def encode(value: mx.array, name: str, dtype: mx.Dtype, dither: Dither) -> dict[str, mx.array]:
-    """The arrays that store a slot's value as `dtype`."""
-    if dtype.size == 1:
-        codes, scales = quantize(value, dtype, dither)
-        return {name + _CODES: codes, name + _SCALE: scales}
-    if dtype == mx.bfloat16:
-        return {name: round_stochastically(value, dtype, dither.draw(value.shape))}
-    return {name: value.astype(dtype)}
+def encode(
+    value: mx.array, name: str, storage: Storage, dither: Dither, packs: bool = True
+) -> dict[str, mx.array]:
+    """The arrays that store a slot's value. A generated kernel does its own packing."""
+    if storage.code_bits:
+        codes, scales = quantize(value, storage.dtype, dither, storage.code_bits)
+        if storage.code_bits == 8:
+            return {name + _CODES: codes, name + _SCALE: scales}
+        return {name + _NIBBLES: pack(codes) if packs else codes, name + _SCALE: scales}
+    if storage.dtype == mx.bfloat16:
+        return {name: round_stochastically(value, mx.bfloat16, dither.draw(value.shape))}
+    return {name: value.astype(storage.dtype)}
+
+
+def converted(value: mx.array, name: str, storage: Storage) -> dict[str, mx.array]:
+    """All the arrays for a slot that was stored in another way."""
+    layout = layout_of(name, value.shape, storage)
+    fixed = {key: blank(key, layout, value.shape) for key in layout if is_fixed(key)}
+    return encode(value, name, storage, Dither(mx.array(0))) | fixed
+
+
+def coding_step(stored: Mapping[str, mx.array], name: str, sizes: mx.array) -> mx.array:
+    """A bound on the distance between a coded slot's neighbouring levels, at these magnitudes."""
+    return largest_step(sizes, stored[name + _SCALE], 4 if name + _NIBBLES in stored else 8)

@@ -42,6 +42,7 @@ FORMS = [
     (mx.float16, "float32"),
     (mx.bfloat16, "bfloat16"),
     (mx.float16, "int8"),
+    (mx.bfloat16, "int4"),
 ]
 
 

@@ -94,7 +94,7 @@ def assert_follows_the_graph(optimizer, shape, dtype):
         with graph_path():
             twin.update(twin_model, gradients)
         optimizer.update(model, gradients)
-        assert disagreement(stored(optimizer, model), stored(twin, twin_model), old) is None
+        assert disagreement(stored(optimizer, model), stored(twin, twin_model), old, shape) is None
         if index == 1:
             assert_identical(stored(optimizer, model), old)
     assert optimizer.metrics["skipped_steps"].item() == 1

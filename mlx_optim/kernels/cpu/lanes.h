@@ -109,6 +109,24 @@ INLINE void store(Stored* memory, const Lanes (&block)[PARTS]) {
   EACH_PART write(memory + k * WIDTH, __builtin_convertvector(block[k], Vector<Stored>));
 }
 
+template <typename Lanes, typename Stored>
+INLINE Lanes load_nibbles(const Stored* block, int part) {
+  const Lanes bytes = load<Lanes>(block + part * WIDTH % (BLOCK / 2));
+  return part < PARTS / 2 ? Lanes(uints(bytes) << 28) >> 28 : bytes >> 4;
+}
+
+// A block's first `count` values, and zeros for the rest.
+template <typename Stored, typename Lanes>
+INLINE void store_nibbles(Stored* memory, const Lanes (&block)[PARTS], long count) {
+  uints nibbles[PARTS], bytes[PARTS];
+  EACH_PART nibbles[k] = uints(block[k]) & 15;
+  if (count < BLOCK) EACH_PART nibbles[k] &= uints(ints(positions(k * WIDTH)) < int(count));
+  EACH_PART bytes[k] = nibbles[k % (PARTS / 2)] | nibbles[k % (PARTS / 2) + PARTS / 2] << 4;
+  uchar twice[BLOCK];
+  store(twice, bytes);
+  __builtin_memcpy(memory, twice, BLOCK / 2);
+}
+
 // The largest of a block's first `count` values, or 0, in every lane.
 INLINE ints block_max(const ints (&block)[PARTS], long count) {
   ints most = {};

@@ -54,7 +54,7 @@ class Runtime:
         examples = [
             mx.zeros(*blueprint.forms.get(str(x.name), ((), x.dtype))) for x in program.operands
         ]
-        block_bytes = [_PER_BLOCK[x.extent] * x.dtype.size for x in program.operands]
+        block_bytes = [_PER_BLOCK[x.extent] * x.dtype.size >> x.is_packed for x in program.operands]
         replaces = [
             program.inputs.index(x) if x in program.inputs else -1 for x in program.operands
         ]

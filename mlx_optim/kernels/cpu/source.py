@@ -47,7 +47,7 @@ def _lines(program: Program) -> Iterator[str]:
     yield "uints index = positions(first);"
     yield "for (long at = 0; at < blocks * BLOCK; at += BLOCK, index += BLOCK) {"
     for position, operand in enumerate(program.inputs, len(program.numbers)):
-        if operand.extent == Extent.ELEMENT:
+        if operand.extent == Extent.ELEMENT and not operand.is_packed:
             yield f"prefetch(a{position} + at);"
     yield from (_statement(program, at) for at, each in code if each.extent != Extent.TENSOR)
     # Every load comes before every store, so an output may be its input's own memory.
@@ -57,7 +57,10 @@ def _lines(program: Program) -> Iterator[str]:
         else:
             yield f"{program.instructions[result].register}s out{position}[PARTS];"
             yield f"EACH_PART out{position}[k] = {_name(program, result)};"
-            yield f"store(a{position} + at, out{position});"
+            if output.is_packed:
+                yield f"store_nibbles(a{position} + at / 2, out{position}, size - first - at);"
+            else:
+                yield f"store(a{position} + at, out{position});"
     yield "}\n}"
 
 
@@ -84,6 +87,8 @@ def _load(array: str, operand: Operand) -> str:
         place = "at / BLOCK" if operand.extent == Extent.BLOCK else 0
         shift = " << 16" * (operand.dtype == mx.bfloat16)
         value = f"repeated({register}({array}[{place}]){shift})"
+    elif operand.is_packed:
+        value = f"load_nibbles<{register}s>({array} + at / 2, k)"
     elif operand.dtype == mx.bfloat16:
         value = f"load_bfloat16({array} + at + k * WIDTH)"
     else:

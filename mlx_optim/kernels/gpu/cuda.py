@@ -47,6 +47,7 @@ CUDA = Dialect(
         "from_float16": "__half2float(__ushort_as_half({0}))",
         "to_float16": "uint(__half_as_ushort(__float2half_rn({0})))",
         "block_max": "mlx_optim::block_max({0})",
+        "other_half": "__shfl_xor_sync(0xffffffff, {0}, 16)",
         "block_sum": "mlx_optim::block_sum({0})",
     },
 )

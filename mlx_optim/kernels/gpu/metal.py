@@ -25,6 +25,7 @@ METAL = Dialect(
         "from_float16": "float(as_type<half>(ushort({0})))",
         "to_float16": "uint(as_type<ushort>(half({0})))",
         "block_max": "simd_max({0})",
+        "other_half": "simd_shuffle_xor({0}, ushort(16))",
         "block_sum": "simd_sum({0})",
     },
 )

@@ -15,6 +15,8 @@ from mlx_optim.precision.residual import HALF
 
 THREADGROUP = 256
 
+_HALF = BLOCK // 2
+_BYTE = f"block * {_HALF} + lane % {_HALF}"
 _SCALAR = {"constant": "{0}", "flag": "bool({0})", "convert": "{type}({0})", "index": "uint(index)"}
 
 
@@ -65,6 +67,7 @@ def kernel_for(program: Program, dialect: Dialect) -> Callable[..., Any]:
 def _lines(program: Program, dialect: Dialect) -> Iterator[str]:
     # Lanes past the end stay for their block's maximum. They load the last element, and count as 0.
     yield f"const ulong block = index / {BLOCK};"
+    yield f"const uint lane = uint(index) % {BLOCK};"
     yield f"if (block * {BLOCK} >= size) return;"
     yield "const bool inside = index < size;"
     yield "const ulong at = inside ? index : size - 1;"
@@ -85,7 +88,11 @@ def _lines(program: Program, dialect: Dialect) -> Iterator[str]:
                 "as_bfloat16" if output.dtype == mx.bfloat16 else "as_float16", value
             )
         if output.extent == Extent.BLOCK:
-            yield f"if (index % {BLOCK} == 0) a{position}[block] = {value};"
+            yield f"if (lane == 0) a{position}[block] = {value};"
+        elif output.is_packed:
+            yield f"const uint low{position} = inside ? uint({value}) & 15u : 0u;"
+            yield f"const uint high{position} = {dialect.spell('other_half', f'low{position}')};"
+            yield f"if (lane < {_HALF}) a{position}[{_BYTE}] = low{position} | high{position} << 4;"
         else:
             yield f"if (inside) a{position}[at] = {value};"
 
@@ -98,5 +105,8 @@ def _load(position: int, operand: Operand, dialect: Dialect) -> str:
         return f"{register}({word})" + " << 16" * (operand.dtype == mx.bfloat16)
     if operand.extent == Extent.TENSOR:
         return dialect.element(dialect.spell("scalar", f"a{position}"), operand.dtype)
+    if operand.is_packed:
+        to_the_top = f"uint(a{position}[{_BYTE}]) << (lane < {_HALF} ? 28 : 24)"
+        return f"{REGISTERS[operand.dtype]}({to_the_top}) >> 28"
     place = "block" if operand.extent == Extent.BLOCK else "at"
     return dialect.element(f"a{position}[{place}]", operand.dtype)

@@ -41,7 +41,7 @@ def try_kernel(blueprint: Blueprint, run: Callable[..., list[mx.array]]) -> Kern
             names = [str(output.name) for output in program.outputs]
             actual = dict(zip(names, run(scalars, *old.values())))
             expected = dict(zip(names, blueprint.on_graph([*scalars, *old.values()])))
-            if found := disagreement(actual, expected, old):
+            if found := disagreement(actual, expected, old, blueprint.shape):
                 return found
         return None
 
