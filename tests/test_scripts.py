@@ -39,8 +39,10 @@ def test_speed_reports_every_contender(results, tmp_path, uncompiled):
 
 
 def test_precision_reports_each_setups_state(results):
-    rows = results(precision, "--steps", "2", "--seeds", "1", "--workload", "lora")
-    assert [row["state bytes"] for row in rows] == pytest.approx([8, 10, 4, 2.13, 4], abs=0.01)
+    rows = results(precision, "--steps", "2", "--seeds", "1")
+    assert [row["state bytes"] for row in rows] == pytest.approx(
+        [8, 10, 4, 2.13, 1.14, 4], abs=0.01
+    )
 
 
 def test_choosing_sweeps_three_rates(results):

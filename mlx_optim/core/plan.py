@@ -10,6 +10,7 @@ from mlx_optim.core.request import Request
 from mlx_optim.core.settings import Matched, Settings
 from mlx_optim.core.store import Store
 from mlx_optim.kernels.executor import Executor, executor_for
+from mlx_optim.kernels.pacing import in_spans
 from mlx_optim.kernels.rule import Rule, Slots
 from mlx_optim.kernels.step import Step
 from mlx_optim.kernels.values import Values, Variant
@@ -36,7 +37,7 @@ __all__: list[str] = []
 
 @dataclass
 class Batch:
-    """Parameters of one shape and dtype, which one call updates."""
+    """Nearby parameters of one shape and dtype, which one call updates."""
 
     executor: Executor
     masked: bool
@@ -83,7 +84,8 @@ class Plan:
 
         homes = store.homes(request.paths, request.model)
         self._homes = set(homes)
-        for position, (path, home) in enumerate(zip(request.paths, homes)):
+        spans = in_spans(request.parameters)
+        for position, (path, home, span) in enumerate(zip(request.paths, homes, spans)):
             parameter, tag = request.parameters[position], request.tags[position]
             cohort = cohorts.of.get(home) if home else None
             matched = settings.match(spellings(path, request.model), parameter)
@@ -94,7 +96,7 @@ class Plan:
             executor = executor_for(rule, team.variant, parameter.shape, parameter.dtype)
             slots = self._slots_for(path, home, executor.step, team)
             masked = tag is not None and "mask" in tag
-            if (batch := batches.get(key := (id(team), executor, masked))) is None:
+            if (batch := batches.get(key := (id(team), executor, masked, span))) is None:
                 batch = batches[key] = Batch(executor, masked)
                 team.batches.append(batch)
             batch.positions.append(position)

@@ -13,6 +13,7 @@ from mlx_optim.core.store import Store
 from mlx_optim.fusion import boundary, choose
 from mlx_optim.kernels.coefficients import coefficients, concluded
 from mlx_optim.kernels.generated import Target
+from mlx_optim.kernels.pacing import Queue
 from mlx_optim.kernels.paths import choose_path
 from mlx_optim.kernels.rule import Rule, Slots
 from mlx_optim.kernels.step import APPLIED, FACTOR, GRADIENT, MASK, PARAMETER, SALT, Columns
@@ -78,8 +79,9 @@ class Run:
         for team, own in zip(plan.teams, numbers):
             self._advance_counters(team, own)
             target = None if isinstance(self._path, str) else Target(self._path, own)
-            for batch in team.batches:
-                self._update(batch, own, target)
+            queue = Queue(self._request.parameters)
+            for batch in reversed(team.batches):
+                self._update(batch, own, target, queue)
 
         step = self._step + 1
         if single:
@@ -144,8 +146,8 @@ class Run:
             columns[MASK] = [(request.tags[i] or {})["mask"] for i in positions]
         return columns
 
-    def _update(self, batch: Batch, numbers: Numbers, target: Target | None) -> None:
-        columns = batch.executor.update(self._inputs(batch), numbers, target)
+    def _update(self, batch: Batch, numbers: Numbers, target: Target | None, queue: Queue) -> None:
+        columns = batch.executor.update(self._inputs(batch), numbers, target, queue)
         parameters = self._proposal.parameters
         for position, parameter in zip(batch.positions, columns.pop(PARAMETER)):
             parameters[position] = parameter

@@ -1,13 +1,15 @@
 """Updates a batch of like tensors: in one kernel, in kernels around a graph, or as a graph."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property, lru_cache, partial
 
 import mlx.core as mx
 
 from mlx_optim.kernels.backend import Backend, KernelFailure
-from mlx_optim.kernels.generated import Generated, Target
+from mlx_optim.kernels.generated import Generated, Target, forms_of, signature_of
 from mlx_optim.kernels.graph import Graph
+from mlx_optim.kernels.pacing import Queue, can_cut
 from mlx_optim.kernels.program import Unsupported
 from mlx_optim.kernels.rule import Rule, Slots
 from mlx_optim.kernels.rule_step import RuleStep
@@ -23,6 +25,7 @@ class Executor:
         """How the latest update that had a back end ran, and why."""
         self._kernel = Generated(step, *step.stages)
         self._graph = Graph(step, partial(run_stages, step.stages))
+        self._can_cut: dict[object, bool] = {}
         # For a rule that is not elementwise.
         self._decode, self._store = Generated(step, step.decode), Generated(step, step.store)
         self._rule = Graph(step, self._rule_alone)
@@ -32,26 +35,40 @@ class Executor:
         self._other_slots = step.slots.keys() - shaped
         self._other = {key for key in step.inputs if slot_of(key) in self._other_slots}
 
-    def update(self, columns: Columns, numbers: Numbers, target: Target | None) -> Columns:
+    def update(
+        self, columns: Columns, numbers: Numbers, target: Target | None, queue: Queue
+    ) -> Columns:
         """The new parameters and stored arrays. Without a target, this is the graph path."""
-        new = None if target is None else self._with_kernels(columns, target)
-        return self._graph(columns, numbers) if new is None else new
-
-    def _with_kernels(self, columns: Columns, target: Target) -> Columns | None:
-        backend = target.backend
-        if not (self.step.converts or backend.beats_one_launch):
+        if target and not (self.step.converts or target.backend.beats_one_launch):
             self.route = "graph: with nothing to decode or round, a kernel would gain nothing"
-            return None
-        if (new := self._kernel(columns, target)) is not None:
-            self.route = f"one {backend.name} kernel"
-            return new
-        obstacle = self._kernel.obstacles.get(backend)
-        is_splittable = self.step.converts and isinstance(obstacle, Unsupported)
-        if is_splittable and (new := self._around_graph(columns, target)) is not None:
-            self.route = f"{backend.name} kernels around the rule's graph: {obstacle}"
-            return new
-        self.route = f"graph: {obstacle}"
-        return None
+            target = None
+        if target and (kernel := self._kernel.kernel_for(columns, target)):
+            self.route = f"one {target.backend.name} kernel"
+            return queue.if_large(lambda x: kernel(x) or self._graph(x, numbers), columns)
+        update = partial(self._in_stages, numbers=numbers, target=target)
+        if not self.step.is_dithered:
+            return update(columns)
+        if self._is_cut(columns, numbers, queue.piece):
+            return queue.in_pieces(partial(self._graph, numbers=numbers), columns)
+        return queue.in_groups(update, columns, self._graph.tensors_within(queue.piece))
+
+    def _in_stages(self, columns: Columns, numbers: Numbers, target: Target | None) -> Columns:
+        if target:
+            obstacle = self._kernel.obstacles.get(target.backend)
+            is_splittable = self.step.converts and isinstance(obstacle, Unsupported)
+            if is_splittable and (new := self._around_graph(columns, target)) is not None:
+                self.route = f"{target.backend.name} kernels around the rule's graph: {obstacle}"
+                return new
+            self.route = f"graph: {obstacle}"
+        return self._graph(columns, numbers)
+
+    def _is_cut(self, columns: Columns, numbers: Numbers, piece: int) -> bool:
+        if math.prod(self.step.shape) <= 2 * piece:
+            return False
+        forms = forms_of(columns)
+        if (key := (piece, signature_of(numbers), *forms.items())) not in self._can_cut:
+            self._can_cut[key] = can_cut(self.step, forms, numbers, piece)
+        return self._can_cut[key]
 
     def failures(self, path: Backend | str) -> list[KernelFailure]:
         """The faults of its kernels on this back end."""

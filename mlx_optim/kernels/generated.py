@@ -1,13 +1,12 @@
 """Some of a step's stages as one generated kernel, made when it is first needed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import mlx.core as mx
 
 from mlx_optim.kernels.backend import Backend, Blueprint, KernelFailure, Launch, Scalars, warn_once
-from mlx_optim.kernels.program import Operand, Program, Unsupported
+from mlx_optim.kernels.program import Program, Unsupported
 from mlx_optim.kernels.step import Columns, Stage, Step, run_stages
 from mlx_optim.kernels.trace import shape_of, trace
 from mlx_optim.kernels.values import Numbers
@@ -15,27 +14,37 @@ from mlx_optim.precision.slots import Layout, Shape
 from mlx_optim.trees import flatten, replace_leaves
 
 
+def signature_of(numbers: Numbers) -> object:
+    """All that a trace depends on. A frozenset remembers its hash."""
+    leaves = flatten(numbers)
+    forms = [(p, x.shape, x.dtype) if isinstance(x, mx.array) else (p, x) for p, x in leaves]
+    return frozenset(enumerate(forms))
+
+
+def forms_of(columns: Columns) -> Layout:
+    return {name: (column[0].shape, column[0].dtype) for name, column in columns.items()}
+
+
 class Target:
     """A back end, with one step's numbers laid out once for all the kernels that take them."""
 
     def __init__(self, backend: Backend, numbers: Numbers) -> None:
         self.backend, self.numbers = backend, numbers
-        leaves = flatten(numbers)
-        self._leaves = [leaf for _, leaf in leaves]
-        forms = [(p, x.shape, x.dtype) if isinstance(x, mx.array) else (p, x) for p, x in leaves]
-        self.signature = (backend, frozenset(enumerate(forms)))  # a frozenset remembers its hash
-        self._scalars: dict[tuple[Operand, ...], Scalars] = {}
+        self._leaves = [leaf for _, leaf in flatten(numbers)]
+        self.signature = (backend, signature_of(numbers))
+        self._scalars: dict[tuple[int, ...], Scalars] = {}
 
-    def scalars(self, numbers: tuple[Operand, ...]) -> Scalars:
+    def scalars(self, numbers: tuple[int, ...]) -> Scalars:
         if numbers not in self._scalars:
-            self._scalars[numbers] = Scalars(self._leaves[int(number.name)] for number in numbers)
+            self._scalars[numbers] = Scalars(self._leaves[position] for position in numbers)
         return self._scalars[numbers]
 
 
-@dataclass(frozen=True)
 class _Kernel:
-    program: Program
-    launch: Launch
+    def __init__(self, program: Program, launch: Launch) -> None:
+        self.launch, self.numbers = launch, tuple(int(number.name) for number in program.numbers)
+        self.inputs = [str(operand.name) for operand in program.inputs]
+        self.outputs = [str(operand.name) for operand in program.outputs]
 
 
 class Generated:
@@ -48,24 +57,32 @@ class Generated:
 
     def __call__(self, columns: Columns, target: Target) -> Columns | None:
         """The new columns, or None if the graph must do this."""
-        forms = {name: (column[0].shape, column[0].dtype) for name, column in columns.items()}
+        kernel = self.kernel_for(columns, target)
+        return kernel and kernel(columns)
+
+    def kernel_for(
+        self, columns: Columns, target: Target
+    ) -> Callable[[Columns], Columns | None] | None:
+        """A function for columns like these, which gives None for any that need the graph."""
+        forms = forms_of(columns)
         if (key := (target.signature, *forms.items())) not in self._kernels:
             self._kernels[key] = self._build(forms, target.numbers, target.backend)
         if (kernel := self._kernels[key]) is None:
             return None
-        program = kernel.program
-        results = kernel.launch(
-            target.scalars(program.numbers),
-            [columns[str(operand.name)] for operand in program.inputs],
-        )
-        if results is None:
+        scalars = target.scalars(kernel.numbers)
+
+        def run(columns: Columns) -> Columns | None:
+            results = kernel.launch(scalars, [columns[name] for name in kernel.inputs])
+            if results is not None:
+                return dict(zip(kernel.outputs, results))
             return self._one_by_one(columns, target)
-        return {str(operand.name): column for operand, column in zip(program.outputs, results)}
+
+        return run
 
     def _one_by_one(self, columns: Columns, target: Target) -> Columns | None:
         """For a batch whose gradients differ in dtype."""
         rows = [{n: [x] for n, x in zip(columns, row)} for row in zip(*columns.values())]
-        results = [new for row in rows if len(rows) > 1 and (new := self(row, target))]
+        results = [new for row in rows if (new := self(row, target))]
         if len(results) < len(rows):
             return None
         return {name: [new[name][0] for new in results] for name in results[0]}

@@ -9,7 +9,7 @@ from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import GRADIENT, Columns, Step
 from mlx_optim.kernels.values import Numbers
 
-SMALL = 1 << 16
+_SMALL = 1 << 16
 _STACKED_ELEMENTS = 1 << 20
 _STACKED_TENSORS = 128
 # MLX's fusion pass is quadratic in the number of tensors that one function updates.
@@ -20,8 +20,8 @@ class Graph:
     """Runs a function of one tensor on a batch. A rule with reductions gets small ones stacked."""
 
     def __init__(self, step: Step, function: Callable[[Slots, Numbers], Slots]) -> None:
-        size = math.prod(step.shape)
-        self._function, self._stacks = function, step.is_stackable and size <= SMALL
+        self._size = size = math.prod(step.shape)
+        self._function, self._stacks = function, step.is_stackable and size <= _SMALL
         self._capacity = (
             min(_STACKED_TENSORS, _STACKED_ELEMENTS // size) if self._stacks else _BATCH
         )
@@ -34,6 +34,10 @@ class Graph:
             for name, column in self._compiled_each(part, numbers).items():
                 results.setdefault(name, []).extend(column)
         return results
+
+    def tensors_within(self, elements: int) -> int:
+        """How many tensors to run together, if memory is short. A stack is worth its copies."""
+        return self._capacity if self._stacks else min(max(elements // self._size, 1), _BATCH)
 
     def sums(self, columns: Columns, numbers: Numbers) -> Iterator[Slots]:
         """For a function that gives scalars: their sums over each part of the batch."""

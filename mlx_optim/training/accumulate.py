@@ -2,14 +2,19 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim.core.composite import Inner
 from mlx_optim.core.request import Commit, Proposal, Request
 from mlx_optim.errors import GradientError
-from mlx_optim.fusion import choose
-from mlx_optim.snapshot import Snapshot
+from mlx_optim.kernels.rule import Slots
+from mlx_optim.kernels.step import APPLIED, GRADIENT, PARAMETER
+from mlx_optim.kernels.values import Numbers
+from mlx_optim.precision.residual import HALF
+from mlx_optim.precision.slots import Precision
+from mlx_optim.snapshot import COUNT, Snapshot
 from mlx_optim.training.wrapper import Periodic
 from mlx_optim.trees import Path, dotted
 
@@ -22,12 +27,16 @@ class Accumulate(Periodic[Inner]):
     Transforms, the guard and schedules see only that mean, as they would one large batch. Inside
     `mx.compile` the optimizer's kernels run for every micro-batch, and their results are kept on
     the last. The micro-batches of one batch need gradients for the same parameters.
+
+    Args:
+        precision: How the sum is stored. With any but "float32", the mean for half-precision
+            parameters is handed over in bfloat16.
     """
 
     _slot = "sum"
 
-    def __init__(self, optimizer: Inner, steps: int) -> None:
-        super().__init__(optimizer, steps)
+    def __init__(self, optimizer: Inner, steps: int, *, precision: Precision = "float32") -> None:
+        super().__init__(optimizer, steps, precision)
         self._read_position()
 
     def _read_position(self) -> None:
@@ -38,18 +47,17 @@ class Accumulate(Periodic[Inner]):
         return [*super()._prepare(snapshot), self._read_position]
 
     def _propose(self, request: Request) -> Proposal:
-        weight = mx.array(1 / self.steps)
         old = self._kept(request)
-        sums = [_add(total, g, weight) for total, g in zip(old, request.gradients)]
         # The host knows the position for as long as the state holds the array that it put there.
         is_known = self._store.scalars()["position"] is self._known[0]
         finished = self._finished(request, is_between_batches=is_known and self._known[1] == 0)
         if is_known and request.when is None:
-            proposal = self._decide_on_host(request, sums)
+            proposal = self._decide_on_host(request, old)
         else:
             due, following = self._tick(request.when)
-            proposal = self.optimizer._propose(replace(request, gradients=sums, when=due))
-            sums = [mx.where(due, 0.0, choose(request.when, *pair)) for pair in zip(sums, old)]
+            counts = {} if request.when is None else {APPLIED: request.when}
+            sums, means = self._added(request, old, due=due, **counts)
+            proposal = self.optimizer._propose(replace(request, gradients=means, when=due))
             self._add_to(proposal, request, sums, position=following)
         proposal.commits += [partial(self._store.drop, path) for path in finished]
         return proposal
@@ -67,18 +75,32 @@ class Accumulate(Periodic[Inner]):
                 )
         return absent
 
-    def _decide_on_host(self, request: Request, sums: list[mx.array]) -> Proposal:
+    def _decide_on_host(self, request: Request, old: list[Slots]) -> Proposal:
         following = (self._known[1] + 1) % self.steps
+        sums, means = self._added(request, old, due=not following)
         if following:
             proposal = Proposal(list(request.parameters), applied=mx.array(False))
         else:
-            proposal = self.optimizer._propose(replace(request, gradients=sums))
-            sums = [mx.broadcast_to(mx.array(0.0), total.shape) for total in sums]
+            proposal = self.optimizer._propose(replace(request, gradients=means))
+            sums = [self._zeros(parameter.shape) for parameter in request.parameters]
         position = mx.array(following, mx.int32)
         proposal.commits.append(lambda: setattr(self, "_known", (position, following)))
         return self._add_to(proposal, request, sums, position=position)
 
+    def _added(
+        self, request: Request, old: list[Slots], **numbers: Any
+    ) -> tuple[list[Slots], list[mx.array]]:
+        numbers |= {"weight": mx.array(1 / self.steps), "is_compact": self._is_compact}
+        numbers[COUNT] = self.step.astype(mx.int32) * self.steps + self._store.scalars()["position"]
+        given = ({GRADIENT: g, PARAMETER: p} for g, p in zip(request.gradients, request.parameters))
+        return self._follow(_add, request, old, given, numbers)
 
-@mx.compile
-def _add(total: mx.array, gradient: mx.array, weight: mx.array) -> mx.array:
-    return total + weight * gradient.astype(mx.float32)
+
+def _add(old: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array | None, mx.array | None]:
+    """The sum to keep and the mean to hand over. The host may know that only one is needed."""
+    total, due = old + numbers["weight"] * arrays[GRADIENT].astype(mx.float32), numbers["due"]
+    is_halved = numbers["is_compact"] and arrays[PARAMETER].dtype in HALF
+    mean = total.astype(mx.bfloat16) if is_halved else total
+    if isinstance(due, bool):
+        return (None, mean) if due else (total, None)
+    return mx.where(due, 0.0, total), mean

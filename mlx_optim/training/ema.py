@@ -9,53 +9,97 @@ from mlx_optim.core.averaging import Averaging
 from mlx_optim.core.composite import Inner
 from mlx_optim.core.options import BETA, Scalar
 from mlx_optim.core.request import Proposal, Request
+from mlx_optim.kernels.rule import Slots
+from mlx_optim.kernels.step import APPLIED, GRADIENT, PARAMETER
+from mlx_optim.kernels.values import Numbers
 from mlx_optim.models import Sites
-from mlx_optim.precision.residual import exact_weight
+from mlx_optim.precision.residual import RESIDUAL, exact_weight, remainder
+from mlx_optim.precision.slots import Precision, decode, slot_of
+from mlx_optim.snapshot import COUNT
 from mlx_optim.training.wrapper import Wrapper
 
 __all__ = ["Ema"]
+
+_AVERAGE, _LAG = "average", "lag"
 
 
 class Ema(Wrapper[Inner], Averaging):
     """Trains as `optimizer` does, and keeps `average += (1 − decay)·(weights − average)`.
 
-    The average is float32, starts at the first weights, and stands still on a skipped step.
-    `decay` may be a schedule. Evaluate it with `with ema.averaged(model):`.
+    The average starts at the first weights, and stands still on a skipped step. `decay` may be a
+    schedule. Evaluate it with `with ema.averaged(model):`.
+
+    Args:
+        precision: How the average is stored. Rounding it would undo the averaging, so any but
+            "float32" stores its `lag`, `average − weights`. Weights that are changed from outside
+            then take the average along.
     """
 
-    _slot = "average"
-
-    def __init__(self, optimizer: Inner, decay: Scalar = 0.999) -> None:
+    def __init__(
+        self, optimizer: Inner, decay: Scalar = 0.999, *, precision: Precision = "float32"
+    ) -> None:
         self.decay = BETA("decay", decay)
-        super().__init__(optimizer)
+        super().__init__(optimizer, precision)
 
     def _settings(self) -> dict[str, Any]:
         return {"decay": "a schedule" if callable(self.decay) else self.decay}
 
-    def _first_value(self, parameter: mx.array) -> mx.array:
-        return parameter.astype(mx.float32)
+    @property
+    def _slot(self) -> str:
+        return _LAG if self._is_compact else _AVERAGE
+
+    def _held_name(self, stored: Slots) -> str:
+        return _LAG if _LAG in map(slot_of, stored) else _AVERAGE
+
+    def _value(self, stored: Slots, parameter: mx.array) -> mx.array | None:
+        if not self._is_compact:
+            return _average(stored, parameter)
+        if _AVERAGE in stored:
+            return _average(stored, parameter) - parameter.astype(mx.float32)
+        return super()._value(stored, parameter)
 
     def _float32_averages(self, sites: Sites) -> Iterator[tuple[int, mx.array]]:
         self._store.require()
         for position, path in enumerate(sites.paths):
             if home := self._store.find(path, sites):
-                yield position, self._store.entries[home][self._slot]
+                yield position, _average(self._store.entries[home], sites.arrays[position])
 
     def _propose(self, request: Request) -> Proposal:
-        averages = self._kept(request)
-        rate = BETA.on_device(self.decay, self.step)["complement"]
+        kept = self._kept(request)
+        numbers = {"rate": BETA.on_device(self.decay, self.step)["complement"]}
         proposal = self.optimizer._propose(request)
         if proposal.applied is not None:
-            rate = rate * proposal.applied
-        averages = [
-            _approach(average, rate, parameter, proposal.residual(path))
-            for average, path, parameter in zip(averages, request.paths, proposal.parameters)
-        ]
-        return self._add_to(proposal, request, averages)
+            numbers[APPLIED] = proposal.applied
+        given = [{GRADIENT: weight} for weight in proposal.parameters]
+        for arrays, path, old in zip(given, request.paths, request.parameters):
+            if (residual := proposal.residual(path)) is not None:
+                arrays[RESIDUAL] = residual
+            if self._is_compact:
+                arrays[PARAMETER] = old
+        numbers[COUNT] = self.step.astype(mx.int32)
+        formula = _shorten_lag if self._is_compact else _approach
+        return self._add_to(
+            proposal, request, self._follow(formula, request, kept, given, numbers)[0]
+        )
 
 
-@mx.compile
-def _approach(
-    average: mx.array, rate: mx.array, parameter: mx.array, residual: mx.array | None
-) -> mx.array:
-    return average + rate * (exact_weight(parameter, residual) - average)
+def _average(stored: Slots, parameter: mx.array) -> mx.array:
+    if _AVERAGE in stored:
+        return decode(stored, _AVERAGE)
+    weight = parameter.astype(mx.float32)
+    return weight + decode(stored, _LAG, parameter.shape) if stored else weight
+
+
+# What an average follows, as a slot follows the gradient, is the new weight.
+
+
+def _approach(average: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array, None]:
+    weight = exact_weight(arrays[GRADIENT], arrays.get(RESIDUAL))
+    return average + numbers["rate"] * (weight - average), None
+
+
+def _shorten_lag(lag: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array, None]:
+    new, old = arrays[GRADIENT], arrays[PARAMETER]
+    lag = lag + (old.astype(mx.float32) - new.astype(mx.float32))
+    owed = remainder(new, arrays[RESIDUAL]) if RESIDUAL in arrays else 0.0
+    return lag + numbers["rate"] * (owed - lag), None

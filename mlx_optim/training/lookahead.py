@@ -35,7 +35,7 @@ class Lookahead(Periodic[Inner]):
         return super()._settings() | {"alpha": self.alpha}
 
     def _propose(self, request: Request) -> Proposal:
-        leads = self._kept(request)
+        leads = [stored["lead"] for stored in self._kept(request)]
         proposal = self.optimizer._propose(request)
         due, following = self._tick(proposal.applied)
         given_back, step = mx.array(1 - self.alpha), self.step
@@ -52,7 +52,7 @@ class Lookahead(Periodic[Inner]):
             if residual is not None:
                 proposal.residuals[path] = (residual, slots)
                 proposal.commits.append(partial(slots.__setitem__, RESIDUAL, residual))
-        return self._add_to(proposal, request, leads, position=following)
+        return self._add_to(proposal, request, [{"lead": x} for x in leads], position=following)
 
 
 @mx.compile

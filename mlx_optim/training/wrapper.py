@@ -1,7 +1,9 @@
 """The base of the optimizers that wrap one other."""
 
 import copy
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Any, cast, get_args
 
 import mlx.core as mx
 
@@ -12,32 +14,67 @@ from mlx_optim.core.store import UNCAPTURED
 from mlx_optim.errors import GradientError
 from mlx_optim.fusion import choose
 from mlx_optim.kernels.rule import Slots
+from mlx_optim.kernels.step import SALT
+from mlx_optim.kernels.values import Numbers
+from mlx_optim.precision.rounding import salt_for
+from mlx_optim.precision.slots import (
+    Precision,
+    Shape,
+    Slot,
+    blank,
+    converted,
+    decode,
+    has_layout,
+    is_fixed,
+    layout_of,
+    misfit_of,
+    storage_of,
+)
+from mlx_optim.training.kept import RESULT, Formula, follow
+from mlx_optim.trees import Path
 
 __all__: list[str] = []
 
 
 class Wrapper(Forwarding[Inner], Composite):
-    """Adds to what one optimizer does, and keeps one float32 array for each parameter."""
+    """Adds to what one optimizer does, and keeps one array for each parameter."""
 
-    _slot: str
-
-    def __init__(self, optimizer: Inner) -> None:
+    def __init__(self, optimizer: Inner, precision: Precision = "float32") -> None:
         self.optimizer = check_optimizer(optimizer)
+        self.precision = cast(Precision, checks.Choice(get_args(Precision))("precision", precision))
         super().__init__()
 
     def __repr__(self) -> str:
-        settings = "".join(f", {name}={value!r}" for name, value in self._settings().items())
+        shown = (
+            self._settings() | {"precision": self.precision}
+            if self._is_compact
+            else self._settings()
+        )
+        settings = "".join(f", {name}={value!r}" for name, value in shown.items())
         return f"{type(self).__name__}({self.optimizer!r}{settings})"
 
-    def _first_value(self, parameter: mx.array) -> mx.array:
-        return mx.zeros(parameter.shape)
+    @property
+    def _is_compact(self) -> bool:
+        return self.precision != "float32"
+
+    @property
+    @abstractmethod
+    def _slot(self) -> str:
+        """The name of the array."""
+
+    def _value(self, stored: Slots, parameter: mx.array) -> mx.array | None:
+        """The array in float32, from an entry of any precision. None stands for zeros."""
+        return decode(stored, self._slot, parameter.shape) if stored else None
+
+    def _held_name(self, stored: Slots) -> str:
+        return self._slot
 
     def _initialize(self, request: Request) -> list[Commit]:
         keep = self._keep(request, self._kept(request), {})
         return [*self.optimizer._initialize(request), keep]
 
-    def _kept(self, request: Request) -> list[mx.array]:
-        """The array for each of the request's parameters."""
+    def _kept(self, request: Request) -> list[Slots]:
+        """The stored arrays for each of the request's parameters, at this wrapper's precision."""
         store = self._store
         if request.model is None:
             raise GradientError(
@@ -48,42 +85,79 @@ class Wrapper(Forwarding[Inner], Composite):
         if not store.is_intact(request.paths):  # `state` was edited from outside
             store.prepare(store.read(store.tree), self._first_scalars({}))()
         homes = store.homes(request.paths, request.model)
-        kept = []
-        for path, home, parameter in zip(request.paths, homes, request.parameters):
-            array = store.entries[home].get(self._slot) if home else self._first_value(parameter)
-            if array is None or array.shape != parameter.shape:
-                raise store.misfit(path, f"it has no {self._slot} of shape {parameter.shape}")
-            kept.append(array)
-        return kept
+        return list(map(self._conformed, request.paths, homes, request.parameters))
 
-    def _keep(self, request: Request, arrays: list[mx.array], scalars: Slots) -> Commit:
-        store, name = self._store, self._slot
+    def _conformed(self, path: Path, home: Path | None, parameter: mx.array) -> Slots:
+        stored, shape = self._store.entries[home] if home else {}, parameter.shape
+        storage = storage_of(Slot.signed(shape), self.precision)
+        if has_layout(stored, layout_of(self._slot, shape, storage)):
+            return stored
+        if home and misfit_of(stored, name := self._held_name(stored), shape):
+            raise self._store.misfit(path, f"it has no {name} of shape {shape}")
+        if (value := self._value(stored, parameter)) is None:
+            return self._zeros(shape)
+        return converted(value, self._slot, storage)
+
+    def _zeros(self, shape: Shape) -> Slots:
+        """They take no memory."""
+        layout = layout_of(self._slot, shape, storage_of(Slot.signed(shape), self.precision))
+        return {
+            key: blank(key, layout, shape)
+            if is_fixed(key)
+            else mx.broadcast_to(mx.array(0, dtype), own)
+            for key, (own, dtype) in layout.items()
+        }
+
+    def _follow(
+        self,
+        formula: Formula,
+        request: Request,
+        kept: list[Slots],
+        given: Iterable[Slots],
+        numbers: Numbers,
+    ) -> tuple[list[Slots], list[mx.array]]:
+        """The new stored arrays and the results of a formula, given more arrays for each tensor."""
+        tensors = [
+            {key: x for key, x in stored.items() if not is_fixed(key)} | more
+            for stored, more in zip(kept, given)
+        ]
+        for path, arrays in zip(request.paths, tensors if self._is_compact else ()):
+            arrays[SALT] = salt_for((self._slot, *path))
+        new = follow(
+            formula, self._slot, self.precision, tensors, numbers, self._store.is_captured()
+        )
+        results = [arrays.pop(RESULT) for arrays in new if RESULT in arrays]
+        return [stored | arrays for stored, arrays in zip(kept, new)], results
+
+    def _keep(self, request: Request, entries: list[Slots], scalars: Slots) -> Commit:
+        store = self._store
 
         def commit() -> None:
             store.write(scalars)
-            for path, array in zip(request.paths, arrays):
-                if path in store.entries:
-                    store.entries[path][name] = array
+            for path, entry in zip(request.paths, entries):
+                if path in store.entries and store.entries[path].keys() == entry.keys():
+                    store.entries[path].update(entry)
                 else:
-                    store.put(path, {name: copy.copy(array)}, store.find(path, request.model))
+                    own = {key: copy.copy(array) for key, array in entry.items()}
+                    store.put(path, own, store.find(path, request.model))
                     store.invalidate()
 
         return commit
 
     def _add_to(
-        self, proposal: Proposal, request: Request, arrays: list[mx.array], **scalars: mx.array
+        self, proposal: Proposal, request: Request, entries: list[Slots], **scalars: mx.array
     ) -> Proposal:
-        proposal.commits.append(self._keep(request, arrays, scalars))
-        proposal.trailing += [*arrays, *scalars.values()]
+        proposal.commits.append(self._keep(request, entries, scalars))
+        proposal.trailing += [array for each in (*entries, scalars) for array in each.values()]
         return proposal
 
 
 class Periodic(Wrapper[Inner]):
     """Does something once in every `steps` calls."""
 
-    def __init__(self, optimizer: Inner, steps: int) -> None:
+    def __init__(self, optimizer: Inner, steps: int, precision: Precision = "float32") -> None:
         self.steps = checks.Integer(1)("steps", steps)
-        super().__init__(optimizer)
+        super().__init__(optimizer, precision)
 
     def _settings(self) -> dict[str, Any]:
         return {"steps": self.steps}

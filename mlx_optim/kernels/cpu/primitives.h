@@ -10,6 +10,16 @@ static void allocate(array& output) {
   if (!output.buffer().ptr()) throw std::bad_alloc();
 }
 
+// MLX allocates for fifty nodes ahead of the one that runs, but for only ten of its "tasks". So a
+// kernel with new outputs counts as more tasks the larger they are, and a long one is waited for.
+static void hold_back(mx::Stream stream, size_t allocated) {
+  const size_t tasks = std::min<size_t>(11, allocated >> 17);
+  for (size_t i = 0; i < tasks; i++) {
+    mx::scheduler::notify_new_task(stream);
+    mx::scheduler::enqueue(stream, [stream] { mx::scheduler::notify_task_completion(stream); });
+  }
+}
+
 // Its inputs are the numbers and then each tensor's inputs, and its outputs each tensor's.
 class Generated : public Transformable {
  public:
@@ -24,11 +34,14 @@ class Generated : public Transformable {
       if (&output.inputs() != &inputs && !output.is_tracer()) output.inputs().clear();
     }
     try {
+      size_t allocated = 0;
       for (size_t i = 0; i < outputs.size(); i++) {
         const array* spare = kernel_.spare_for(i, inputs);
         spare ? outputs[i].copy_shared_buffer(*spare) : allocate(outputs[i]);
+        allocated += spare ? 0 : outputs[i].nbytes();
       }
       kernel_.dispatch(stream(), inputs, outputs);
+      hold_back(stream(), allocated);
     } catch (...) {
       for (array& output : outputs) output.inputs() = inputs;
       throw;

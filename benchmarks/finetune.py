@@ -1,0 +1,98 @@
+"""Fine-tunes all the weights of a real model's last layers, at each precision."""
+
+import sys
+from pydoc_data.topics import topics
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_lm
+import numpy as np
+from mlx.utils import tree_map
+
+from benchmarks.precision import SETUPS
+from benchmarks.report import parser_for, publish
+
+LENGTH, HELD_OUT = 64, 48
+
+
+class Tail(nn.Module):
+    """The layers that learn. They compute in float32, so that only the optimizer differs."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def __call__(self, hidden):
+        weights = self.parameters()
+        self.set_dtype(mx.float32)
+        for layer in self.layers:
+            hidden = layer(hidden, "causal")
+        self.update(weights)
+        return hidden
+
+
+def passages(tokenizer, count):
+    """Rows of tokens from Python's reference manual, in a fixed order, without repeated lines."""
+    lines = dict.fromkeys(line for name in sorted(topics) for line in topics[name].splitlines())
+    tokens = np.array(tokenizer.encode("\n".join(lines), verbose=False))
+    rows = tokens[: len(tokens) // (LENGTH + 1) * (LENGTH + 1)].reshape(-1, LENGTH + 1)
+    if count > len(rows):
+        raise SystemExit(f"The text has {len(rows)} passages, and this run needs {count}.")
+    return mx.array(np.random.default_rng(0).permutation(rows)[:count])
+
+
+def through_frozen_layers(body, rows, learning):
+    """Their output is the same for every setup, so it is computed once."""
+    outputs = []
+    for start in range(0, len(rows), 16):
+        hidden = body.embed_tokens(rows[start : start + 16, :-1])
+        for layer in body.layers[:-learning]:
+            hidden = layer(hidden, "causal")
+        mx.eval(hidden)
+        outputs.append(hidden)
+    return mx.concatenate(outputs)
+
+
+def main(argv=None):
+    parser = parser_for(__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--batch", type=int, default=2)
+    parser.add_argument("--lr", type=float, default=1e-5)
+    args = parser.parse_args(argv)
+
+    model, tokenizer = mlx_lm.load(args.model)
+    model.set_dtype(mx.bfloat16)  # so that every setup starts from the very same values
+    model.set_dtype(mx.float32)
+    body, rows = model.model, passages(tokenizer, HELD_OUT + args.steps * args.batch)
+    head = model.lm_head if "lm_head" in model else body.embed_tokens.as_linear
+    hidden, tail = through_frozen_layers(body, rows, args.layers), Tail(body.layers[-args.layers :])
+    start = tail.parameters()
+
+    def loss(first, count):
+        logits = head(body.norm(tail(hidden[first : first + count])))
+        return nn.losses.cross_entropy(logits, rows[first : first + count, 1:], reduction="mean")
+
+    def held_out_loss():
+        return np.mean([loss(first, 4).item() for first in range(0, HELD_OUT, 4)])
+
+    before, gains, results = held_out_loss(), [], []
+    for name, (dtype, make) in SETUPS.items():
+        print(name, file=sys.stderr)
+        tail.update(tree_map(lambda weight, dtype=dtype: weight.astype(getattr(mx, dtype)), start))
+        optimizer = make(args.lr)
+        for step in range(args.steps):
+            _, gradients = nn.value_and_grad(tail, loss)(HELD_OUT + step * args.batch, args.batch)
+            optimizer.update(tail, gradients)
+            mx.eval(tail.parameters(), optimizer.state)
+        gains.append(before - (after := held_out_loss()))
+        losses = {"held-out loss before": f"{before:.4f}", "after": f"{after:.4f}"}
+        results.append(
+            {"setup": name} | losses | {"of float32's gain": f"{gains[-1] / gains[0]:.1%}"}
+        )
+    publish(args.out, "finetune", [results], results)
+
+
+if __name__ == "__main__":
+    main()

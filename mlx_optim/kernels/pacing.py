@@ -1,0 +1,118 @@
+"""Bounds what a step holds at once: gradients, and the float32 copies of the graph path.
+
+MLX evaluates twenty tensors' graphs side by side, so all their temporaries would coexist. Here they
+go in single file, and a tensor that is too large even alone goes in pieces.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+
+import mlx.core as mx
+
+from mlx_optim.kernels.program import Unsupported
+from mlx_optim.kernels.step import GRADIENT, SALT, Columns, Step
+from mlx_optim.kernels.trace import shape_of, trace
+from mlx_optim.kernels.values import Numbers
+from mlx_optim.precision.blocks import BLOCK
+from mlx_optim.precision.slots import Layout, Shape, is_packed, is_scale
+
+Update = Callable[[Columns], Columns]
+
+# The dozens of operations that are in flight each hold four bytes for each element of a piece.
+_SMALLEST_PIECE = 1 << 17
+_PIECES_IN_A_MODEL = 256
+_GATED = 4  # a group of more tensors than this has small ones
+_LARGE, _LARGE_IN_A_SPAN = 1 << 16, 12
+
+
+def in_spans(parameters: Iterable[mx.array]) -> Iterator[int]:
+    """For each parameter, the number of the run of layers that it lies in.
+
+    No batch reaches beyond one. A node that joined every layer's small tensors would need the whole
+    backward pass first, and would keep its activations for the large tensors' gradients.
+    """
+    large = 0
+    for parameter in parameters:
+        yield large // _LARGE_IN_A_SPAN
+        large += parameter.size >= _LARGE
+
+
+class Queue:
+    """Orders the updates of one step. Give it the last layers first, as the backward pass does."""
+
+    def __init__(self, parameters: list[mx.array]) -> None:
+        self._parameters = parameters
+        self._ahead: list[mx.array] = []
+
+    @cached_property
+    def piece(self) -> int:
+        """The elements to work on at a time, in whole blocks."""
+        share = sum(parameter.size for parameter in self._parameters) // _PIECES_IN_A_MODEL
+        return max(_SMALLEST_PIECE, share) // BLOCK * BLOCK
+
+    def if_large(self, update: Update, columns: Columns) -> Columns:
+        """For a single kernel: a large tensor's gradient is computed only when its turn comes."""
+        if columns[GRADIENT][0].size < _LARGE:
+            return update(columns)
+        return self.in_groups(update, columns, 1, waiting=[GRADIENT])
+
+    def in_groups(
+        self, update: Update, columns: Columns, count: int, waiting: Sequence[str] = ()
+    ) -> Columns:
+        starts = reversed(range(0, len(columns[GRADIENT]), count))
+        groups = ({name: xs[at : at + count] for name, xs in columns.items()} for at in starts)
+        results = [self._next(update, group, waiting) for group in groups][::-1]
+        return {name: [x for group in results for x in group[name]] for name in results[0]}
+
+    def in_pieces(self, update: Update, columns: Columns) -> Columns:
+        """Only for a step that `can_cut` these tensors. The bits are those of a whole update."""
+        shape, results = columns[GRADIENT][0].shape, []
+        for row in reversed(list(zip(*columns.values()))):
+            pieces = [
+                self._next(update, {n: [_cut(n, x, at, piece)] for n, x in zip(columns, row)})
+                for at, piece in _pieces(shape, self.piece)
+            ]
+            joined = {n: mx.concatenate([new[n][0] for new in pieces], None) for n in pieces[0]}
+            results.insert(0, {n: x.reshape(shape_of(n, shape)) for n, x in joined.items()})
+            self._ahead = list(results[0].values())
+        return {name: [new[name] for new in results] for name in results[0]}
+
+    def _next(self, update: Update, columns: Columns, waiting: Sequence[str] = ()) -> Columns:
+        if self._ahead:
+            # In a graph all the arrays wait, or MLX might decode its slots long before their turn.
+            names = waiting or [name for name in columns if name != SALT]
+            firsts = [x for name in names for x in columns[name][:_GATED]]
+            gated = iter(mx.depends(firsts, self._ahead))
+            columns = columns | {
+                name: [next(gated) if at < _GATED else x for at, x in enumerate(columns[name])]
+                for name in names
+            }
+        new = update(columns)
+        self._ahead = [array for column in new.values() for array in column]
+        return new
+
+
+def can_cut(step: Step, forms: Layout, numbers: Numbers, piece: int) -> bool:
+    """Whether the step is elementwise, and does the same to a piece as to the whole."""
+    shapes = {step.shape, *(shape for _, shape in _pieces(step.shape, piece))}
+    try:
+        whole = trace(step.stages, step.shape, forms, numbers)
+        cut = ({n: (shape_of(n, shape), x[1]) for n, x in forms.items()} for shape in shapes)
+        return all(trace(step.stages, s, own, numbers) == whole for s, own in zip(shapes, cut))
+    except Unsupported:
+        return False
+
+
+def _pieces(shape: Shape, length: int) -> list[tuple[int, Shape]]:
+    """Each piece's first element and its shape, which has the tensor's number of axes."""
+    size, leading = math.prod(shape), (1,) * (len(shape) - 1)
+    return [(at, (*leading, min(length, size - at))) for at in range(0, size, length)]
+
+
+def _cut(name: str, array: mx.array, start: int, shape: Shape) -> mx.array:
+    if name == SALT:  # noise is a hash of the salt plus the index
+        return array + mx.array(start % 2**32, mx.uint32)
+    if is_scale(name) or is_packed(name):
+        return array[start // BLOCK : start // BLOCK + shape_of(name, shape)[0]]
+    return array.flatten()[start : start + shape[-1]].reshape(shape)
