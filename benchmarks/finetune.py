@@ -58,7 +58,7 @@ def main(argv=None):
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--batch", type=int, default=2)
+    parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--lr", type=float, default=1e-5)
     args = parser.parse_args(argv)
 

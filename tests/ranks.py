@@ -41,6 +41,13 @@ def scenarios(wrap, ranks, rank, folder):
         optimizer = wrap(build(name, **CLIPPED))
         results[name] = [run(optimizer, tensors(0, SMALL), range(5)), optimizer.metrics]
 
+    compact = optim.training.Ema(wrap(build("Sgd", precision="int4")), 0.5, precision="int4")
+    wide = {"a": (40, 32), "b": (33, 35)}
+    model = tensors(0, wide, mx.bfloat16)
+    for index in (0, 1, 3):  # the same on every rank, so that their mean is exact
+        compact.update(model, {k: mx.round(g) * 3 for k, g in gradients(index, wide, 1, 0).items()})
+    results["compact"] = [model, compact.averaged_parameters(model)]
+
     parts = [build("Muon"), build("Prodigy")]
     multi = optim.MultiOptimizer(parts, [lambda path, p: p.ndim == 2], **CLIPPED)
     wrapped = optim.training.Lookahead(optim.training.Accumulate(wrap(multi), 2), 2)

@@ -7,6 +7,7 @@ import pytest
 import mlx_optim as optim
 from mlx_optim.precision import blocks
 from mlx_optim.precision.rounding import Dither, round_stochastically
+from mlx_optim.precision.slots import decode
 from support import as_numpy, assert_identical, gradient_stream, tensors, train
 
 half = pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
@@ -95,7 +96,7 @@ def test_the_model_may_change_dtype_during_a_run():
     assert model["w"].item() == -0.25 * (1 + 1.5 + 1.75)
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("bfloat16", 4), ("int8", 2.25)])
+@pytest.mark.parametrize(("precision", "limit"), [("bfloat16", 4), ("int8", 2.25), ("int4", 1.15)])
 @half
 def test_compact_state_is_within_its_budget(precision, limit, dtype):
     optimizer, weight = optim.AdamW(1e-3, precision=precision), mx.ones((100, 33), dtype)
@@ -104,13 +105,16 @@ def test_compact_state_is_within_its_budget(precision, limit, dtype):
 
 
 def test_memory_allocates_nothing():
-    optimizer, lazy = optim.AdamW(1e-3), {"w": mx.zeros((100_000, 100_000), mx.bfloat16)}
-    assert optimizer.memory(lazy) == 10 * 10**10 + 8 + 4
+    optimizer, lazy = optim.AdamW(1e-3), {"w": mx.zeros((10_000, 10_000), mx.bfloat16)}
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    assert optimizer.memory(lazy) == 10 * 10**8 + 8 + 4
+    assert mx.get_peak_memory() - before < 10_000
     assert "w" not in optimizer.state
 
 
 @compact
-def test_the_second_moment_decays_after_gradients_shrink(precision):
+def test_the_second_moment_decays_after_gradients_shrink(precision, kernels):
     shapes = {"w": (2048,)}
     loud = gradient_stream(50, shapes)
     quiet = [{"w": 0.1 * step["w"]} for step in loud]
@@ -189,3 +193,79 @@ def test_precision_can_change_during_a_run():
     assert {name: a.dtype for name, a in optimizer.state["w"].items()} == dict.fromkeys(
         "mv", mx.float32
     )
+
+
+# Codes that neither drift nor spike
+
+coded = pytest.mark.parametrize("precision", ["int8", "int4"])
+
+
+@coded
+@pytest.mark.parametrize("width", [32, 24], ids=["own blocks", "shared blocks"])
+def test_a_row_without_gradients_is_not_rounded_again(precision, width, kernels):
+    shapes = {"w": (64, width)}
+    steps, is_used = gradient_stream(20, shapes), (mx.arange(64) % 2 == 0)[:, None]
+
+    optimizer = optim.SparseAdam(1.0, betas=(0.9, 0.99), precision=precision)
+    model, idle = train(optimizer, tensors(0, shapes), steps), []
+    for step in steps * 15:
+        idle.append(np.array(decode(optimizer.state["w"], "v", shapes["w"]))[1::2])
+        train(optimizer, model, [{"w": step["w"] * is_used}])
+    # A neighbour that outgrows it may move it down a band, or with int4 up with the lowest level.
+    changes = np.count_nonzero(np.diff(idle, axis=0), axis=0)
+    assert changes.max() <= (0 if width == 32 else 2 if precision == "int8" else 6)
+    assert np.median(idle[-1] / idle[0]) == pytest.approx(1, abs=0.01)
+
+
+@coded
+def test_a_maximum_that_never_decays_does_not_wander(precision, kernels):
+    shapes = {"w": (2048,)}
+    optimizer = optim.Adam(0.1, betas=(0.9, 0.9), amsgrad=True, precision=precision)
+    model = train(optimizer, tensors(0, shapes), gradient_stream(5, shapes))
+    train(optimizer, model, [{"w": mx.zeros(2048)}] * 5)
+    before = decode(optimizer.state["w"], "v_max")
+    train(optimizer, model, [{"w": mx.zeros(2048)}] * 300)
+    assert_identical([decode(optimizer.state["w"], "v_max")], [before])
+
+
+@coded
+@pytest.mark.parametrize("ratio", [1e2, 1e4, 1e7])
+def test_an_outlier_column_makes_no_spikes(precision, ratio, kernels):
+    def largest_step(precision):
+        optimizer = optim.AdamW(1.0, weight_decay=0, bias_correction=True, precision=precision)
+        scales, largest = mx.array([ratio] + [1.0] * 31), mx.array(0.0)
+        for key in mx.random.split(mx.random.key(0), 400):
+            model = {"w": mx.zeros((128, 32))}
+            optimizer.update(model, {"w": scales * mx.random.normal((128, 32), key=key)})
+            mx.eval(largest := mx.maximum(largest, mx.abs(model["w"]).max()))
+        return largest.item()
+
+    assert largest_step(precision) < 2 * largest_step("float32")
+
+
+@half
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001])
+def test_any_nan_reaches_the_weight(dtype, precision, bits, either_path):
+    gradient = mx.full(1024, mx.array(bits, mx.uint32)).view(mx.float32)
+    optimizer = optim.Sgd(0.1, momentum=0.5, precision=precision)
+    assert mx.isnan(repeat(optimizer, mx.ones(1024, dtype), gradient, 1)).all()
+    assert mx.isnan(decode(optimizer.state["w"], "v")).all()
+
+
+@pytest.mark.parametrize("dtype", [mx.int8, mx.uint8], ids=str)
+def test_four_bit_codes_are_unbiased_and_pack_without_loss(dtype):
+    row = np.geomspace(1e-2, 1, 32) * (np.resize([1, -1], 32) if dtype == mx.int8 else 1)
+    values = mx.array(np.tile(row, (40_000, 1)).astype(np.float32))
+    codes, scales = blocks.quantize(values, dtype, Dither(mx.array(1)), bits=4)
+    decoded = np.array(blocks.dequantize(blocks.unpack(blocks.pack(codes)), scales, bits=4))
+    assert np.all(np.abs(decoded.mean(0) - row) <= 4 * decoded.std(0) / 200 + 1e-6)
+
+
+def test_int4_slots_remember_their_shape(tmp_path):
+    optimizer, shapes = optim.Adam(0.1, precision="int4"), {"w": (33, 35)}
+    train(optimizer, tensors(0, shapes), [{"w": mx.ones((33, 35))}])
+    optimizer.save(tmp_path / "plain.safetensors", "mlx")
+    assert mx.load(str(tmp_path / "plain.safetensors"))["w.m"].shape == (33, 35)
+    with pytest.raises(optim.GradientError, match=r"shape \(33, 35\), not \(35, 33\)"):
+        optimizer.update({"w": mx.ones((35, 33))}, {"w": mx.ones((35, 33))})

@@ -138,15 +138,15 @@ def test_half_precision_keeps_its_dtype_and_follows_float32(name, dtype, either_
 
 
 @every_rule
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
-def test_compact_state_takes_nearly_the_same_path(name, precision, either_path):
+@pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.1), ("int8", 0.1), ("int4", 0.5)])
+def test_compact_state_takes_nearly_the_same_path(name, precision, error, either_path):
     shapes = {"wide": (33, 35), "small": (5,)}
     start, steps = tensors(0, shapes), gradient_stream(12, shapes)
     compact, full = build(name, precision=precision), build(name)
     moved = [
         np.array(train(o, dict(start), steps)["wide"] - start["wide"]) for o in (compact, full)
     ]
-    assert np.linalg.norm(moved[0] - moved[1]) < 0.1 * np.linalg.norm(moved[1])
+    assert np.linalg.norm(moved[0] - moved[1]) < error * np.linalg.norm(moved[1])
     held = [array for path, array in flatten(compact.state) if path[-1] != "clock"]
     assert compact.memory(start) == sum(array.nbytes for array in held)
 

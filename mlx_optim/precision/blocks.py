@@ -102,7 +102,7 @@ def quantize(
         codes = mx.where(blocks < 0, -codes, codes)
     else:  # a second moment that rounded to zero under a live first moment would blow up the step
         codes = mx.where(size > 0, mx.maximum(codes, 1), 0)
-    scales = (top >> 16).astype(mx.uint16).view(mx.bfloat16)
+    scales = mx.where(largest > 0, top >> 16, 0).astype(mx.uint16).view(mx.bfloat16)
     return from_blocks(codes.astype(dtype), values.shape), scales
 
 
