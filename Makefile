@@ -44,5 +44,5 @@ $(BIN)/python:
 	  echo "Install a newer one and name it, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; \
 	  exit 1; }
 	@[ "$$(uname)" = Darwin ] || command -v g++ >/dev/null || \
-	  echo "Note: MLX needs g++ to fuse kernels on Linux. Without it all is slower, and launch tests fail."
+	  echo "Note: kernels are built with g++ on Linux. Without it all is slower, and their tests fail."
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }

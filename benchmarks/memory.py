@@ -39,7 +39,7 @@ def loss_fn(model, tokens):
 
 @contextmanager
 def on_path(path):
-    """ "kernels", "graph", or "no reuse": kernels whose outputs are always new, as a GPU's are."""
+    """On the path "no reuse", a kernel's outputs are always new, as they are on a GPU."""
     with patch.dict(os.environ, {SWITCH: "0"} if path == "graph" else {}):
         backend = choose_path()
         reuse = backend.reuse_memory if isinstance(backend, Runtime) else lambda _: None

@@ -95,6 +95,13 @@ def is_transforming() -> bool:
     return is_traced(_stray_tracer())
 
 
+def after(arrays: list[mx.array], earlier: list[mx.array]) -> list[mx.array]:
+    """The same arrays, not to be used until `earlier` exist. No gradient flows into those."""
+    if _runs_in_python(_stray_tracer()):  # unless nothing can be tracing: each node costs time
+        earlier = [mx.stop_gradient(array) for array in earlier]
+    return list(mx.depends(arrays, earlier))
+
+
 def is_traced(array: mx.array) -> bool:
     """Whether the array depends on an input of an enclosing `mx.compile` or `mx.grad`.
 

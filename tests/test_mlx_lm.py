@@ -11,6 +11,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mlx_optim as optim
+from benchmarks import finetune as full_finetune
 from mlx_optim import compat
 from support import assert_close, assert_identical
 
@@ -79,8 +80,8 @@ def test_the_trainer_s_compiled_step_agrees_too(tmp_path):
 
 
 @pytest.fixture
-def finetune(tmp_path):
-    """Runs the example on a model in a folder, whose tokens are characters."""
+def folder(tmp_path):
+    """It holds a model whose tokens are characters."""
     folder = tmp_path / "model"
     folder.mkdir()
     weights = dict(tree_flatten(tiny_llama().parameters()))
@@ -90,6 +91,20 @@ def finetune(tmp_path):
     Tokenizer(models.BPE(letters, [])).save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "\f"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_the_benchmark_of_full_fine_tuning_runs_every_setup(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(full_finetune, "HELD_OUT", 4)
+    options = ["--model", folder, "--layers", 1, "--steps", 3, "--lr", 1e-3, "--out", tmp_path]
+    full_finetune.main(map(str, options))
+    rows = json.loads((tmp_path / "finetune.json").read_text())["results"]
+    assert len(rows) == 6 and all(row["after"] < row["held-out loss before"] for row in rows)
+
+
+@pytest.fixture
+def finetune(folder, tmp_path):
+    """Runs the example."""
     (tmp_path / "text").write_text(finetune_lora.topics["assert"][:400], "utf-8")
     fixed = ["--model", folder, "--text", tmp_path / "text", "--steps", 14, "--length", 16]
 

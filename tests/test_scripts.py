@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import choosing, language, precision, soak, speed, workloads
+from benchmarks import choosing, language, memory, precision, soak, speed, workloads
 
 
 def test_the_demo_learns(monkeypatch):
@@ -43,6 +43,14 @@ def test_precision_reports_each_setups_state(results):
     assert [row["state bytes"] for row in rows] == pytest.approx(
         [8, 10, 4, 2.13, 1.14, 4], abs=0.01
     )
+
+
+def test_memory_reports_every_path(results, monkeypatch, uncompiled):
+    monkeypatch.setattr(memory, "PRECISIONS", ["int4"])
+    monkeypatch.setattr(memory, "TOKENS", 1)
+    rows = results(memory, "--layers", "1")
+    assert [row["path"] for row in rows] == [None, "kernels", "no reuse", "graph"]
+    assert all(row["at rest"] < row["peak"] for row in rows)
 
 
 def test_choosing_sweeps_three_rates(results):

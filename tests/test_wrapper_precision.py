@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlx_optim as optim
-from mlx_optim.training import Accumulate, Ema
+from mlx_optim.training import Accumulate, Ema, Lookahead
 from support import as_numpy, assert_identical, gradient_stream, tensors, train
 
 SHAPES = {"w": (33, 35), "b": (5,)}
@@ -104,3 +104,11 @@ def test_a_bad_precision_is_named(wrap):
         wrap(optim.Sgd(0.1), "int-8")
     with pytest.raises(optim.BuildError, match="cannot be assigned"):
         wrap(optim.Sgd(0.1), "int8").precision = "int4"
+
+
+def test_lookahead_refuses_to_drag_a_compact_average():
+    with pytest.raises(optim.BuildError, match="Put the Ema outside"):
+        Lookahead(Accumulate(Ema(optim.Sgd(0.1), precision="int8"), 2))
+    optimizer, model = Ema(Lookahead(optim.Sgd(0.1), 2), 0.5, precision="int8"), [mx.ones(1)]
+    train(optimizer, model, [[mx.ones(1)]] * 2)  # the weight goes to 0.9, and back there from 0.8
+    assert optimizer.averaged_parameters(model)[0].item() == pytest.approx(0.925, abs=1e-3)

@@ -15,6 +15,7 @@ echo 'assert loss.item() < 0.01, loss' >> example.py
 for source in ./*.whl "git+file://$root"; do
   "$python" -m venv --clear bare
   bare/bin/pip --quiet --disable-pip-version-check install "$source"
-  bare/bin/python example.py
+  bare/bin/python -W error example.py  # a warning would mean that no kernel could be built
+  bare/bin/mlx_optim --help >/dev/null
   echo "Installed and trained: $source"
 done

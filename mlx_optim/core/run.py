@@ -152,7 +152,7 @@ class Run:
         for position, parameter in zip(batch.positions, columns.pop(PARAMETER)):
             parameters[position] = parameter
         for name in columns.keys() & batch.executor.step.factorized:
-            self._proposal.trailing += columns[name]
+            self._proposal.trailing += (mx.stop_gradient(x, stream=mx.cpu) for x in columns[name])
             self._proposal.ends_on_cpu = True
         if RESIDUAL in columns:
             paths = pick(self._request.paths, batch.positions)

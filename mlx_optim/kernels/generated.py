@@ -117,6 +117,9 @@ def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Num
         own = {name: given.get(name, mx.zeros(*form)) for name, form in forms.items()}
         leaves = (given.get(position, blank) for position, blank in enumerate(blanks))
         results = run_stages(stages, own, replace_leaves(skeleton, leaves))
+        # A kernel is differentiated as a whole, and a slot's rounding has no derivative.
+        rounded = [n for n, x in results.items() if n[0] != "<" and x.dtype != mx.float32]
+        results |= {name: mx.stop_gradient(results[name]) for name in rounded}
         return [results[str(operand.name)] for operand in program.outputs]
 
     def of_odd_size() -> Blueprint:

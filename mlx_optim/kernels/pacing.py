@@ -10,6 +10,7 @@ from functools import cached_property
 
 import mlx.core as mx
 
+from mlx_optim.fusion import after
 from mlx_optim.kernels.program import Unsupported
 from mlx_optim.kernels.step import GRADIENT, SALT, Columns, Step
 from mlx_optim.kernels.trace import shape_of, trace
@@ -67,7 +68,8 @@ class Queue:
 
     def in_pieces(self, update: Update, columns: Columns) -> Columns:
         """Only for a step that `can_cut` these tensors. The bits are those of a whole update."""
-        shape, results = columns[GRADIENT][0].shape, []
+        shape = columns[GRADIENT][0].shape
+        results: list[dict[str, mx.array]] = []
         for row in reversed(list(zip(*columns.values()))):
             pieces = [
                 self._next(update, {n: [_cut(n, x, at, piece)] for n, x in zip(columns, row)})
@@ -83,7 +85,7 @@ class Queue:
             # In a graph all the arrays wait, or MLX might decode its slots long before their turn.
             names = waiting or [name for name in columns if name != SALT]
             firsts = [x for name in names for x in columns[name][:_GATED]]
-            gated = iter(mx.depends(firsts, self._ahead))
+            gated = iter(after(firsts, self._ahead))
             columns = columns | {
                 name: [next(gated) if at < _GATED else x for at, x in enumerate(columns[name])]
                 for name in names

@@ -146,6 +146,8 @@ class _Tracer:
                 raise Unsupported("it repeats elements")
             return source
         if name == "Reduce" and blockwise and state == [_REDUCE_MAX, [1]] and dtype == mx.int32:
+            if extent != Extent.ELEMENT:
+                return source
             largest = Instruction("block_max", "int", Extent.BLOCK, (source.position,))
             return Value(self.lowering.add(largest), dtype)
         return self.lowering.lower(name, state, inputs, dtype)

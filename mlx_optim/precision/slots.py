@@ -151,7 +151,7 @@ def misfit_of(stored: Mapping[str, mx.array], name: str, shape: Shape) -> str | 
 
 
 def decode(stored: Mapping[str, mx.array], name: str, shape: Shape | None = None) -> mx.array:
-    """A slot's value, whichever precision stored it. Without `shape`, int4's is read on the host."""
+    """A slot's value, whichever precision stored it. Given no shape, int4 reads it on the host."""
     if name in stored:
         array = stored[name]
         return array if array.dtype == mx.uint32 else array.astype(mx.float32)

@@ -6,10 +6,13 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim import checks
-from mlx_optim.core.composite import Inner
+from mlx_optim.core.composite import Holder, Inner
 from mlx_optim.core.request import Proposal, Request
+from mlx_optim.core.updatable import Updatable
+from mlx_optim.errors import BuildError
 from mlx_optim.precision.residual import HALF, RESIDUAL, add, exact_weight, remainder
 from mlx_optim.precision.rounding import Dither, round_stochastically
+from mlx_optim.training.ema import Ema
 from mlx_optim.training.wrapper import Periodic
 
 __all__ = ["Lookahead"]
@@ -30,6 +33,11 @@ class Lookahead(Periodic[Inner]):
     def __init__(self, optimizer: Inner, steps: int = 5, alpha: float = 0.5) -> None:
         self.alpha = checks.fraction("alpha", alpha)
         super().__init__(optimizer, steps)
+        if _holds_a_lag(optimizer):
+            raise BuildError(
+                "Lookahead moves the weights, which would take a compact Ema's average along. "
+                "Put the Ema outside: Ema(Lookahead(...), precision=...)."
+            )
 
     def _settings(self) -> dict[str, Any]:
         return super()._settings() | {"alpha": self.alpha}
@@ -53,6 +61,12 @@ class Lookahead(Periodic[Inner]):
                 proposal.residuals[path] = (residual, slots)
                 proposal.commits.append(partial(slots.__setitem__, RESIDUAL, residual))
         return self._add_to(proposal, request, [{"lead": x} for x in leads], position=following)
+
+
+def _holds_a_lag(optimizer: Updatable) -> bool:
+    if isinstance(optimizer, Ema) and optimizer.precision != "float32":
+        return True
+    return isinstance(optimizer, Holder) and any(map(_holds_a_lag, optimizer._parts().values()))
 
 
 @mx.compile

@@ -44,6 +44,9 @@ class Wrapper(Forwarding[Inner], Composite):
         self.precision = cast(Precision, checks.Choice(get_args(Precision))("precision", precision))
         super().__init__()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"precision": "float32"} | state)  # an older pickle has none
+
     def __repr__(self) -> str:
         shown = (
             self._settings() | {"precision": self.precision}

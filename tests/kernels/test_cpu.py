@@ -2,6 +2,7 @@
 
 import copy
 import math
+import platform
 import threading
 
 import mlx.core as mx
@@ -101,6 +102,25 @@ def test_every_rule_has_its_kernels_and_the_graphs_bits(name):
     actual, has_codes = run(), any(key.endswith("_codes") for key in expected[1]["w"])
     assert kernel_count(actual) == (1 if getattr(optim, name).ELEMENTWISE else 1 + has_codes)
     assert_same_values(actual, expected)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it is what the other tests run")
+@pytest.mark.parametrize(("dtype", "precision"), FORMS[2:], ids=str)
+def test_the_code_for_other_processors_agrees_too(dtype, precision, monkeypatch):
+    class Fresh(optim.AdamW):
+        pass
+
+    monkeypatch.setattr(cpu.build, "_FOR_KERNELS", ["-O1", "-mno-avx"])
+    monkeypatch.setattr(cpu.runtime, "_body", cpu.runtime._body.__wrapped__)
+
+    def run():
+        random, optimizer = np.random.default_rng(0), Fresh(1e-3, precision=precision)
+        model, *gradients = ([awkward(random, (9001,), dtype, "dense", i < 2)] for i in range(4))
+        return [train(optimizer, model, gradients[::-1]), optimizer.state]
+
+    with graph_path():
+        expected = run()
+    assert_same_values(run(), expected)
 
 
 def test_gradients_of_mixed_dtypes_in_one_batch():

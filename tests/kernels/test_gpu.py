@@ -126,6 +126,30 @@ def test_other_rules_decode_and_store_in_kernels(name, on):
     assert backend.tensors == 3 * (1 + has_codes)
 
 
+@pytest.mark.parametrize("precision", ["bfloat16", "int4"])
+def test_the_wrappers_arrays_have_kernels_too(precision, on):
+    backend, shapes = on(DIALECTS[0]), {"w": (33, 35)}
+
+    def run():
+        inner = optim.training.Accumulate(optim.Sgd(0.5), 2, precision=precision)
+        optimizer = optim.training.Ema(inner, 0.5, precision=precision)
+        model = train(optimizer, tensors(0, shapes, mx.bfloat16), gradient_stream(2, shapes))
+        return np.array(optimizer.averaged_parameters(model)["w"].astype(mx.float32))
+
+    with graph_path():
+        expected = run()
+    assert np.mean(run() == expected) > 0.99  # a last bit may round the other way
+    assert backend.tensors == 2 + 2 + 1
+
+
+def test_a_weight_that_is_set_to_zero_stays_zero_where_subnormals_are_flushed(on):
+    on(DIALECTS[0])
+    optimizer, shapes = optim.Sgd(1e-3), {"w": (500,)}
+    model = train(optimizer, tensors(0, shapes, mx.bfloat16), gradient_stream(2, shapes))
+    model["w"] = mx.zeros_like(model["w"])
+    assert not train(optimizer, model, [{"w": mx.zeros(500)}])["w"].any()
+
+
 def test_float32_keeps_the_graph(on):
     backend = on(DIALECTS[0])
     train(build("AdamW"), tensors(0), gradient_stream(1))

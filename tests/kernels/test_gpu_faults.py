@@ -75,7 +75,12 @@ def test_nothing_on_the_gpu_waits_for_soaps_factorizations(guard, dtype, monkeyp
 
         return noted
 
-    for owner, name in ((mx, "where"), (mx, "transpose"), (mx.array, "__getitem__")):
+    for owner, name in (
+        (mx, "where"),
+        (mx, "transpose"),
+        (mx, "stop_gradient"),
+        (mx.array, "__getitem__"),
+    ):
         monkeypatch.setattr(owner, name, noting(getattr(owner, name)))
     for gradients in gradient_stream(3, shapes):
         optimizer.update(model, gradients)

@@ -80,6 +80,22 @@ def test_a_transformation_within_a_compiled_step(transformation):
     np.testing.assert_allclose(compiled(mx.array(X)), expected)
 
 
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("in_compiled_step", [False, True])
+def test_a_gradient_passes_by_compact_slots(precision, in_compiled_step):
+    optimizer = optim.Sgd(0.5, momentum=0.9, precision=precision)
+    if not in_compiled_step:
+        mx.disable_compile()
+
+    def loss(x):
+        model = {"a": mx.ones((256, 256)), "b": mx.ones((256, 256)), "c": mx.ones(33)}
+        new = optimizer.apply_gradients({key: x * weight for key, weight in model.items()}, model)
+        return sum(weight.sum() for weight in new.values())
+
+    gradient = mx.compile(mx.grad(loss), optimizer.state, optimizer.state)
+    assert gradient(mx.array(1.0)).item() == -0.5 * (2 * 256 * 256 + 33)
+
+
 def test_an_exported_update_needs_nothing_of_ours(tmp_path):
     optimizer, path = optim.Sgd(0.5, transforms=CLIP), str(tmp_path / "step.mlxfn")
     mx.export_function(path, lambda gradient: stepped(gradient, optimizer), mx.zeros(3))

@@ -85,6 +85,18 @@ def test_a_users_rule(name):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, equal_nan=False)
 
 
+def test_a_coded_slot_may_be_the_same_in_every_element():
+    class Forgetful(optim.Sgd):
+        @classmethod
+        def rule(cls, g, p, s, o):
+            return s["v"], {"v": mx.full(p.shape, o.lr)}
+
+    optimizer, model = Forgetful(0.75, momentum=0.5, precision="int8"), [mx.zeros(1025)]
+    for _ in range(2):
+        optimizer.update(model, model)
+    assert kernel_count(model) == 2 and set(model[0].tolist()) == {0.75}
+
+
 def test_new_options_and_shapes_build_nothing(monkeypatch):
     optim.AdamW(0.1).update([mx.ones(3)], [mx.ones(3)])
     monkeypatch.setattr(runtime, "kernel_library", None)

@@ -38,14 +38,18 @@ struct Kernel {
     }
     mx::cpu::get_command_encoder(stream).dispatch([this, tensors, memory = std::move(memory)] {
       const size_t chunks = divide_up(size, CHUNK);
-      auto work = [&](size_t item) { run_chunk(&memory[item / chunks * operands.size()], item % chunks); };
+      auto work = [&](size_t item) {
+        run_chunk(&memory[item / chunks * operands.size()], item % chunks);
+      };
       // While small tensors run, the caller's thread has the next nodes to prepare.
       if (size > CHUNK) return pool.run(tensors * chunks, work);
       for (size_t tensor = 0; tensor < tensors; tensor++) work(tensor);
     });
   }
 
-  const Operand& output(size_t position) const { return operands[numbers + inputs + position % outputs]; }
+  const Operand& output(size_t position) const {
+    return operands[numbers + inputs + position % outputs];
+  }
 
   // The input whose memory an output may take, if nobody else holds it.
   const array* spare_for(size_t position, const Arrays& given) const {
@@ -68,7 +72,9 @@ struct Kernel {
     pointers.resize(operands.size());
     const size_t room = blocks * BLOCK * sizeof(float), first_output = numbers + inputs;
     auto start = [&](size_t i) { return first * operands[i].block_bytes; };
-    auto length = [&](size_t i) { return operands[i].block_bytes ? blocks * operands[i].block_bytes : memory[i].bytes; };
+    auto length = [&](size_t i) {
+      return operands[i].block_bytes ? blocks * operands[i].block_bytes : memory[i].bytes;
+    };
     for (size_t i = 0; i < operands.size(); i++) {
       if (memory[i].holds(start(i), length(i))) {
         pointers[i] = memory[i].data + start(i);

@@ -25,7 +25,12 @@ using bools = ints;  // all ones where true
 
 #define INLINE [[gnu::always_inline]] static inline
 #define EACH_PART _Pragma("GCC unroll 8") for (int k = 0; k < PARTS; k++)
-#define EACH_LANE(value) ({ floats result; for (int n = 0; n < WIDTH; n++) result[n] = (value); result; })
+#define EACH_LANE(value)                                 \
+  ({                                                     \
+    floats result;                                       \
+    for (int n = 0; n < WIDTH; n++) result[n] = (value); \
+    result;                                              \
+  })
 
 template <typename To, typename From>
 INLINE To read(const From* memory) {
@@ -55,10 +60,12 @@ INLINE Lanes load(const Stored* memory) {
   constexpr bool is_signed = Stored(-1) < 0;
   if constexpr (sizeof(Stored) == 2) {
     const auto narrow = read<Vector<short>>(memory);
-    return Lanes(is_signed ? __builtin_ia32_pmovsxwd256(narrow) : __builtin_ia32_pmovzxwd256(narrow));
+    return Lanes(is_signed ? __builtin_ia32_pmovsxwd256(narrow)
+                           : __builtin_ia32_pmovzxwd256(narrow));
   } else if constexpr (sizeof(Stored) == 1) {
     const auto narrow = Vector<char, 16>(Vector<long, 2>{read<long>(memory)});
-    return Lanes(is_signed ? __builtin_ia32_pmovsxbd256(narrow) : __builtin_ia32_pmovzxbd256(narrow));
+    return Lanes(is_signed ? __builtin_ia32_pmovsxbd256(narrow)
+                           : __builtin_ia32_pmovzxbd256(narrow));
   }
 #endif
   return __builtin_convertvector(read<Vector<Stored>>(memory), Lanes);
@@ -95,12 +102,14 @@ INLINE void store(Stored* memory, const Lanes (&block)[PARTS]) {
       const ints a = ints(block[2 * k]), b = ints(block[2 * k + 1]);
       pairs[k] = is_signed ? __builtin_ia32_packssdw256(a, b) : __builtin_ia32_packusdw256(a, b);
       if (sizeof(Stored) == 2) {
-        write(memory + 16 * k, __builtin_shuffle(Vector<long, 4>(pairs[k]), Vector<long, 4>{0, 2, 1, 3}));
+        write(memory + 16 * k,
+              __builtin_shuffle(Vector<long, 4>(pairs[k]), Vector<long, 4>{0, 2, 1, 3}));
       }
     }
     if (sizeof(Stored) == 1) {
       const auto [a, b] = pairs;
-      const ints all = ints(is_signed ? __builtin_ia32_packsswb256(a, b) : __builtin_ia32_packuswb256(a, b));
+      const ints all =
+          ints(is_signed ? __builtin_ia32_packsswb256(a, b) : __builtin_ia32_packuswb256(a, b));
       write(memory, __builtin_shuffle(all, ints{0, 4, 1, 5, 2, 6, 3, 7}));
     }
     return;
@@ -146,7 +155,9 @@ INLINE ints block_max(const ints (&block)[PARTS], long count) {
 
 INLINE floats square_root(floats x) { return __builtin_ia32_sqrtps256(x); }
 INLINE floats nearest_integer(floats x) { return __builtin_ia32_roundps256(x, 8); }
-INLINE uints to_float16(floats x) { return uints(__builtin_ia32_pmovzxwd256(__builtin_ia32_vcvtps2ph256(x, 0))); }
+INLINE uints to_float16(floats x) {
+  return uints(__builtin_ia32_pmovzxwd256(__builtin_ia32_vcvtps2ph256(x, 0)));
+}
 
 INLINE floats from_float16(uints half) {
   const auto packed = Vector<long, 4>(__builtin_ia32_packusdw256(ints(half), ints(half)));

@@ -25,7 +25,9 @@ class Memory {
 
   // With `any_order`, a transposed array counts as dense too.
   explicit Memory(const mx::array& array, bool any_order = false)
-      : data(const_cast<char*>(array.data<char>())), bytes(array.nbytes()), item_(array.itemsize()) {
+      : data(const_cast<char*>(array.data<char>())),
+        bytes(array.nbytes()),
+        item_(array.itemsize()) {
     if (!lies_densely(array, any_order)) {
       strided_ = std::make_shared<Strided>(Strided{array.shape(), array.strides()});
       if (array.ndim() == 0) *strided_ = {{1}, {0}};
@@ -44,10 +46,14 @@ class Memory {
   // Copies bytes in row-major order, and zeros for those past the end.
   void read(size_t start, size_t length, char* into) const {
     const size_t real = std::min(length, bytes - start);
-    if (!strided_) std::memcpy(into, data + start, real);
-    else if (item_ == 4) gather<4>(start / 4, real / 4, into);
-    else if (item_ == 2) gather<2>(start / 2, real / 2, into);
-    else gather<1>(start, real, into);
+    if (!strided_)
+      std::memcpy(into, data + start, real);
+    else if (item_ == 4)
+      gather<4>(start / 4, real / 4, into);
+    else if (item_ == 2)
+      gather<2>(start / 2, real / 2, into);
+    else
+      gather<1>(start, real, into);
     std::memset(into + real, 0, length - real);
   }
 

@@ -43,23 +43,25 @@ class Norm : public Transformable {
     for (const array& x : inputs) {
       const Memory memory(x, true);
       for (size_t first = 0; first < x.size(); first += CHUNK) {
-        pieces.push_back({memory, sum_for(x.dtype()), x.itemsize(), first, std::min(CHUNK, x.size() - first)});
+        pieces.push_back(
+            {memory, sum_for(x.dtype()), x.itemsize(), first, std::min(CHUNK, x.size() - first)});
       }
     }
     outputs[0].set_data(mx::allocator::malloc(sizeof(float)));
-    mx::cpu::get_command_encoder(stream()).dispatch([pieces = std::move(pieces), result = outputs[0].data<float>()] {
-      std::vector<double> sums(pieces.size());
-      pool.run(pieces.size(), [&](size_t i) {
-        const auto& [memory, sum, item, first, count] = pieces[i];
-        const size_t start = first * item, length = divide_up(count, BLOCK) * BLOCK * item;
-        char* data = memory.data + start;
-        if (!memory.holds(start, length)) memory.read(start, length, data = scratch(length));
-        sums[i] = sum(data, length / item);
-      });
-      double total = 0;
-      for (double sum : sums) total += sum;
-      *result = std::sqrt(total);
-    });
+    mx::cpu::get_command_encoder(stream()).dispatch(
+        [pieces = std::move(pieces), result = outputs[0].data<float>()] {
+          std::vector<double> sums(pieces.size());
+          pool.run(pieces.size(), [&](size_t i) {
+            const auto& [memory, sum, item, first, count] = pieces[i];
+            const size_t start = first * item, length = divide_up(count, BLOCK) * BLOCK * item;
+            char* data = memory.data + start;
+            if (!memory.holds(start, length)) memory.read(start, length, data = scratch(length));
+            sums[i] = sum(data, length / item);
+          });
+          double total = 0;
+          for (double sum : sums) total += sum;
+          *result = std::sqrt(total);
+        });
   }
 
  private:
@@ -71,9 +73,12 @@ class Norm : public Transformable {
       prefetch(values + at);
       EACH_PART {
         floats x;
-        if constexpr (sizeof(Stored) == 4) x = load<floats>(values + at + k * WIDTH);
-        else if constexpr (IsFloat16) x = from_float16(load<uints>(values + at + k * WIDTH));
-        else x = floats(load_bfloat16(values + at + k * WIDTH));
+        if constexpr (sizeof(Stored) == 4)
+          x = load<floats>(values + at + k * WIDTH);
+        else if constexpr (IsFloat16)
+          x = from_float16(load<uints>(values + at + k * WIDTH));
+        else
+          x = floats(load_bfloat16(values + at + k * WIDTH));
         const Doubles low = widened<0>(x), high = widened<1>(x);
         sums[k] += low * low + high * high;
       }

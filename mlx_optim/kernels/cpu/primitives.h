@@ -23,7 +23,8 @@ static void hold_back(mx::Stream stream, size_t allocated) {
 // Its inputs are the numbers and then each tensor's inputs, and its outputs each tensor's.
 class Generated : public Transformable {
  public:
-  Generated(mx::Stream stream, const Kernel& kernel) : Transformable(stream, kernel.on_graph), kernel_(kernel) {}
+  Generated(mx::Stream stream, const Kernel& kernel)
+      : Transformable(stream, kernel.on_graph), kernel_(kernel) {}
 
   const char* name() const override { return "GeneratedKernel"; }
 
@@ -70,7 +71,8 @@ class Parcel : public mx::Primitive {
       if (const array* spare = kernel_.spare_for(i, inputs)) {
         results->push_back(*spare);
       } else {
-        allocate(results->emplace_back(kernel_.output(i).shape, kernel_.output(i).dtype, nullptr, Arrays{}));
+        allocate(results->emplace_back(kernel_.output(i).shape, kernel_.output(i).dtype, nullptr,
+                                       Arrays{}));
       }
     }
     // The parcel's bytes are the address of the results, which live as long as they do.
@@ -78,7 +80,8 @@ class Parcel : public mx::Primitive {
     outputs[0].set_data({address.buffer(), [address, results](mx::allocator::Buffer) {}});
     kernel_.dispatch(stream(), inputs, *results);
     // They keep the inputs alive too, which is far cheaper than MLX's way of doing so.
-    if (!outputs[0].is_tracer()) std::ranges::move(std::exchange(outputs[0].inputs(), {}), std::back_inserter(*results));
+    if (!outputs[0].is_tracer())
+      std::ranges::move(std::exchange(outputs[0].inputs(), {}), std::back_inserter(*results));
   }
 
  private:

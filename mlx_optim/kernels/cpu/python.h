@@ -77,7 +77,8 @@ static std::vector<array> unwrap_all(PyObject* list) {
 
 static Object wrap_all(const std::vector<array>& arrays) {
   Object list(PyList_New(arrays.size()));
-  for (size_t i = 0; i < arrays.size(); i++) PyList_SetItem(list.get(), i, wrap(arrays[i]).release());
+  for (size_t i = 0; i < arrays.size(); i++)
+    PyList_SetItem(list.get(), i, wrap(arrays[i]).release());
   return list;
 }
 
@@ -86,7 +87,8 @@ static std::vector<array> call(PyObject* function, const std::vector<array>& arr
     int state = PyGILState_Ensure();
     ~Lock() { PyErr_Clear(), PyGILState_Release(state); }
   } lock;
-  return unwrap_all(Object(PyObject_CallFunctionObjArgs(function, wrap_all(arrays).get(), nullptr)).get());
+  return unwrap_all(
+      Object(PyObject_CallFunctionObjArgs(function, wrap_all(arrays).get(), nullptr)).get());
 }
 
 // Runs the body of an entry point, whose exceptions must become Python's.

@@ -9,6 +9,22 @@ constexpr size_t PARCEL_ELEMENTS = 1 << 17, PARCEL_TENSORS = 128;
 
 static mx::Stream cpu_stream() { return mx::default_stream(mx::Device::cpu); }
 
+// Appends one node's outputs. `array::make_arrays` does the same with three times the copying.
+static void add_node(const std::shared_ptr<mx::Primitive>& primitive, const Arrays& inputs,
+                     const Kernel& kernel, size_t tensors, Arrays& outputs) {
+  const size_t first = outputs.size(), count = tensors * kernel.outputs;
+  for (size_t i = 0; i < count; i++)
+    outputs.emplace_back(kernel.output(i).shape, kernel.output(i).dtype, primitive, inputs);
+  for (size_t i = 0; i < count; i++) {
+    Arrays siblings;
+    siblings.reserve(count - 1);
+    for (size_t j = 0; j < count; j++) {
+      if (j != i) siblings.push_back(outputs[first + j]);
+    }
+    outputs[first + i].set_siblings(std::move(siblings), i);
+  }
+}
+
 // Each tensor's outputs, from the numbers and each tensor's inputs.
 static Arrays nodes(const Kernel& kernel, Arrays inputs) {
   const mx::Stream stream = cpu_stream();
@@ -17,24 +33,20 @@ static Arrays nodes(const Kernel& kernel, Arrays inputs) {
   // A parcel could not be differentiated.
   const bool is_parcelled = tensors > share && std::ranges::none_of(inputs, &array::is_tracer);
   Arrays parcel, outputs;
-  if (is_parcelled) parcel.emplace_back(mx::Shape{}, mx::uint64, std::make_shared<Parcel>(stream, kernel), std::move(inputs));
+  outputs.reserve(tensors * kernel.outputs);
+  if (is_parcelled)
+    parcel.emplace_back(mx::Shape{}, mx::uint64, std::make_shared<Parcel>(stream, kernel),
+                        std::move(inputs));
   for (size_t first = 0; first < tensors; first += share) {
     const size_t count = std::min(share, tensors - first);
-    std::vector<mx::Shape> shapes;
-    std::vector<mx::Dtype> dtypes;
-    shapes.reserve(count * kernel.outputs), dtypes.reserve(count * kernel.outputs);
-    for (size_t i = 0; i < count * kernel.outputs; i++) {
-      shapes.push_back(kernel.output(i).shape), dtypes.push_back(kernel.output(i).dtype);
-    }
-    Arrays made;
     if (is_parcelled) {
-      made = array::make_arrays(std::move(shapes), dtypes, std::make_shared<Unpack>(stream, outputs.size()), parcel);
+      add_node(std::make_shared<Unpack>(stream, outputs.size()), parcel, kernel, count, outputs);
     } else {
       Arrays own(inputs.begin(), inputs.begin() + kernel.numbers);
-      std::copy_n(inputs.begin() + kernel.numbers + first * kernel.inputs, count * kernel.inputs, std::back_inserter(own));
-      made = array::make_arrays(std::move(shapes), dtypes, std::make_shared<Generated>(stream, kernel), own);
+      std::copy_n(inputs.begin() + kernel.numbers + first * kernel.inputs, count * kernel.inputs,
+                  std::back_inserter(own));
+      add_node(std::make_shared<Generated>(stream, kernel), own, kernel, count, outputs);
     }
-    std::ranges::move(made, std::back_inserter(outputs));
   }
   return outputs;
 }
@@ -44,7 +56,8 @@ extern "C" {
 
 void start(size_t header_bytes, PyObject* array_type, PyObject* new_array) {
   Py_IncRef(array_type), Py_IncRef(new_array);
-  python::header_bytes = header_bytes, python::array_type = array_type, python::new_array = new_array;
+  python::header_bytes = header_bytes, python::array_type = array_type,
+  python::new_array = new_array;
 }
 
 void use_threads(int count) { pool.threads = count; }
@@ -55,9 +68,11 @@ void reuse_memory(bool reuses) { reuses_memory = reuses; }
 const Kernel* prepare(void* body, size_t size, size_t numbers, size_t inputs, PyObject* examples,
                       const int* block_bytes, const int* replaces, PyObject* on_graph) {
   const Arrays arrays = python::unwrap_all(examples);
-  auto* kernel = new Kernel{decltype(Kernel::body)(body), size, numbers, inputs, arrays.size() - numbers - inputs, {}, on_graph};
+  auto* kernel = new Kernel{decltype(Kernel::body)(body),     size, numbers, inputs,
+                            arrays.size() - numbers - inputs, {},   on_graph};
   for (size_t i = 0; i < arrays.size(); i++) {
-    kernel->operands.push_back({arrays[i].shape(), arrays[i].dtype(), size_t(block_bytes[i]), replaces[i]});
+    kernel->operands.push_back(
+        {arrays[i].shape(), arrays[i].dtype(), size_t(block_bytes[i]), replaces[i]});
   }
   Py_IncRef(on_graph);
   return kernel;
@@ -97,7 +112,8 @@ PyObject* norm(PyObject* list, PyObject* on_graph) {
     for (const array& x : arrays) {
       if (!Norm::sum_for(x.dtype())) return python::none();
     }
-    return python::wrap(array({}, mx::float32, std::make_shared<Norm>(cpu_stream(), on_graph), std::move(arrays)));
+    return python::wrap(
+        array({}, mx::float32, std::make_shared<Norm>(cpu_stream(), on_graph), std::move(arrays)));
   });
 }
 }

@@ -5,26 +5,32 @@
 #include "mlx/transforms.h"
 #include "python.h"
 
-[[noreturn]] static void refuse_gpu() { throw std::runtime_error("[mlx_optim] This node is the CPU's."); }
+[[noreturn]] static void refuse_gpu() {
+  throw std::runtime_error("[mlx_optim] This node is the CPU's.");
+}
 
 // Inside mx.compile nothing tells us of an mx.grad or mx.vmap around the update. If there is one,
 // it is given the graph path.
 class Transformable : public mx::Primitive {
  public:
   Transformable(mx::Stream stream, PyObject* on_graph)
-      : Primitive(stream), on_graph_([on_graph](const Arrays& x) { return python::call(on_graph, x); }) {}
+      : Primitive(stream),
+        on_graph_([on_graph](const Arrays& x) { return python::call(on_graph, x); }) {}
 
   void eval_gpu(const Arrays&, Arrays&) override { refuse_gpu(); }
 
-  Arrays vjp(const Arrays& primals, const Arrays& cotangents, const std::vector<int>& chosen, const Arrays&) override {
+  Arrays vjp(const Arrays& primals, const Arrays& cotangents, const std::vector<int>& chosen,
+             const Arrays&) override {
     return mx::vjp(of_chosen(primals, chosen), pick(primals, chosen), cotangents).second;
   }
 
-  Arrays jvp(const Arrays& primals, const Arrays& tangents, const std::vector<int>& chosen) override {
+  Arrays jvp(const Arrays& primals, const Arrays& tangents,
+             const std::vector<int>& chosen) override {
     return mx::jvp(of_chosen(primals, chosen), pick(primals, chosen), tangents).second;
   }
 
-  std::pair<Arrays, std::vector<int>> vmap(const Arrays& inputs, const std::vector<int>& axes) override {
+  std::pair<Arrays, std::vector<int>> vmap(const Arrays& inputs,
+                                           const std::vector<int>& axes) override {
     Arrays outputs = mx::vmap(on_graph_, axes)(inputs);
     return {outputs, std::vector<int>(outputs.size(), 0)};
   }
