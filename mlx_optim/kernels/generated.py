@@ -5,9 +5,10 @@ from contextlib import suppress
 
 import mlx.core as mx
 
+from mlx_optim.fusion import boundary
 from mlx_optim.kernels.backend import Backend, Blueprint, KernelFailure, Launch, Scalars, warn_once
 from mlx_optim.kernels.program import Program, Unsupported
-from mlx_optim.kernels.step import Columns, Stage, Step, run_stages
+from mlx_optim.kernels.step import Columns, Stage, Step, is_stored, run_stages
 from mlx_optim.kernels.trace import shape_of, trace
 from mlx_optim.kernels.values import Numbers
 from mlx_optim.precision.slots import Layout, Shape
@@ -118,8 +119,9 @@ def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Num
         leaves = (given.get(position, blank) for position, blank in enumerate(blanks))
         results = run_stages(stages, own, replace_leaves(skeleton, leaves))
         # A kernel is differentiated as a whole, and a slot's rounding has no derivative.
-        rounded = [n for n, x in results.items() if n[0] != "<" and x.dtype != mx.float32]
-        results |= {name: mx.stop_gradient(results[name]) for name in rounded}
+        rounded = [n for n, x in results.items() if is_stored(n) and x.dtype != mx.float32]
+        # `mx.vjp` would pass over a result that is itself stopped, and misalign the cotangents.
+        results |= {name: boundary(mx.stop_gradient(results[name])) for name in rounded}
         return [results[str(operand.name)] for operand in program.outputs]
 
     def of_odd_size() -> Blueprint:

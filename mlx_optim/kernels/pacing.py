@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlx_optim.fusion import after
 from mlx_optim.kernels.program import Unsupported
-from mlx_optim.kernels.step import GRADIENT, SALT, Columns, Step
+from mlx_optim.kernels.step import GRADIENT, SALT, Columns, Step, is_stored
 from mlx_optim.kernels.trace import shape_of, trace
 from mlx_optim.kernels.values import Numbers
 from mlx_optim.precision.blocks import BLOCK
@@ -81,15 +81,16 @@ class Queue:
         return {name: [new[name] for new in results] for name in results[0]}
 
     def _next(self, update: Update, columns: Columns, waiting: Sequence[str] = ()) -> Columns:
-        if self._ahead:
-            # In a graph all the arrays wait, or MLX might decode its slots long before their turn.
-            names = waiting or [name for name in columns if name != SALT]
-            firsts = [x for name in names for x in columns[name][:_GATED]]
-            gated = iter(after(firsts, self._ahead))
-            columns = columns | {
-                name: [next(gated) if at < _GATED else x for at, x in enumerate(columns[name])]
-                for name in names
-            }
+        # In a graph all the arrays wait, or MLX might decode the slots long before their turn.
+        # They wait apart from the rest, or `mx.grad` would take them to depend on the gradient.
+        given = [name for name in columns if name != SALT and not is_stored(name)]
+        for names in [waiting] if waiting else [given, list(filter(is_stored, columns))]:
+            if self._ahead and names:
+                gated = iter(after([x for n in names for x in columns[n][:_GATED]], self._ahead))
+                columns = columns | {
+                    name: [next(gated) if at < _GATED else x for at, x in enumerate(columns[name])]
+                    for name in names
+                }
         new = update(columns)
         self._ahead = [array for column in new.values() for array in column]
         return new

@@ -35,6 +35,11 @@ Columns = dict[str, list[mx.array]]
 """For each name, one array for each tensor of a batch."""
 
 
+def is_stored(name: str) -> bool:
+    """Whether an array is one that the state holds."""
+    return not name.startswith("<")
+
+
 class Stage(NamedTuple):
     """A function from one tensor's arrays, and the step's numbers, to more arrays."""
 
