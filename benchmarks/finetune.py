@@ -60,6 +60,7 @@ def main(argv=None):
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--lr", type=float, default=1e-5)
+    parser.add_argument("--bias-correction", action="store_true", help="off, as in mlx-lm")
     args = parser.parse_args(argv)
 
     model, tokenizer = mlx_lm.load(args.model)
@@ -77,20 +78,26 @@ def main(argv=None):
     def held_out_loss():
         return np.mean([loss(first, 4).item() for first in range(0, HELD_OUT, 4)])
 
-    before, gains, results = held_out_loss(), [], []
+    before, after = held_out_loss(), {}
     for name, (dtype, make) in SETUPS.items():
         print(name, file=sys.stderr)
         tail.update(tree_map(lambda weight, dtype=dtype: weight.astype(getattr(mx, dtype)), start))
         optimizer = make(args.lr)
+        optimizer.bias_correction = args.bias_correction
         for step in range(args.steps):
             _, gradients = nn.value_and_grad(tail, loss)(HELD_OUT + step * args.batch, args.batch)
             optimizer.update(tail, gradients)
             mx.eval(tail.parameters(), optimizer.state)
-        gains.append(before - (after := held_out_loss()))
-        losses = {"held-out loss before": f"{before:.4f}", "after": f"{after:.4f}"}
-        results.append(
-            {"setup": name} | losses | {"of float32's gain": f"{gains[-1] / gains[0]:.1%}"}
-        )
+        after[name] = held_out_loss()
+        if dtype == "float32":
+            gain = before - after[name]
+            tail.set_dtype(mx.bfloat16)
+            after["the same, rounded to bfloat16 at the end"] = held_out_loss()
+    results = [
+        {"setup": name, "held-out loss before": f"{before:.4f}", "after": f"{value:.4f}"}
+        | {"of float32's gain": f"{(before - value) / gain:.1%}"}
+        for name, value in after.items()
+    ]
     publish(args.out, "finetune", [results], results)
 
 

@@ -99,7 +99,7 @@ def test_the_benchmark_of_full_fine_tuning_runs_every_setup(folder, tmp_path, mo
     options = ["--model", folder, "--layers", 1, "--steps", 3, "--lr", 1e-3, "--out", tmp_path]
     full_finetune.main(map(str, options))
     rows = json.loads((tmp_path / "finetune.json").read_text())["results"]
-    assert len(rows) == 6 and all(row["after"] < row["held-out loss before"] for row in rows)
+    assert len(rows) == 7 and all(row["after"] < row["held-out loss before"] for row in rows)
 
 
 @pytest.fixture
