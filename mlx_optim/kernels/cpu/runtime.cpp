@@ -4,8 +4,8 @@
 #include "primitives.h"
 
 // A node costs microseconds, so small tensors share one, but its cost is quadratic in its outputs.
-constexpr size_t OUTPUTS_PER_NODE = 12;
-constexpr size_t PARCEL_ELEMENTS = 1 << 17, PARCEL_TENSORS = 128;
+constexpr size_t OUTPUTS_PER_NODE = 9;
+constexpr size_t PARCEL_ELEMENTS = 1 << 19, PARCEL_TENSORS = 128;
 
 static mx::Stream cpu_stream() { return mx::default_stream(mx::Device::cpu); }
 
