@@ -4,11 +4,11 @@ import os
 import time
 from functools import partial
 from importlib.util import find_spec
-from statistics import median
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers
+import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
 import mlx_optim as optim
@@ -20,11 +20,18 @@ OURS, OURS_COMPILED, OURS_GRAPH = "mlx_optim", "mlx_optim in mx.compile", "mlx_o
 THEIRS, THEIRS_COMPILED = "mlx.optimizers", "mlx.optimizers in mx.compile"
 TORCH = "PyTorch"
 
+_random = np.random.default_rng(0)
+
+
+def noise(scale, shape):
+    """NumPy draws it far faster than MLX's CPU back end."""
+    return mx.array(scale * _random.standard_normal(shape, np.float32))
+
 
 class Weights(nn.Module):
     def __init__(self, shapes):
         super().__init__()
-        self.weights = [0.02 * mx.random.normal(shape) for shape in shapes]
+        self.weights = [noise(0.02, shape) for shape in shapes]
 
 
 def nbytes(tree):
@@ -53,8 +60,9 @@ class OnMlx(Contender):
         model.set_dtype(getattr(mx, dtype))
         self.state = [model.state, optimizer.state]
         if shapes:
-            draw = mx.random.normal
-            self.input = tree_map(lambda p: 0.01 * draw(p.shape, p.dtype), model.parameters())
+            self.input = tree_map(
+                lambda p: noise(0.01, p.shape).astype(p.dtype), model.parameters()
+            )
         else:
             self.input = next(language.batches(0))
         optimizer.init(model.parameters())
@@ -80,7 +88,7 @@ class OnMlx(Contender):
         self.launch()
         per_tensor = launches(self.state).total() / len(tree_flatten(self.model.parameters()))
         self.wait()
-        allocated = median(self._allocated() for _ in range(3))
+        allocated = self._allocated()
         return {
             "peak MB": (nbytes([self.state, self.input]) + allocated) / 1e6,
             "allocated, % of weights": 100 * allocated / nbytes(self.model.parameters()),
@@ -135,7 +143,6 @@ class OnTorch(Contender):
 class OnJax(Contender):
     def __init__(self, case, shapes):
         import jax
-        import numpy as np
         import optax
 
         def draw(scale):

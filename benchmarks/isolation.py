@@ -20,7 +20,7 @@ def _call(method):
 class Isolated:
     def __init__(self, maker, *arguments, **environment):
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._process.submit(_make, environment, maker, *arguments).result()
+        self._made = self._process.submit(_make, environment, maker, *arguments)
 
     def __enter__(self):
         return self
@@ -28,7 +28,11 @@ class Isolated:
     def __exit__(self, *_):
         self._process.shutdown()
 
+    def wait_until_made(self):
+        self._made.result()
+
     def timed(self):
+        self.wait_until_made()
         return self._process.submit(_call, "timed").result()
 
     def details(self):

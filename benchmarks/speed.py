@@ -22,13 +22,18 @@ from benchmarks.report import parser_for, publish
 from benchmarks.workloads import CASES, SHAPES
 
 _COLUMNS = ("step ms", "Python ms", "peak MB", "allocated, % of weights", "launches per tensor")
+_SLOW_MS = 80  # a slower contender runs in every fifth round
 
 
 def race(contenders, rounds):
     """Median times. Taking turns spreads a drift in the machine's speed over all alike."""
     times = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for contender in contenders.values():
+        contender.wait_until_made()
+    for turn in range(rounds):
         for name, contender in contenders.items():
+            if turn % 5 and times[name][0][1] > _SLOW_MS:
+                continue
             contender.timed()  # warms the caches, and the allocator, after the last contender
             times[name].append(contender.timed())
     results = {}
@@ -98,7 +103,6 @@ def main(argv=None):
 
     data, summary = {}, []
     for case in cases:
-        print(case, file=sys.stderr)
         with ExitStack() as processes:
             contenders = {
                 name: processes.enter_context(Isolated(maker, case, SHAPES.get(case.workload)))
@@ -106,6 +110,7 @@ def main(argv=None):
             }
             data[str(case)] = results = race(contenders, args.rounds)
         summary.append(speed_ups(case, results))
+        print(*summary[-1].values(), sep=" | ", file=sys.stderr)
     starts = [first_step(case) for case in cases if case == CASES[0]]
     rows = [
         {"case": c, "contender": n} | r for c, results in data.items() for n, r in results.items()
