@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 from functools import cache
 from importlib.resources import files
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 
 import mlx.core as mx
@@ -130,7 +130,8 @@ def metal_kernel(name, input_names, output_names, source, header=""):
             *(mx.zeros(x.shape, x.dtype) for x in inputs),
         )
         (record,) = [each for each in records if each.get("name") == "CustomKernel"]
-        function, whole, _hash, *sides = record["arguments"][:9]
+        function, whole, *rest = record["arguments"]
+        sides = list(takewhile(lambda x: isinstance(x, int), rest))[-6:]  # a hash may come first
         if not whole.isascii():
             raise Rejected("error: the source is not ASCII")
         if max(map(int, re.findall(r"\[\[buffer\((\d+)\)\]\]", whole))) > 30:
