@@ -10,7 +10,7 @@ import mlx.nn as nn
 from digits import accuracy, load_digits, loss_fn
 
 import mlx_optim as optim
-from mlx_optim import checks
+from mlx_optim.options import checks
 
 SETTINGS = {
     "num_epochs": checks.Integer(1),

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from mlx_optim.core.builder import Builder
-from mlx_optim.core.options import Scalar
 from mlx_optim.optimizers import (
     ASGD,
     LAMB,
@@ -36,6 +35,7 @@ from mlx_optim.optimizers import (
     Sgd,
     SparseAdam,
 )
+from mlx_optim.options.scalars import Scalar
 
 __all__ = [
     "ASGDBuilder",

@@ -9,16 +9,15 @@ from typing import Any, Protocol, runtime_checkable
 
 import mlx.core as mx
 
-from mlx_optim import storage
-from mlx_optim.core.request import Commit, commit
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import CheckpointError, GradientError, suggest
-from mlx_optim.models import require_training_weights, survey
-from mlx_optim.snapshot import Snapshot
-from mlx_optim.storage import model_state
+from mlx_optim.state.commit import Commit, commit
+from mlx_optim.storage import files, model_state
 from mlx_optim.storage.limits import dump_json
-from mlx_optim.storage.native import Run
-from mlx_optim.trees import Tree, dotted
+from mlx_optim.storage.native import Checkpoint
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.model import require_training_weights, survey
+from mlx_optim.tree.paths import Tree, dotted
 
 __all__ = ["load", "save"]
 
@@ -56,7 +55,7 @@ def save(
         background: Write the state of this moment on another thread, and return its future.
     """
     inner, drivers = _unwrap(optimizer)
-    run = Run(
+    run = Checkpoint(
         optimizer=None if inner is None else inner._snapshot(),
         random=mx.random.state[0],  # type: ignore[index]
         drivers=[_state_of(type(driver).__name__, driver) for driver in drivers],
@@ -66,15 +65,15 @@ def save(
     dump_json(extra, "`extra`")
     if model is not None:
         with _as_checkpoint_errors():
-            sites = survey(model)
-            sites.routes()
+            index = survey(model)
+            index.routes()
             if inner is not None:  # averaged weights do not go with the optimizer's state
-                require_training_weights(sites)
+                require_training_weights(index)
         trained = {dotted(p) for part in (run.optimizer or Snapshot()).walk() for p in part.slots}
-        left_out = model_state.untouched(sites, trained) if trainable_only else set()
-        run.model = model_state.capture(model, sites, left_out)
+        left_out = model_state.untouched(index, trained) if trainable_only else set()
+        run.model = model_state.capture(model, index, left_out)
     with nullcontext(True) if inner is None else inner._writing() as writes:
-        return storage.save_run(path, run, background) if writes else None
+        return files.save_run(path, run, background) if writes else None
 
 
 def load(
@@ -96,13 +95,13 @@ def load(
         random_state: Also restore MLX's random state on this thread.
     """
     inner, drivers = _unwrap(optimizer)
-    run = storage.load_run(path, model=model is not None, optimizer=inner is not None)
+    run = files.load_run(path, model=model is not None, optimizer=inner is not None)
     pending = _pair_states(run, drivers, _checked(helpers))
     last: list[Commit] = []
     if model is not None:
         with _as_checkpoint_errors():
-            require_training_weights(sites := survey(model))
-            last.append(model_state.Restoration(model, sites, _held(run.model, "a model")))
+            require_training_weights(index := survey(model))
+            last.append(model_state.Restoration(model, index, _held(run.model, "a model")))
     if random_state and run.random is not None:
         # The state is read-only, but a seed's two halves become its two words.
         seed = int(run.random[0]) << 32 | int(run.random[1])
@@ -145,7 +144,7 @@ def _state_of(name: str, helper: Helper) -> Any:
 
 
 def _pair_states(
-    run: Run, drivers: list[Helper], helpers: Mapping[str, Helper]
+    run: Checkpoint, drivers: list[Helper], helpers: Mapping[str, Helper]
 ) -> list[tuple[str, Helper, Any]]:
     if drivers and len(drivers) != len(run.drivers):
         raise CheckpointError(

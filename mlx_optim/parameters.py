@@ -6,10 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim import checks
 from mlx_optim.errors import BuildError, suggest
-from mlx_optim.models import TAGS, Sites, idle_selector, survey
-from mlx_optim.trees import Selector, Tree, check_selector, dotted, nest, selects
+from mlx_optim.options import checks
+from mlx_optim.tree.model import TAGS, ModelIndex, idle_selector, survey
+from mlx_optim.tree.paths import Selector, Tree, check_selector, dotted, nest, selects
 
 __all__ = [
     "disable_optimization",
@@ -27,7 +27,7 @@ def freeze_weights(model: Tree, selector: Selector, masks: Mapping[str, Any] | N
     `masks` maps a dotted path to as many booleans as that parameter has elements; true is frozen.
     A selected parameter without a mask is frozen whole. A new mask replaces the old one.
     """
-    sites, chosen = _select(model, selector)
+    index, chosen = _select(model, selector)
     if not isinstance(masks, Mapping | None):
         raise BuildError(f"masks maps dotted paths to booleans, but is a {type(masks).__name__}.")
     for name in masks or {}:
@@ -35,12 +35,12 @@ def freeze_weights(model: Tree, selector: Selector, masks: Mapping[str, Any] | N
             raise BuildError(
                 f"The mask for {name!r} is for no selected path. {suggest(name, chosen)}"
             )
-    frozen = {at: mx.ones(sites.arrays[at].shape, mx.bool_) for at in chosen.values()}
+    frozen = {at: mx.ones(index.arrays[at].shape, mx.bool_) for at in chosen.values()}
     for name, mask in (masks or {}).items():
-        frozen[chosen[name]] = _as_mask(name, mask, sites.arrays[chosen[name]])
+        frozen[chosen[name]] = _as_mask(name, mask, index.arrays[chosen[name]])
     mx.eval(list(frozen.values()))
     for position, mask in frozen.items():
-        _tag(sites, position, mask=mask, values=copy.copy(sites.arrays[position]))
+        _tag(index, position, mask=mask, values=copy.copy(index.arrays[position]))
 
 
 def _as_mask(name: str, given: Any, parameter: mx.array) -> mx.array:
@@ -58,12 +58,12 @@ def _as_mask(name: str, given: Any, parameter: mx.array) -> mx.array:
 
 def recover_frozen_weights(model: Tree) -> None:
     """Put the frozen values back, after anything but this package's optimizers changed them."""
-    sites = survey(model)
-    for position, tag in sites.tags.items():
+    index = survey(model)
+    for position, tag in index.tags.items():
         if "mask" in tag:
-            current = sites.arrays[position]
+            current = index.arrays[position]
             recovered = mx.where(tag["mask"], tag["values"].astype(current.dtype), current)
-            sites.write([position], [recovered])
+            index.write([position], [recovered])
 
 
 def disable_optimization(model: Tree, selector: Selector) -> None:
@@ -81,42 +81,42 @@ def enable_optimization(model: Tree, selector: Selector) -> None:
 def set_optimizer_id(model: Tree, selector: Selector, optimizer_id: int) -> None:
     """Tag parameters for `split_optimizer_parameters`, and for a `MultiOptimizer` to route by."""
     optimizer_id = checks.Integer()("optimizer_id", optimizer_id)
-    sites, chosen = _select(model, selector)
+    index, chosen = _select(model, selector)
     for position in chosen.values():
-        _tag(sites, position, optimizer_id=optimizer_id)
+        _tag(index, position, optimizer_id=optimizer_id)
 
 
 def split_optimizer_parameters(model: Tree) -> list[Tree]:
     """At index `i`, the nested trainable parameters with id `i`. Untagged ones have id 0."""
-    sites = survey(model)
-    ids = [sites.tags.get(at, {}).get("optimizer_id", 0) for at in range(len(sites.paths))]
-    trainable = [at for at in range(len(ids)) if at not in sites.frozen]
+    index = survey(model)
+    ids = [index.tags.get(at, {}).get("optimizer_id", 0) for at in range(len(index.paths))]
+    trainable = [at for at in range(len(ids)) if at not in index.frozen]
     return [
-        nest((sites.paths[at], sites.arrays[at]) for at in trainable if ids[at] == optimizer_id)
+        nest((index.paths[at], index.arrays[at]) for at in trainable if ids[at] == optimizer_id)
         for optimizer_id in range(max(ids, default=0) + 1)
     ]
 
 
-def _select(model: Tree, selector: Selector) -> tuple[Sites, dict[str, int]]:
-    sites, selector = survey(model), check_selector(selector)
-    named = {dotted(path): position for path, position in sites.routes().items()}
-    if message := idle_selector([selector], sites):
+def _select(model: Tree, selector: Selector) -> tuple[ModelIndex, dict[str, int]]:
+    index, selector = survey(model), check_selector(selector)
+    named = {dotted(path): position for path, position in index.routes().items()}
+    if message := idle_selector([selector], index):
         raise BuildError(message)
-    chosen = {name: at for name, at in named.items() if selects(selector, name, sites.arrays[at])}
+    chosen = {name: at for name, at in named.items() if selects(selector, name, index.arrays[at])}
     for name, position in chosen.items():
-        if sites.owner(position) is None:
+        if index.owner(position) is None:
             raise BuildError(
                 f"{name!r} is not inside an nn.Module, which is where this is recorded."
             )
-    return sites, chosen
+    return index, chosen
 
 
 def _owners(model: Tree, selector: Selector) -> list[tuple[Any, str]]:
-    sites, chosen = _select(model, selector)
-    return [owner for position in chosen.values() if (owner := sites.owner(position))]
+    index, chosen = _select(model, selector)
+    return [owner for position in chosen.values() if (owner := index.owner(position))]
 
 
-def _tag(sites: Sites, position: int, **entries: Any) -> None:
-    if owner := sites.owner(position):
+def _tag(index: ModelIndex, position: int, **entries: Any) -> None:
+    if owner := index.owner(position):
         module, name = owner
         module.setdefault(TAGS, {}).setdefault(name, {}).update(entries)

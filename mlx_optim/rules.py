@@ -2,7 +2,9 @@
 
 from mlx_optim.core.averaging import AveragingOptimizer
 from mlx_optim.core.optimizer import Optimizer
-from mlx_optim.core.options import (
+from mlx_optim.core.terms import MomentumOptimizer, cautious, with_decay, with_l2
+from mlx_optim.kernels.rule import Outcome, Slots
+from mlx_optim.options.types import (
     Beta,
     Betas,
     Count,
@@ -12,11 +14,9 @@ from mlx_optim.core.options import (
     Positive,
     Strength,
 )
-from mlx_optim.core.terms import MomentumOptimizer, cautious, with_decay, with_l2
-from mlx_optim.fusion import boundary
-from mlx_optim.kernels.rule import Outcome, Slots
-from mlx_optim.kernels.values import Decay, Values
+from mlx_optim.options.values import Decay, Values
 from mlx_optim.precision.slots import Shape, Slot
+from mlx_optim.quirks.fusion import boundary
 
 __all__ = [
     "AveragingOptimizer",

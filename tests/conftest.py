@@ -1,6 +1,11 @@
 """Each fused kernel takes half a second to build on the CPU, so compilation is opt-in here."""
 
 import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -9,6 +14,26 @@ from mlx_optim.kernels import paths
 
 # Recent GPUs would round the factors of a float32 product to 11 bits. MLX reads this at first use.
 os.environ["MLX_ENABLE_TF32"] = "0"
+
+
+def pytest_configure(config):
+    if sys.platform == "linux" and not hasattr(config, "workerinput"):
+        precompile_preamble()
+
+
+def precompile_preamble():
+    """Reading MLX's header is most of the time that g++ takes to build one of MLX's CPU kernels.
+
+    g++ looks for a precompiled one beside the kernel's source, and ignores one that does not fit.
+    """
+    include, header = Path(mx.__file__).parent / "include", "mlx/backend/cpu/compiled_preamble.h"
+    default = Path(tempfile.gettempdir(), "mlx", mx.__version__, "cpu")
+    built = Path(os.environ.get("MLX_CPU_CACHE_DIR", default), f"{header}.gch")
+    if shutil.which("g++") and not built.exists():
+        built.parent.mkdir(parents=True, exist_ok=True)
+        flags = ["-std=c++17", "-O3", "-fPIC", "-w", f"-I{include}", "-x", "c++-header"]
+        subprocess.run(["g++", *flags, include / header, "-o", draft := f"{built}.{os.getpid()}"])
+        os.replace(draft, built)
 
 
 def pytest_addoption(parser):

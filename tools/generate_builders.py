@@ -21,8 +21,9 @@ INHERITED_SETTERS = {"transforms", "groups", "skip_nonfinite", "precision"}
 def exported_optimizers():
     """`{class name: module}`, read without importing the files that this script writes."""
     found = {}
-    for path in sorted((PACKAGE / "optimizers").glob("[a-z]*.py")):
-        for node in ast.parse(path.read_text()).body:
+    for path in sorted((PACKAGE / "optimizers").glob("[a-z]*")):
+        source = path / "__init__.py" if path.is_dir() else path
+        for node in ast.parse(source.read_text()).body:
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
                 found |= dict.fromkeys(ast.literal_eval(node.value), path.stem)
     return dict(sorted(found.items(), key=lambda item: item[0].lower()))
@@ -82,7 +83,7 @@ def builders_source(optimizers):
         "from collections.abc import Sequence",
         "from typing import TYPE_CHECKING, Any, Literal, Self, overload",
         "from mlx_optim.core.builder import Builder",
-        "from mlx_optim.core.options import Scalar",
+        "from mlx_optim.options.scalars import Scalar",
         f"from mlx_optim.optimizers import {', '.join(o.__name__ for o in optimizers)}",
         f"__all__ = {[f'{o.__name__}Builder' for o in optimizers]}",
         *map(builder_source, optimizers),

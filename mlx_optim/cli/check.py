@@ -17,13 +17,13 @@ import mlx.core as mx
 import mlx.optimizers
 
 from mlx_optim.core.optimizer import Optimizer
-from mlx_optim.fusion import is_compiling_on
 from mlx_optim.kernels.agreement import disagreement
 from mlx_optim.kernels.executor import executor_for
 from mlx_optim.kernels.paths import SWITCH, choose_path
 from mlx_optim.kernels.step import PARAMETER
 from mlx_optim.optimizers import LAMB, AdamW
 from mlx_optim.precision.slots import Precision, Shape
+from mlx_optim.quirks.tracing import is_compiling_on
 from mlx_optim.transforms import clip_by_global_norm
 
 _CHECKED: dict[str, Shape] = {"matrix": (131, 517), "few": (5,)}

@@ -7,15 +7,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.core.request import Commit
-from mlx_optim.core.screening import METRICS
-from mlx_optim.core.state import CAPTURED, EXTRAS
-from mlx_optim.core.store import Store
+from mlx_optim.engine.preprocess import METRICS
 from mlx_optim.errors import BuildError, CheckpointError
-from mlx_optim.snapshot import Snapshot
-from mlx_optim.trees import Path, Tree, dotted, flatten, insert, replace_leaves, undotted
-
-__all__: list[str] = []
+from mlx_optim.state.commit import Commit
+from mlx_optim.state.layout import CAPTURED, EXTRAS
+from mlx_optim.state.store import Store
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.paths import Path, Tree, dotted, flatten, insert, replace_leaves, undotted
 
 _PYTHON_VALUES = "python_values"
 

@@ -7,16 +7,16 @@ import mlx.core as mx
 
 from mlx_optim import multi
 from mlx_optim import optimizers as main
-from mlx_optim.compat.hooked import Hooked
-from mlx_optim.compat.port import Port
-from mlx_optim.core.options import Scalar
-from mlx_optim.core.settings import Groups
+from mlx_optim.compat.namesake import Namesake
+from mlx_optim.compat.unfused import Unfused
 from mlx_optim.errors import BuildError
+from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.settings import Groups
 from mlx_optim.precision.slots import Precision
 from mlx_optim.rules import Positive, Shape, Slot, Values
 from mlx_optim.transforms import clipping
 from mlx_optim.transforms.base import Transform
-from mlx_optim.trees import Tree
+from mlx_optim.tree.paths import Tree
 
 __all__ = [
     "SGD",
@@ -44,7 +44,7 @@ class Common(TypedDict, total=False):
     precision: Precision
 
 
-class Optimizer(Hooked):
+class Optimizer(Unfused):
     """The base of an optimizer that is written as MLX's are. Such a class runs unfused.
 
     Call `super().__init__()`, keep the rate with `self._maybe_schedule("learning_rate", ...)`,
@@ -81,7 +81,7 @@ class MultiOptimizer(multi.MultiOptimizer):
         super().__init_subclass__(**kwargs)
 
 
-class SGD(Port, main.Sgd):
+class SGD(Namesake, main.Sgd):
     """`mlx_optim.Sgd`. As in MLX, the state has a `v` even without momentum."""
 
     KIND = main.Sgd.KIND
@@ -109,7 +109,7 @@ class SGD(Port, main.Sgd):
         return super().slots(shape, o) or {"v": Slot.unused(shape)}
 
 
-class RMSprop(Port, main.RmsProp):
+class RMSprop(Namesake, main.RmsProp):
     """`mlx_optim.RmsProp`."""
 
     KIND = main.RmsProp.KIND
@@ -125,7 +125,7 @@ class RMSprop(Port, main.RmsProp):
     ) -> None: ...
 
 
-class Adagrad(Port, main.AdaGrad):
+class Adagrad(Namesake, main.AdaGrad):
     """`mlx_optim.AdaGrad`."""
 
     KIND = main.AdaGrad.KIND
@@ -140,7 +140,7 @@ class Adagrad(Port, main.AdaGrad):
     ) -> None: ...
 
 
-class AdaDelta(Port, main.AdaDelta):
+class AdaDelta(Namesake, main.AdaDelta):
     """`mlx_optim.AdaDelta`, with ρ = 0.9."""
 
     DEFAULT_RHO = 0.9
@@ -154,7 +154,7 @@ class AdaDelta(Port, main.AdaDelta):
     ) -> None: ...
 
 
-class Adam(Port, main.Adam):
+class Adam(Namesake, main.Adam):
     """`mlx_optim.Adam`."""
 
     def __init__(
@@ -182,7 +182,7 @@ class AdamW(Adam, main.AdamW):
 
 
 @Adam.register
-class Adamax(Port, main.Adamax):
+class Adamax(Namesake, main.Adamax):
     """`mlx_optim.Adamax`."""
 
     def __init__(
@@ -194,7 +194,7 @@ class Adamax(Port, main.Adamax):
     ) -> None: ...
 
 
-class Lion(Port, main.Lion):
+class Lion(Namesake, main.Lion):
     """`mlx_optim.Lion`, with the paper's β₂ = 0.99."""
 
     DEFAULT_BETAS = (0.9, 0.99)
@@ -208,7 +208,7 @@ class Lion(Port, main.Lion):
     ) -> None: ...
 
 
-class Adafactor(Port, main.Adafactor):
+class Adafactor(Namesake, main.Adafactor):
     """`mlx_optim.Adafactor`."""
 
     def __init__(
@@ -226,7 +226,7 @@ class Adafactor(Port, main.Adafactor):
     ) -> None: ...
 
 
-class Muon(Port, main.Muon):
+class Muon(Namesake, main.Muon):
     """`mlx_optim.Muon`, with decay in the gradient and a scale from a tensor's last two axes."""
 
     DEFAULT_DECOUPLED_WEIGHT_DECAY = False
@@ -243,7 +243,7 @@ class Muon(Port, main.Muon):
     ) -> None: ...
 
 
-Optimizer.register(Port)
+Optimizer.register(Namesake)
 Optimizer.register(MultiOptimizer)
 
 

@@ -1,1 +1,1 @@
-"""Options, state, and the engine that runs a rule."""
+"""The base classes."""

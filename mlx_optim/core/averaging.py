@@ -8,27 +8,25 @@ import mlx.core as mx
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import GradientError
-from mlx_optim.fusion import is_placeholder
 from mlx_optim.kernels.rule import Slots
-from mlx_optim.kernels.values import Values
-from mlx_optim.models import Sites, require_training_weights, survey, swapped
-from mlx_optim.trees import Tree, nest
-
-__all__: list[str] = []
+from mlx_optim.options.values import Values
+from mlx_optim.quirks.tracing import is_placeholder
+from mlx_optim.tree.model import ModelIndex, require_training_weights, survey, swapped
+from mlx_optim.tree.paths import Tree, nest
 
 
 class Averaging(Updatable):
     """Frozen weights are their own average."""
 
-    def _float32_averages(self, sites: Sites) -> Iterator[tuple[int, mx.array]]:
+    def _float32_averages(self, index: ModelIndex) -> Iterator[tuple[int, mx.array]]:
         """Each average that there is, with its parameter's position."""
         raise NotImplementedError
 
     def averaged_parameters(self, model: Tree) -> Tree:
         """The model's parameters with the averages in place. Nothing is changed."""
-        sites = survey(model)
-        arrays = dict(enumerate(sites.arrays)) | self._averages(sites)
-        return nest((path, arrays[position]) for path, position in sites.routes().items())
+        index = survey(model)
+        arrays = dict(enumerate(index.arrays)) | self._averages(index)
+        return nest((path, arrays[position]) for path, position in index.routes().items())
 
     @contextmanager
     def averaged(self, model: Tree) -> Iterator[None]:
@@ -36,8 +34,8 @@ class Averaging(Updatable):
 
         The model cannot be updated meanwhile, and gets its exact training weights back after.
         """
-        sites, step = survey(model), self.step
-        with swapped(sites, self._averages(sites)):
+        index, step = survey(model), self.step
+        with swapped(index, self._averages(index)):
             yield
         # A step that was compiled earlier runs no Python, so it is noticed only now.
         if not is_placeholder(step) and self.step != step:
@@ -45,12 +43,12 @@ class Averaging(Updatable):
                 "A compiled step ran on the averaged weights, and its result is lost."
             )
 
-    def _averages(self, sites: Sites) -> dict[int, mx.array]:
-        require_training_weights(sites)
+    def _averages(self, index: ModelIndex) -> dict[int, mx.array]:
+        require_training_weights(index)
         averages = {}
-        for position, exact in self._float32_averages(sites):
-            if position not in sites.frozen:
-                held, mask = sites.arrays[position], sites.tags.get(position, {}).get("mask")
+        for position, exact in self._float32_averages(index):
+            if position not in index.frozen:
+                held, mask = index.arrays[position], index.tags.get(position, {}).get("mask")
                 average = exact.astype(held.dtype)
                 averages[position] = average if mask is None else mx.where(mask, held, average)
         return averages
@@ -64,5 +62,5 @@ class AveragingOptimizer(Optimizer, Averaging):
         """Here `s` also holds `count` and the running scalars."""
         raise NotImplementedError
 
-    def _float32_averages(self, sites: Sites) -> Iterator[tuple[int, mx.array]]:
-        return ((at, self.average(p, s, o)) for at, p, s, o in self._engine.inspect(sites))
+    def _float32_averages(self, index: ModelIndex) -> Iterator[tuple[int, mx.array]]:
+        return ((at, self.average(p, s, o)) for at, p, s, o in self._engine.inspect(index))

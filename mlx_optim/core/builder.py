@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
-from mlx_optim.core.options import canonical
-from mlx_optim.core.settings import Groups
 from mlx_optim.errors import suggest
+from mlx_optim.options.settings import Groups
+from mlx_optim.options.types import canonical
 from mlx_optim.precision.slots import Precision
 from mlx_optim.transforms.base import Transform
 

@@ -9,17 +9,16 @@ from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
 
-from mlx_optim.core.options import Scalar
-from mlx_optim.core.request import Commit, Request
-from mlx_optim.core.state import StateDict
-from mlx_optim.core.store import Store
 from mlx_optim.core.updatable import Updatable
+from mlx_optim.engine.request import Request
 from mlx_optim.errors import BuildError, CheckpointError
 from mlx_optim.kernels.rule import Slots
-from mlx_optim.snapshot import Snapshot
-from mlx_optim.trees import Path, Tree, dotted, look_up, nest
-
-__all__: list[str] = []
+from mlx_optim.options.scalars import Scalar
+from mlx_optim.state.commit import Commit
+from mlx_optim.state.layout import StateDict
+from mlx_optim.state.store import Store
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.paths import Path, Tree, dotted, look_up, nest
 
 Inner = TypeVar("Inner", bound=Updatable)
 

@@ -9,21 +9,23 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 import mlx.core as mx
 
 from mlx_optim.core.builder import FindsBuilder
-from mlx_optim.core.declaration import Declared
-from mlx_optim.core.engine import Engine
-from mlx_optim.core.options import Scalar, canonical, canonical_names
-from mlx_optim.core.request import Commit, Proposal, Request
-from mlx_optim.core.resuming import check_slot_names, resumed_options
-from mlx_optim.core.screening import METRICS
-from mlx_optim.core.settings import COMMON, Groups, Settings, describe
 from mlx_optim.core.updatable import Updatable
+from mlx_optim.engine.engine import Engine
+from mlx_optim.engine.preprocess import METRICS
+from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, suggest
-from mlx_optim.fusion import is_placeholder
 from mlx_optim.kernels.rule import Rule
+from mlx_optim.options.declaration import Declared
+from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.settings import COMMON, Groups, Settings, describe
+from mlx_optim.options.types import canonical, canonical_names
 from mlx_optim.precision.slots import Precision
-from mlx_optim.snapshot import Snapshot
+from mlx_optim.quirks.tracing import is_placeholder
+from mlx_optim.state.commit import Commit
+from mlx_optim.state.resuming import check_slot_names, resumed_options
+from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Transform, check_transforms
-from mlx_optim.trees import Tree
+from mlx_optim.tree.paths import Tree
 
 if TYPE_CHECKING:
     from mlx_optim.builders import BuilderOf

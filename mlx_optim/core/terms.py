@@ -5,10 +5,8 @@ from dataclasses import KW_ONLY
 import mlx.core as mx
 
 from mlx_optim.core.optimizer import Optimizer
-from mlx_optim.fusion import boundary
-from mlx_optim.kernels.values import Values
-
-__all__: list[str] = []
+from mlx_optim.options.values import Values
+from mlx_optim.quirks.fusion import boundary
 
 
 def with_l2(g: mx.array, p: mx.array, o: Values) -> mx.array:

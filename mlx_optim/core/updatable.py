@@ -11,15 +11,16 @@ from typing import Any, ClassVar, Literal, Self
 
 import mlx.core as mx
 
-from mlx_optim import storage
-from mlx_optim.core.options import Scalar
-from mlx_optim.core.pairing import Pairer, is_trainable, locate, pair
-from mlx_optim.core.request import Commit, Proposal, Request, commit
+from mlx_optim.engine.pairing import Pairer, is_trainable, locate, pair
+from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import CheckpointError, GradientError
-from mlx_optim.fusion import is_placeholder, is_traced
-from mlx_optim.models import survey
-from mlx_optim.snapshot import CLOCK, Snapshot
-from mlx_optim.trees import Tree, dotted, flatten, nest, replace_leaves, undotted
+from mlx_optim.options.scalars import Scalar
+from mlx_optim.quirks.tracing import is_placeholder, is_traced
+from mlx_optim.state.commit import Commit, commit
+from mlx_optim.storage import files
+from mlx_optim.storage.snapshot import CLOCK, Snapshot
+from mlx_optim.tree.model import survey
+from mlx_optim.tree.paths import Tree, dotted, flatten, nest, replace_leaves, undotted
 
 __all__ = ["Updatable"]
 
@@ -51,11 +52,11 @@ class Updatable(ABC):
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The new parameters, in a tree like `gradients`. `parameters` is not changed."""
-        sites, leaves = survey(parameters), flatten(gradients)
-        located = locate(sites, leaves)
-        request, positions = pair(sites, leaves, located)
+        index, leaves = survey(parameters), flatten(gradients)
+        located = locate(index, leaves)
+        request, positions = pair(index, leaves, located)
         proposal = self._finish(request)
-        new = dict(enumerate(sites.arrays)) | dict(zip(positions, proposal.parameters))
+        new = dict(enumerate(index.arrays)) | dict(zip(positions, proposal.parameters))
         commit(proposal.commits)
         return replace_leaves(gradients, (None if at is None else new[at] for at in located))
 
@@ -94,9 +95,9 @@ class Updatable(ABC):
         return sum(array.nbytes for path, array in twin._sorted_state() if path[-1] != CLOCK)
 
     def _init_lazily(self, parameters: Tree) -> None:
-        sites = survey(parameters)
-        leaves = list(zip(sites.paths, sites.arrays))
-        commit(self._initialize(pair(sites, leaves, range(len(leaves)))[0]))
+        index = survey(parameters)
+        leaves = list(zip(index.paths, index.arrays))
+        commit(self._initialize(pair(index, leaves, range(len(leaves)))[0]))
 
     @cached_property
     def _pairer(self) -> Pairer:
@@ -104,12 +105,12 @@ class Updatable(ABC):
 
     def _finish(self, request: Request) -> Proposal:
         proposal = self._propose(request)
-        if proposal.parameters and proposal.trailing:
+        if proposal.parameters and proposal.also_evaluate:
             # Many loops evaluate only the parameters, and would pile up a graph behind the rest.
             first = proposal.parameters[0]
             if proposal.ends_on_cpu:  # Metal gives up on a command buffer that waits for seconds
                 first = mx.transpose(first, list(range(first.ndim)), stream=mx.cpu)
-            proposal.parameters[0] = mx.depends(first, proposal.trailing)
+            proposal.parameters[0] = mx.depends(first, proposal.also_evaluate)
         return proposal
 
     # State
@@ -169,11 +170,11 @@ class Updatable(ABC):
         """
         snapshot = self._snapshot()
         with self._writing() as writes:
-            return storage.save_optimizer(path, snapshot, format, background) if writes else None
+            return files.save_optimizer(path, snapshot, format, background) if writes else None
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file that `save`, mlx-rs or MLX's own recipe wrote."""
-        commit(self._prepare(storage.load_optimizer(path, self._snapshot_header(), self._read)))
+        commit(self._prepare(files.load_optimizer(path, self._snapshot_header(), self._read)))
 
     @property
     @abstractmethod

@@ -7,8 +7,6 @@ from typing import Any
 
 import mlx.core as mx
 
-__all__: list[str] = []
-
 _BUCKET = 1 << 24
 
 

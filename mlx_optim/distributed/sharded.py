@@ -10,14 +10,15 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from mlx_optim import storage
 from mlx_optim.core.composite import Forwarding, Inner, check_optimizer
-from mlx_optim.core.request import Commit, Proposal, Request, commit
 from mlx_optim.distributed.collectives import Collectives
+from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
 from mlx_optim.kernels.rule import Slots
-from mlx_optim.snapshot import Snapshot
-from mlx_optim.trees import Path, Tree, dotted, flatten, insert
+from mlx_optim.state.commit import Commit, commit
+from mlx_optim.storage import files
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.paths import Path, Tree, dotted, flatten, insert
 
 __all__ = ["Sharded"]
 
@@ -128,7 +129,7 @@ class Sharded(Forwarding[Inner]):
         return self.optimizer._snapshot_header()
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        whole = storage.load_optimizer(path, self._snapshot_header(), self.optimizer._read)
+        whole = files.load_optimizer(path, self._snapshot_header(), self.optimizer._read)
         commit(self._prepare(whole))
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:

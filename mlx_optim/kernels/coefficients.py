@@ -6,11 +6,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.fusion import boundary
 from mlx_optim.kernels.rule import Rule, Slots
-from mlx_optim.kernels.values import Numbers, Values, Variant, pack
-from mlx_optim.snapshot import COUNT
-from mlx_optim.trees import flatten, replace_leaves
+from mlx_optim.options.values import Numbers, Values, Variant, pack
+from mlx_optim.quirks.fusion import boundary
+from mlx_optim.storage.snapshot import COUNT
+from mlx_optim.tree.paths import flatten, replace_leaves
 
 
 def coefficients(rule: type[Rule], variant: Variant, numbers: Numbers) -> Numbers:

@@ -14,7 +14,7 @@ from mlx_optim.kernels.program import Unsupported
 from mlx_optim.kernels.rule import Rule, Slots
 from mlx_optim.kernels.rule_step import RuleStep
 from mlx_optim.kernels.step import GRADIENT, NEW, Columns, Step, run_stages
-from mlx_optim.kernels.values import Numbers, Variant
+from mlx_optim.options.values import Numbers, Variant
 from mlx_optim.precision.slots import Shape, slot_of
 
 

@@ -5,14 +5,14 @@ from contextlib import suppress
 
 import mlx.core as mx
 
-from mlx_optim.fusion import boundary
 from mlx_optim.kernels.backend import Backend, Blueprint, KernelFailure, Launch, Scalars, warn_once
 from mlx_optim.kernels.program import Program, Unsupported
 from mlx_optim.kernels.step import Columns, Stage, Step, is_stored, run_stages
 from mlx_optim.kernels.trace import shape_of, trace
-from mlx_optim.kernels.values import Numbers
+from mlx_optim.options.values import Numbers
 from mlx_optim.precision.slots import Layout, Shape
-from mlx_optim.trees import flatten, replace_leaves
+from mlx_optim.quirks.fusion import boundary
+from mlx_optim.tree.paths import flatten, replace_leaves
 
 
 def signature_of(numbers: Numbers) -> object:

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import GRADIENT, Columns, Step
-from mlx_optim.kernels.values import Numbers
+from mlx_optim.options.values import Numbers
 
 _SMALL = 1 << 16
 _STACKED_ELEMENTS = 1 << 20

@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 
-from mlx_optim.fusion import boundary
-
-__all__: list[str] = []
+from mlx_optim.quirks.fusion import boundary
 
 # Joining small tensors costs one copy each, and saves several launches each.
 _SMALL = 1 << 16

@@ -10,13 +10,13 @@ from functools import cached_property
 
 import mlx.core as mx
 
-from mlx_optim.fusion import after
 from mlx_optim.kernels.program import Unsupported
 from mlx_optim.kernels.step import GRADIENT, SALT, Columns, Step, is_stored
 from mlx_optim.kernels.trace import shape_of, trace
-from mlx_optim.kernels.values import Numbers
+from mlx_optim.options.values import Numbers
 from mlx_optim.precision.blocks import BLOCK
 from mlx_optim.precision.slots import Layout, Shape, is_packed, is_scale
+from mlx_optim.quirks.tracing import after
 
 Update = Callable[[Columns], Columns]
 

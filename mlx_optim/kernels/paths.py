@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_optim import checks
-from mlx_optim.fusion import is_compiling_on, is_transforming
 from mlx_optim.kernels import cpu, gpu
 from mlx_optim.kernels.backend import Backend
 from mlx_optim.kernels.norms import graph_norm
+from mlx_optim.options import checks
+from mlx_optim.quirks.tracing import is_compiling_on, is_transforming
 
 SWITCH = "MLX_OPTIM_KERNELS"
 

@@ -5,10 +5,8 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_optim.kernels.values import Values
+from mlx_optim.options.values import Values
 from mlx_optim.precision.slots import Shape, Slot
-
-__all__: list[str] = []
 
 Slots = dict[str, mx.array]
 Outcome = tuple[mx.array, Slots]

@@ -4,7 +4,6 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 
-from mlx_optim.fusion import both, boundary, choose, together, together_with_later
 from mlx_optim.kernels.rule import Outcome, Rule, Slots
 from mlx_optim.kernels.step import (
     APPLIED,
@@ -17,12 +16,13 @@ from mlx_optim.kernels.step import (
     Step,
     dither_for,
 )
-from mlx_optim.kernels.values import Numbers, Values, Variant
+from mlx_optim.options.values import Numbers, Values, Variant
 from mlx_optim.precision import residual
 from mlx_optim.precision.residual import HALF, RESIDUAL
 from mlx_optim.precision.rounding import round_stochastically
 from mlx_optim.precision.slots import Shape, Slot, decode, slot_of
-from mlx_optim.snapshot import CLOCK, COUNT
+from mlx_optim.quirks.fusion import both, boundary, choose, together, together_with_later
+from mlx_optim.storage.snapshot import CLOCK, COUNT
 
 
 class RuleStep(Step):

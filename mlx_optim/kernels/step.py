@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_optim.fusion import choose
 from mlx_optim.kernels.rule import Slots
-from mlx_optim.kernels.values import Numbers
+from mlx_optim.options.values import Numbers
 from mlx_optim.precision.rounding import Dither
 from mlx_optim.precision.slots import (
     Layout,
@@ -22,7 +21,8 @@ from mlx_optim.precision.slots import (
     slot_of,
     storage_of,
 )
-from mlx_optim.snapshot import COUNT
+from mlx_optim.quirks.fusion import choose
+from mlx_optim.storage.snapshot import COUNT
 
 # Names that no slot can have, since they are not identifiers. The first row is among a tensor's
 # arrays, and the second among the step's numbers.

@@ -20,11 +20,11 @@ from mlx_optim.kernels.program import (
     Unsupported,
 )
 from mlx_optim.kernels.step import INDEX, SALT, Stage
-from mlx_optim.kernels.values import Numbers
+from mlx_optim.options.values import Numbers
 from mlx_optim.precision.blocks import BLOCK, block_count
 from mlx_optim.precision.residual import HALF
 from mlx_optim.precision.slots import Layout, Shape, is_packed, is_scale
-from mlx_optim.trees import flatten, replace_leaves
+from mlx_optim.tree.paths import flatten, replace_leaves
 
 # They leave each element at its index in row-major order.
 _RESHAPES = ("Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims")

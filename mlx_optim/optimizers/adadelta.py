@@ -3,19 +3,7 @@
 import mlx.core as mx
 
 from mlx_optim.errors import AdaDeltaBuildError
-from mlx_optim.rules import (
-    Fraction,
-    NonNegative,
-    Optimizer,
-    Outcome,
-    Positive,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    with_l2,
-)
+from mlx_optim.rules import *
 
 __all__ = ["AdaDelta"]
 

@@ -7,23 +7,11 @@ from typing import Annotated, Any
 
 import mlx.core as mx
 
-from mlx_optim import checks
-from mlx_optim.core.options import Numeric, Scalar, Several
 from mlx_optim.errors import AdafactorBuildError
-from mlx_optim.rules import (
-    Beta,
-    Decay,
-    NonNegative,
-    Optimizer,
-    Outcome,
-    Positive,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    boundary,
-)
+from mlx_optim.options import checks
+from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.types import Numeric, Several
+from mlx_optim.rules import *
 
 __all__ = ["Adafactor"]
 

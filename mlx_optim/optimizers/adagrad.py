@@ -4,17 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.rules import (
-    NonNegative,
-    Optimizer,
-    Outcome,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    with_l2,
-)
+from mlx_optim.rules import *
 
 __all__ = ["AdaGrad"]
 

@@ -5,20 +5,9 @@ from typing import Annotated, Any
 
 import mlx.core as mx
 
-from mlx_optim.core.options import BETA, Scalar, Several
-from mlx_optim.rules import (
-    Decay,
-    MomentumOptimizer,
-    NonNegative,
-    Outcome,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    cautious,
-    with_decay,
-)
+from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.types import BETA, Several
+from mlx_optim.rules import *
 
 __all__ = ["AdEMAMix"]
 

@@ -2,19 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_optim.rules import (
-    Fraction,
-    NonNegative,
-    Optimizer,
-    Outcome,
-    Positive,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    with_l2,
-)
+from mlx_optim.rules import *
 
 __all__ = ["PSGLD", "SGLD"]
 

@@ -5,21 +5,7 @@ from typing import Any, ClassVar, Literal
 
 import mlx.core as mx
 
-from mlx_optim.rules import (
-    Beta,
-    MomentumOptimizer,
-    NonNegative,
-    Outcome,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    boundary,
-    cautious,
-    with_decay,
-    with_l2,
-)
+from mlx_optim.rules import *
 
 __all__ = ["Muon"]
 

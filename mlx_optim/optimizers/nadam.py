@@ -5,20 +5,7 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_optim.rules import (
-    Betas,
-    MomentumOptimizer,
-    NonNegative,
-    Outcome,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    cautious,
-    with_decay,
-    with_l2,
-)
+from mlx_optim.rules import *
 
 __all__ = ["NAdam"]
 

@@ -6,23 +6,10 @@ from typing import Annotated, Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_optim import checks
-from mlx_optim.core.options import Numeric, Scalar
-from mlx_optim.rules import (
-    Beta,
-    Betas,
-    NonNegative,
-    Optimizer,
-    Outcome,
-    Positive,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    with_decay,
-    with_l2,
-)
+from mlx_optim.options import checks
+from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.types import Numeric
+from mlx_optim.rules import *
 
 __all__ = ["Prodigy"]
 

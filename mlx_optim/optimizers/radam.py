@@ -4,20 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.rules import (
-    Betas,
-    Decay,
-    MomentumOptimizer,
-    NonNegative,
-    Outcome,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    cautious,
-    with_decay,
-)
+from mlx_optim.rules import *
 
 __all__ = ["RAdam"]
 

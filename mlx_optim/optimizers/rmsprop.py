@@ -3,19 +3,7 @@
 import mlx.core as mx
 
 from mlx_optim.errors import RmsPropBuildError
-from mlx_optim.rules import (
-    Fraction,
-    Momentum,
-    NonNegative,
-    Optimizer,
-    Outcome,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    with_l2,
-)
+from mlx_optim.rules import *
 
 __all__ = ["RmsProp"]
 

@@ -6,20 +6,7 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_optim.rules import (
-    AveragingOptimizer,
-    Beta,
-    Betas,
-    Decay,
-    NonNegative,
-    Outcome,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    with_decay,
-)
+from mlx_optim.rules import *
 
 __all__ = ["ScheduleFreeAdamW", "ScheduleFreeSgd"]
 

@@ -2,20 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_optim.rules import (
-    Fraction,
-    Momentum,
-    MomentumOptimizer,
-    NonNegative,
-    Outcome,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    cautious,
-    with_l2,
-)
+from mlx_optim.rules import *
 
 __all__ = ["Sgd"]
 

@@ -4,20 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.rules import (
-    Beta,
-    Betas,
-    Count,
-    NonNegative,
-    Optimizer,
-    Outcome,
-    Shape,
-    Slot,
-    Slots,
-    Strength,
-    Values,
-    with_decay,
-)
+from mlx_optim.rules import *
 
 __all__ = ["SOAP"]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.rules import Betas, NonNegative, Optimizer, Outcome, Shape, Slot, Slots, Values
+from mlx_optim.rules import *
 
 __all__ = ["SparseAdam"]
 

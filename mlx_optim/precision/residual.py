@@ -6,8 +6,6 @@ precise as float32 at every magnitude, and a weight that is set to zero from out
 
 import mlx.core as mx
 
-__all__: list[str] = []
-
 RESIDUAL = "residual"
 HALF = (mx.bfloat16, mx.float16)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_optim.fusion import boundary
-from mlx_optim.trees import Path, dotted
+from mlx_optim.quirks.fusion import boundary
+from mlx_optim.tree.paths import Path, dotted
 
 _GOLDEN, _ODD = 0x9E3779B1, 0x846CA68B
 

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple, Self
 
 import mlx.core as mx
 
-from mlx_optim.fusion import is_traced
 from mlx_optim.precision.blocks import (
     BLOCK,
     block_count,
@@ -19,6 +18,7 @@ from mlx_optim.precision.blocks import (
     unpack,
 )
 from mlx_optim.precision.rounding import Dither, round_stochastically
+from mlx_optim.quirks.tracing import is_traced
 
 __all__ = ["Precision", "Slot"]
 

@@ -4,7 +4,8 @@ A schedule is a function of the step, computed on the device: give it to any num
 optimizer. A scheduler keeps state on the host, and you call its `step()` once an epoch.
 """
 
-from mlx_optim.schedules.base import Curve, Schedule
+from mlx_optim.options.scalars import Schedule
+from mlx_optim.schedules.base import Curve
 from mlx_optim.schedules.combinators import join_schedules, piecewise, with_warmup
 from mlx_optim.schedules.cycles import cosine_restarts, cyclic, one_cycle
 from mlx_optim.schedules.decays import (

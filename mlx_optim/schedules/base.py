@@ -2,21 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ParamSpec, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec
 
 import mlx.core as mx
 
-from mlx_optim.checks import Check, Integer
-from mlx_optim.errors import BuildError, suggest
+from mlx_optim.options.checks import Check, checked, reject_unknown
+from mlx_optim.options.scalars import Schedule, read
 
 __all__ = ["Curve", "Schedule"]
-
-Schedule: TypeAlias = Callable[[mx.array], mx.array | float]
-"""Any function from the number of updates made so far to a value."""
-
-MAX_STEP = 2**31 - 1
-"""Optimizers count steps in int32."""
 
 P = ParamSpec("P")
 
@@ -74,20 +68,6 @@ def curve(**checks: Check) -> Callable[[Callable[P, Schedule]], Callable[P, Curv
     return decorate
 
 
-def read(schedule: Schedule, step: mx.array | float) -> mx.array:
-    """The value of any schedule at any kind of step, in float32."""
-    if not isinstance(step, mx.array):
-        step = mx.array(step)
-    if mx.issubdtype(step.dtype, mx.floating):
-        step = step.astype(mx.float32)
-    elif step.dtype != mx.int32:
-        step = step.astype(mx.int64)  # MLX's own counter is unsigned, so `step - 5` would wrap.
-    value = schedule(step)
-    if not isinstance(value, mx.array):
-        value = mx.array(float(value))
-    return mx.broadcast_to(value.astype(mx.float32), step.shape)
-
-
 def format_call(name: str, arguments: Mapping[str, Any]) -> str:
     """`name(key=value, ...)`, with functions by their names."""
 
@@ -97,41 +77,3 @@ def format_call(name: str, arguments: Mapping[str, Any]) -> str:
         return getattr(value, "__name__", None) or repr(value)
 
     return f"{name}({', '.join(f'{key}={show(value)}' for key, value in arguments.items())})"
-
-
-def checked(values: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:
-    """Each value, cleaned by the check of its name."""
-    return {name: checks[name](name, value) for name, value in values.items()}
-
-
-def reject_unknown(owner: str, names: Iterable[str], known: Mapping[str, Check]) -> None:
-    for name in names:
-        if name not in known:
-            raise BuildError(f"{owner} has no option {name!r}. {suggest(name, known)}")
-
-
-def optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
-
-
-def list_of(check: Check) -> Check:
-    def check_items(name: str, values: Any) -> tuple[Any, ...]:
-        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-            raise BuildError(f"{name} must be a list, but is {values!r}.")
-        return tuple(check(f"{name}[{index}]", value) for index, value in enumerate(values))
-
-    return check_items
-
-
-def _steps_from(low: int) -> Check:
-    def check_steps(name: str, value: Any) -> int:
-        steps = Integer(low)(name, value)
-        if steps > MAX_STEP:
-            raise BuildError(f"{name} must be an integer in [{low}, {MAX_STEP}], but is {value!r}.")
-        return steps
-
-    return check_steps
-
-
-count = _steps_from(0)
-positive_count = _steps_from(1)

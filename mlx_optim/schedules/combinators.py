@@ -5,9 +5,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.checks import finite
 from mlx_optim.errors import BuildError
-from mlx_optim.schedules.base import Schedule, count, curve, list_of, read
+from mlx_optim.options.checks import count, finite, list_of
+from mlx_optim.options.scalars import Schedule, read
+from mlx_optim.schedules.base import curve
 from mlx_optim.schedules.shapes import phase_of, rise
 
 __all__ = ["join_schedules", "piecewise", "with_warmup"]

@@ -2,9 +2,18 @@
 
 import mlx.core as mx
 
-from mlx_optim.checks import Choice, Number, finite, positive
 from mlx_optim.errors import BuildError
-from mlx_optim.schedules.base import Schedule, count, curve, optional, positive_count
+from mlx_optim.options.checks import (
+    Choice,
+    Number,
+    count,
+    finite,
+    optional,
+    positive,
+    positive_count,
+)
+from mlx_optim.options.scalars import Schedule
+from mlx_optim.schedules.base import curve
 from mlx_optim.schedules.shapes import blend, cosine, fall, linear, phase_of, power_of, rise
 
 __all__ = ["cosine_restarts", "cyclic", "one_cycle"]

@@ -1,7 +1,8 @@
 """Schedules of one phase. Those that `mlx.optimizers` also has keep its signatures."""
 
-from mlx_optim.checks import finite, non_negative, positive
-from mlx_optim.schedules.base import Schedule, count, curve, positive_count
+from mlx_optim.options.checks import count, finite, non_negative, positive, positive_count
+from mlx_optim.options.scalars import Schedule
+from mlx_optim.schedules.base import curve
 from mlx_optim.schedules.shapes import cosine, fall, glide, linear, power_of
 
 __all__ = [

@@ -5,9 +5,8 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_optim.checks import Check, non_negative
 from mlx_optim.errors import BuildError, suggest
-from mlx_optim.schedules.base import count, optional
+from mlx_optim.options.checks import Check, count, non_negative, optional
 from mlx_optim.schedules.stateful import Stateful
 
 __all__ = ["EpochScheduler"]

@@ -8,9 +8,15 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_optim.checks import Check, Choice, non_negative
 from mlx_optim.errors import BuildError
-from mlx_optim.schedules.base import checked, positive_count, reject_unknown
+from mlx_optim.options.checks import (
+    Check,
+    Choice,
+    checked,
+    non_negative,
+    positive_count,
+    reject_unknown,
+)
 from mlx_optim.schedules.driver import EpochScheduler
 from mlx_optim.schedules.plateau import ReduceOnPlateau
 

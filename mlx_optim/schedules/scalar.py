@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_optim.checks import Check, finite, positive
 from mlx_optim.errors import BuildError
-from mlx_optim.schedules.base import checked, count, optional, read
+from mlx_optim.options.checks import Check, checked, count, finite, optional, positive
+from mlx_optim.options.scalars import read
 from mlx_optim.schedules.shapes import blend
 from mlx_optim.schedules.stateful import Stateful, saved_fields
 

@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-__all__: list[str] = []
-
 Ease = Callable[[mx.array], mx.array]
 """A path from (0, 0) to (1, 1)."""
 

@@ -3,11 +3,9 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
-from mlx_optim.checks import Check
 from mlx_optim.errors import BuildError, CheckpointError
-from mlx_optim.schedules.base import checked, format_call
-
-__all__: list[str] = []
+from mlx_optim.options.checks import Check, checked
+from mlx_optim.schedules.base import format_call
 
 
 def saved_fields(owner: object, state: object, names: Collection[str]) -> dict[str, Any]:

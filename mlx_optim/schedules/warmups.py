@@ -5,9 +5,18 @@ With `warmup_steps=0` each starts at `peak`.
 
 import mlx.core as mx
 
-from mlx_optim.checks import Check, Choice, finite, positive
 from mlx_optim.errors import BuildError
-from mlx_optim.schedules.base import Schedule, count, curve, optional, positive_count
+from mlx_optim.options.checks import (
+    Check,
+    Choice,
+    count,
+    finite,
+    optional,
+    positive,
+    positive_count,
+)
+from mlx_optim.options.scalars import Schedule
+from mlx_optim.schedules.base import curve
 from mlx_optim.schedules.shapes import Ease, cosine, fall, linear, power_of, rise
 
 __all__ = [

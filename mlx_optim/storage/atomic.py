@@ -13,8 +13,6 @@ from typing import BinaryIO
 
 from mlx_optim.errors import CheckpointError
 
-__all__: list[str] = []
-
 Location = str | os.PathLike[str]
 
 _TOKEN_DIGITS = 16

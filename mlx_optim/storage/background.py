@@ -5,8 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
-__all__: list[str] = []
-
 _WRITER = ThreadPoolExecutor(1, "mlx_optim-save")  # Python lets it finish before it exits
 _PENDING: set[Future[None]] = set()
 

@@ -14,8 +14,6 @@ import mlx.core as mx
 from mlx_optim.errors import CheckpointError
 from mlx_optim.storage.limits import MAX_AXES, MAX_HEADER_BYTES, dump_json, expect, parse_json
 
-__all__: list[str] = []
-
 Tensors = dict[str, mx.array]
 
 CHECKSUM = "mlx_optim.sha256"

@@ -9,18 +9,16 @@ from contextlib import contextmanager
 import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError, suggest
-from mlx_optim.snapshot import Snapshot
 from mlx_optim.storage import foreign, native
 from mlx_optim.storage.atomic import Location, destination, replacing
 from mlx_optim.storage.background import settle, submit
 from mlx_optim.storage.container import Reader, Writer
-from mlx_optim.storage.native import Run
-from mlx_optim.trees import Tree
-
-__all__: list[str] = []
+from mlx_optim.storage.native import Checkpoint
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.paths import Tree
 
 _PACKERS: dict[str, Callable[[Snapshot], Writer]] = {
-    "mlx_optim": lambda snapshot: native.pack(Run(optimizer=snapshot)),
+    "mlx_optim": lambda snapshot: native.pack(Checkpoint(optimizer=snapshot)),
     "mlx": foreign.pack_mlx,
     "mlx-rs": foreign.pack_rust,
 }
@@ -37,7 +35,7 @@ def save_optimizer(
     return _save(location, writer, background)
 
 
-def save_run(location: Location, run: Run, background: bool) -> Future[None] | None:
+def save_run(location: Location, run: Checkpoint, background: bool) -> Future[None] | None:
     writer = native.pack(run)
     mx.eval(writer.arrays)
     return _save(location, writer, background)
@@ -70,7 +68,7 @@ def load_optimizer(
         return snapshot
 
 
-def load_run(location: Location, *, model: bool, optimizer: bool) -> Run:
+def load_run(location: Location, *, model: bool, optimizer: bool) -> Checkpoint:
     with _opened(location) as reader:
         if not native.is_native(reader):
             raise CheckpointError(

@@ -9,12 +9,10 @@ import mlx.core as mx
 from mlx_optim.errors import CheckpointError
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.slots import decode, slot_of
-from mlx_optim.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.storage.container import Reader, Tensors, Writer
 from mlx_optim.storage.limits import check_tree
-from mlx_optim.trees import Path, Tree, dotted, nest, undotted
-
-__all__: list[str] = []
+from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
+from mlx_optim.tree.paths import Path, Tree, dotted, nest, undotted
 
 _Named = Iterator[tuple[str, mx.array]]
 

@@ -5,9 +5,7 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 from mlx_optim.errors import CheckpointError
-from mlx_optim.trees import MAX_DEPTH, Path, dotted
-
-__all__: list[str] = []
+from mlx_optim.tree.paths import MAX_DEPTH, Path, dotted
 
 T = TypeVar("T")
 

@@ -8,18 +8,16 @@ from mlx.nn.layers.base import Module
 from mlx.nn.layers.normalization import BatchNorm
 
 from mlx_optim.errors import CheckpointError, suggest
-from mlx_optim.models import TAGS, Sites, Tag
 from mlx_optim.storage.native import ModelState, ModuleMarks
-from mlx_optim.trees import Path, Tree, dotted
+from mlx_optim.tree.model import TAGS, ModelIndex, Tag
+from mlx_optim.tree.paths import Path, Tree, dotted
 
-__all__: list[str] = []
 
-
-def capture(model: Tree, sites: Sites, left_out: Collection[int]) -> ModelState:
-    weights = enumerate(zip(sites.paths, sites.arrays))
+def capture(model: Tree, index: ModelIndex, left_out: Collection[int]) -> ModelState:
+    weights = enumerate(zip(index.paths, index.arrays))
     return ModelState(
         weights={path: array for position, (path, array) in weights if position not in left_out},
-        left_out=[sites.paths[position] for position in sorted(left_out)],
+        left_out=[index.paths[position] for position in sorted(left_out)],
         modules={
             path: ModuleMarks(sorted(module._no_grad), module.get(TAGS, {}))
             for path, module in _modules(model).items()
@@ -28,28 +26,28 @@ def capture(model: Tree, sites: Sites, left_out: Collection[int]) -> ModelState:
     )
 
 
-def untouched(sites: Sites, trained: Collection[str]) -> set[int]:
+def untouched(index: ModelIndex, trained: Collection[str]) -> set[int]:
     """The frozen weights, but for those that have been trained and BatchNorm's statistics."""
     return {
         position
-        for position in sites.frozen
-        if dotted(sites.paths[position]) not in trained
-        and not isinstance((sites.owners[position] or [None])[0], BatchNorm)
+        for position in index.frozen
+        if dotted(index.paths[position]) not in trained
+        and not isinstance((index.owners[position] or [None])[0], BatchNorm)
     }
 
 
 class Restoration:
     """Creating one checks that the state fits the model, and calling it cannot fail."""
 
-    def __init__(self, model: Tree, sites: Sites, state: ModelState) -> None:
-        self._sites, self._state, self._modules = sites, state, _modules(model)
-        routes = sites.routes()
-        _check_paths(sites.paths, [*state.weights, *state.left_out])
+    def __init__(self, model: Tree, index: ModelIndex, state: ModelState) -> None:
+        self._index, self._state, self._modules = index, state, _modules(model)
+        routes = index.routes()
+        _check_paths(index.paths, [*state.weights, *state.left_out])
         self._positions = [routes[path] for path in state.weights]
-        sites.require_writable(self._positions)
+        index.require_writable(self._positions)
         for position, saved in zip(self._positions, state.weights.values()):
-            _check_shape(dotted(sites.paths[position]), saved, sites.arrays[position])
-        by_name = {dotted(path): sites.arrays[position] for path, position in routes.items()}
+            _check_shape(dotted(index.paths[position]), saved, index.arrays[position])
+        by_name = {dotted(path): index.arrays[position] for path, position in routes.items()}
         for path, marks in state.modules.items():
             if path not in self._modules:
                 raise CheckpointError(
@@ -61,7 +59,7 @@ class Restoration:
                 _check_tag(name, tag, by_name.get(name))
 
     def __call__(self) -> None:
-        self._sites.write(self._positions, list(self._state.weights.values()))
+        self._index.write(self._positions, list(self._state.weights.values()))
         for path, module in self._modules.items():
             marks = self._state.modules.get(path, ModuleMarks([], {}))
             module._no_grad.clear()

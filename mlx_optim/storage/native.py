@@ -8,14 +8,12 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
-from mlx_optim.models import Tag
 from mlx_optim.precision.slots import needs_format_2
-from mlx_optim.snapshot import Snapshot
 from mlx_optim.storage.container import BLANK_CHECKSUM, CHECKSUM, Reader, Tensors, Writer
 from mlx_optim.storage.limits import check_tree, dump_json, expect, parse_json
-from mlx_optim.trees import Path, dotted
-
-__all__: list[str] = []
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.model import Tag
+from mlx_optim.tree.paths import Path, dotted
 
 FORMAT_VERSION = 2
 """It differs from 1 only in its compact codes. A file without them says 1, for older readers."""
@@ -40,7 +38,7 @@ class ModelState:
 
 
 @dataclass
-class Run:
+class Checkpoint:
     """Everything that a file can hold."""
 
     optimizer: Snapshot | None = None
@@ -56,7 +54,7 @@ def is_native(reader: Reader) -> bool:
     return any(key in reader.metadata for key in (CHECKSUM, _VERSION, _CONTENTS))
 
 
-def pack(run: Run) -> Writer:
+def pack(run: Checkpoint) -> Writer:
     packer = _Packer()
     contents = {
         "optimizer": run.optimizer and packer.optimizer(run.optimizer, "optimizer"),
@@ -73,13 +71,13 @@ def pack(run: Run) -> Writer:
     return Writer(packer.tensors, metadata)
 
 
-def unpack(reader: Reader, *, model: bool, optimizer: bool) -> Run:
+def unpack(reader: Reader, *, model: bool, optimizer: bool) -> Checkpoint:
     """The whole file is verified, but only the wanted parts take memory."""
     _check_version(reader.metadata)
     wanted = {"model": model, "optimizer": optimizer}
     unpacker = _Unpacker(reader.tensors(tuple(f"{part}." for part in wanted if not wanted[part])))
     contents = parse_json(reader.metadata[_CONTENTS], "the table of contents")
-    run = Run(
+    run = Checkpoint(
         drivers=_get(contents, "drivers", list),
         helpers=_get(contents, "helpers", dict),
         extra=contents.get("extra"),

@@ -7,16 +7,17 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.core.composite import Inner
-from mlx_optim.core.request import Commit, Proposal, Request
+from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import GradientError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import APPLIED, GRADIENT, PARAMETER
-from mlx_optim.kernels.values import Numbers
+from mlx_optim.options.values import Numbers
 from mlx_optim.precision.residual import HALF
 from mlx_optim.precision.slots import Precision
-from mlx_optim.snapshot import COUNT, Snapshot
+from mlx_optim.state.commit import Commit
+from mlx_optim.storage.snapshot import COUNT, Snapshot
 from mlx_optim.training.wrapper import Periodic
-from mlx_optim.trees import Path, dotted
+from mlx_optim.tree.paths import Path, dotted
 
 __all__ = ["Accumulate"]
 

@@ -10,15 +10,13 @@ import mlx.core as mx
 from mlx.nn import layers
 from mlx.nn.layers.base import Module
 
-from mlx_optim import checks
-from mlx_optim.core.options import Option
 from mlx_optim.errors import BuildError, suggest
-from mlx_optim.models import survey
+from mlx_optim.options import checks
+from mlx_optim.options.types import Option
 from mlx_optim.transforms import clip_by_global_norm, clip_by_value, gradient_noise
 from mlx_optim.transforms.base import Transform
-from mlx_optim.trees import Tree, dotted
-
-__all__: list[str] = []
+from mlx_optim.tree.model import survey
+from mlx_optim.tree.paths import Tree, dotted
 
 BLACKLIST = "weight_decay_modules_blacklist"
 _ALLOWED = "num_allowed_consec_invalid_gradient_steps"
@@ -76,14 +74,14 @@ class Undecayed:
 
     @classmethod
     def within(cls, network: Tree, blacklist: Any) -> Self:
-        sites = survey(network)
+        index = survey(network)
         known = {name for name, value in vars(layers).items() if isinstance(value, type)}
-        known |= {name for module in sites.modules for name in _class_names(module)}
+        known |= {name for module in index.modules for name in _class_names(module)}
         listed = _UNDECAYED if blacklist is None else blacklist
         names = {
             _layer(x, known) for x in (listed if isinstance(listed, list | tuple) else [listed])
         }
-        owners = {dotted(path): sites.owner(at) for path, at in sites.routes().items()}
+        owners = {dotted(path): index.owner(at) for path, at in index.routes().items()}
         return cls(frozenset(p for p, o in owners.items() if o and names & _class_names(o[0])))
 
     def __call__(self, path: str, _: mx.array | None = None) -> bool:

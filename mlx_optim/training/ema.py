@@ -7,16 +7,17 @@ import mlx.core as mx
 
 from mlx_optim.core.averaging import Averaging
 from mlx_optim.core.composite import Inner
-from mlx_optim.core.options import BETA, Scalar
-from mlx_optim.core.request import Proposal, Request
+from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import APPLIED, GRADIENT, PARAMETER
-from mlx_optim.kernels.values import Numbers
-from mlx_optim.models import Sites
+from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.types import BETA
+from mlx_optim.options.values import Numbers
 from mlx_optim.precision.residual import RESIDUAL, exact_weight, remainder
 from mlx_optim.precision.slots import Precision, decode, slot_of
-from mlx_optim.snapshot import COUNT
+from mlx_optim.storage.snapshot import COUNT
 from mlx_optim.training.wrapper import Wrapper
+from mlx_optim.tree.model import ModelIndex
 
 __all__ = ["Ema"]
 
@@ -58,11 +59,11 @@ class Ema(Wrapper[Inner], Averaging):
             return _average(stored, parameter) - parameter.astype(mx.float32)
         return super()._value(stored, parameter)
 
-    def _float32_averages(self, sites: Sites) -> Iterator[tuple[int, mx.array]]:
+    def _float32_averages(self, index: ModelIndex) -> Iterator[tuple[int, mx.array]]:
         self._store.require()
-        for position, path in enumerate(sites.paths):
-            if home := self._store.find(path, sites):
-                yield position, _average(self._store.entries[home], sites.arrays[position])
+        for position, path in enumerate(index.paths):
+            if home := self._store.find(path, index):
+                yield position, _average(self._store.entries[home], index.arrays[position])
 
     def _propose(self, request: Request) -> Proposal:
         kept = self._kept(request)

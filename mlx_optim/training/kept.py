@@ -11,7 +11,7 @@ from mlx_optim.kernels.pacing import Queue, in_spans
 from mlx_optim.kernels.paths import choose_path
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import GRADIENT, NEW, Step
-from mlx_optim.kernels.values import Numbers
+from mlx_optim.options.values import Numbers
 from mlx_optim.precision.slots import Precision, Shape, Slot
 
 RESULT = "<result>"

@@ -5,11 +5,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim import checks
 from mlx_optim.core.composite import Holder, Inner
-from mlx_optim.core.request import Proposal, Request
 from mlx_optim.core.updatable import Updatable
+from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError
+from mlx_optim.options import checks
 from mlx_optim.precision.residual import HALF, RESIDUAL, add, exact_weight, remainder
 from mlx_optim.precision.rounding import Dither, round_stochastically
 from mlx_optim.training.ema import Ema

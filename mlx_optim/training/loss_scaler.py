@@ -5,14 +5,14 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_optim import checks
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.fusion import is_placeholder, is_traced
 from mlx_optim.kernels.paths import global_norm
-from mlx_optim.schedules.base import checked, count, positive_count
+from mlx_optim.options import checks
+from mlx_optim.options.checks import checked, count, positive_count
+from mlx_optim.quirks.tracing import is_placeholder, is_traced
 from mlx_optim.schedules.stateful import Stateful
 from mlx_optim.transforms.base import floating
-from mlx_optim.trees import Tree, flatten, replace_leaves
+from mlx_optim.tree.paths import Tree, flatten, replace_leaves
 
 __all__ = ["LossScaler"]
 

@@ -6,17 +6,18 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim import checks
 from mlx_optim.core.composite import check_optimizer
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
-from mlx_optim.fusion import is_placeholder
+from mlx_optim.options import checks
+from mlx_optim.options.checks import checked, count, optional, positive_count
+from mlx_optim.options.scalars import Schedule
+from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.schedules import EpochScheduler, ReduceOnPlateau
-from mlx_optim.schedules.base import Schedule, checked, count, optional, positive_count
 from mlx_optim.schedules.stateful import saved_fields
 from mlx_optim.training.screened import screened
 from mlx_optim.transforms import clip_by_global_norm
-from mlx_optim.trees import Tree
+from mlx_optim.tree.paths import Tree
 
 __all__ = ["ScheduledOptimizer"]
 

@@ -9,8 +9,6 @@ from mlx_optim.errors import BuildError
 from mlx_optim.multi import MultiOptimizer
 from mlx_optim.transforms.base import Transform
 
-__all__: list[str] = []
-
 
 def screened(
     optimizer: Updatable, transforms: Sequence[Transform], guard: bool = False

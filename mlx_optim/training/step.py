@@ -9,8 +9,8 @@ from mlx.nn.layers.base import Module
 from mlx.nn.utils import value_and_grad
 
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.models import Sites, require_training_weights, survey
-from mlx_optim.trees import Tree
+from mlx_optim.tree.model import ModelIndex, require_training_weights, survey
+from mlx_optim.tree.paths import Tree
 
 __all__ = ["compile_step"]
 
@@ -29,14 +29,14 @@ def compile_step(
     compilations: dict[object, _Compilation] = {}
 
     def step(*batch: Any, **options: Any) -> Any:
-        sites = survey(model)
-        require_training_weights(sites)
-        key = _mode(sites)
+        index = survey(model)
+        require_training_weights(index)
+        key = _mode(index)
         if key not in compilations:
             if len(compilations) == _KEPT_COMPILATIONS:
                 del compilations[next(iter(compilations))]
             optimizer.init(model)  # a state that grew in the first call would be traced twice
-            compilations[key] = _Compilation(model, optimizer, loss_fn, sites)
+            compilations[key] = _Compilation(model, optimizer, loss_fn, index)
         compilation = compilations[key]
         result = compilation.run(*batch[bool(batch) and batch[0] is model :], **options)
         if compilation.errors:
@@ -46,21 +46,21 @@ def compile_step(
     return step
 
 
-def _mode(sites: Sites) -> object:
+def _mode(index: ModelIndex) -> object:
     """What a trace depends on that `mx.compile` does not see."""
     return (
-        tuple(sites.paths),
-        frozenset(sites.frozen),
-        tuple([(id(module), module.training) for module in sites.modules]),
-        tuple([(at, "mask" in tag, tag.get("optimizer_id")) for at, tag in sites.tags.items()]),
+        tuple(index.paths),
+        frozenset(index.frozen),
+        tuple([(id(module), module.training) for module in index.modules]),
+        tuple([(at, "mask" in tag, tag.get("optimizer_id")) for at, tag in index.tags.items()]),
     )
 
 
 class _Compilation:
     def __init__(
-        self, model: Tree, optimizer: Updatable, loss_fn: Callable[..., Any], sites: Sites
+        self, model: Tree, optimizer: Updatable, loss_fn: Callable[..., Any], index: ModelIndex
     ):
-        self._modules = sites.modules  # held, so that no other module can take one's id
+        self._modules = index.modules  # held, so that no other module can take one's id
         errors: list[BaseException] = []
 
         def traced(*batch: Any, **options: Any) -> Any:
@@ -83,7 +83,7 @@ class _Compilation:
         self.run = mx.compile(traced, inputs=captured, outputs=captured)
 
 
-def _guard_statistics(before: Sites, applied: mx.array) -> None:
+def _guard_statistics(before: ModelIndex, applied: mx.array) -> None:
     """The forward pass has already put a bad batch into frozen arrays such as BatchNorm's."""
     for position in before.frozen:
         (container, key), old = before.places[position], before.arrays[position]

@@ -4,20 +4,21 @@ import os
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from mlx_optim import checkpoint, checks
-from mlx_optim.core.options import canonical
+from mlx_optim import checkpoint
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError
-from mlx_optim.fusion import is_placeholder
-from mlx_optim.models import survey
+from mlx_optim.options import checks
+from mlx_optim.options.checks import checked, optional
+from mlx_optim.options.types import canonical
+from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.registry import get_optimizer
-from mlx_optim.schedules.base import checked, optional
 from mlx_optim.schedules.stateful import Stateful
 from mlx_optim.training.config import BLACKLIST, Config, Undecayed
 from mlx_optim.training.loss_scaler import LossScaler
 from mlx_optim.training.screened import screened
 from mlx_optim.transforms import gradient_noise
-from mlx_optim.trees import Tree, dotted
+from mlx_optim.tree.model import survey
+from mlx_optim.tree.paths import Tree, dotted
 
 __all__ = ["Updater", "gradient_noise_"]
 
@@ -183,7 +184,7 @@ def _rate_of(optimizer: Updatable) -> float:
 
 def gradient_noise_(gradients: Tree, std: float) -> None:
     """Add `transforms.gradient_noise(std)` to a dict or list of gradients, in place."""
-    sites = survey(gradients)
-    positions = list(range(len(sites.arrays)))
-    sites.require_writable(positions)
-    sites.write(positions, gradient_noise(std)(sites.arrays))
+    index = survey(gradients)
+    positions = list(range(len(index.arrays)))
+    index.require_writable(positions)
+    index.write(positions, gradient_noise(std)(index.arrays))

@@ -7,15 +7,13 @@ from typing import Any, cast, get_args
 
 import mlx.core as mx
 
-from mlx_optim import checks
 from mlx_optim.core.composite import Composite, Forwarding, Inner, check_optimizer
-from mlx_optim.core.request import Commit, Proposal, Request
-from mlx_optim.core.store import UNCAPTURED
+from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import GradientError
-from mlx_optim.fusion import choose
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import SALT
-from mlx_optim.kernels.values import Numbers
+from mlx_optim.options import checks
+from mlx_optim.options.values import Numbers
 from mlx_optim.precision.rounding import salt_for
 from mlx_optim.precision.slots import (
     Precision,
@@ -30,10 +28,11 @@ from mlx_optim.precision.slots import (
     misfit_of,
     storage_of,
 )
+from mlx_optim.quirks.fusion import choose
+from mlx_optim.state.commit import Commit
+from mlx_optim.state.store import UNCAPTURED
 from mlx_optim.training.kept import RESULT, Formula, follow
-from mlx_optim.trees import Path
-
-__all__: list[str] = []
+from mlx_optim.tree.paths import Path
 
 
 class Wrapper(Forwarding[Inner], Composite):
@@ -151,7 +150,7 @@ class Wrapper(Forwarding[Inner], Composite):
         self, proposal: Proposal, request: Request, entries: list[Slots], **scalars: mx.array
     ) -> Proposal:
         proposal.commits.append(self._keep(request, entries, scalars))
-        proposal.trailing += [array for each in (*entries, scalars) for array in each.values()]
+        proposal.also_evaluate += [array for each in (*entries, scalars) for array in each.values()]
         return proposal
 
 

@@ -7,15 +7,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim import checks
 from mlx_optim.errors import BuildError, GradientError
-from mlx_optim.schedules.base import Schedule, read
-from mlx_optim.trees import Path, Tree, dotted, flatten, nest, replace_leaves
-
-__all__: list[str] = []
+from mlx_optim.options import checks
+from mlx_optim.options.scalars import Scalar, read
+from mlx_optim.tree.paths import Path, Tree, dotted, flatten, nest, replace_leaves
 
 Transform = Callable[[Tree], Tree]
-Scalar = float | Schedule
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ import mlx.core as mx
 
 from mlx_optim.transforms.base import Builtin, Context, unit_axes
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class centralize(Builtin):

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_optim import checks
 from mlx_optim.errors import GradientError
 from mlx_optim.kernels.norms import norm
 from mlx_optim.kernels.paths import global_norm
-from mlx_optim.transforms.base import Builtin, Context, Scalar, floating, unit_axes
-from mlx_optim.trees import Tree, flatten, replace_leaves
-
-__all__: list[str] = []
+from mlx_optim.options import checks
+from mlx_optim.options.scalars import Scalar
+from mlx_optim.transforms.base import Builtin, Context, floating, unit_axes
+from mlx_optim.tree.paths import Tree, flatten, replace_leaves
 
 _limit = checks.Number(0, float("inf"), "[]")
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_optim import checks
-from mlx_optim.transforms.base import Builtin, Context, Scalar
-from mlx_optim.trees import Path
-
-__all__: list[str] = []
+from mlx_optim.options import checks
+from mlx_optim.options.scalars import Scalar
+from mlx_optim.transforms.base import Builtin, Context
+from mlx_optim.tree.paths import Path
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from mlx_optim.kernels.cpu.runtime import Runtime
 from mlx_optim.kernels.generated import draw_up
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import Stage
-from mlx_optim.kernels.values import Numbers
+from mlx_optim.options.values import Numbers
 
 
 def _mix(arrays: Slots, numbers: Numbers) -> Slots:

@@ -7,7 +7,6 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.fusion import is_transforming
 from mlx_optim.kernels.backend import Blueprint, KernelFailure, Launch, Scalars, warn_once
 from mlx_optim.kernels.gpu.norm import combined, norm_kernel, try_norm
 from mlx_optim.kernels.gpu.source import THREADGROUP, Dialect, kernel_for
@@ -15,6 +14,7 @@ from mlx_optim.kernels.gpu.trial import OnGraph, try_kernel
 from mlx_optim.kernels.norms import graph_norm, pieces
 from mlx_optim.kernels.program import Extent, Program
 from mlx_optim.precision.residual import HALF
+from mlx_optim.quirks.tracing import is_transforming
 
 _WIDEST_GRID = 1 << 30  # its sides are int32
 # MLX declares an input with fewer elements in another address space, which makes another kernel.

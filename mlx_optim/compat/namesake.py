@@ -1,0 +1,170 @@
+"""Gives a main class the constructor of its MLX namesake, and lets it be subclassed as that is."""
+
+import functools
+import inspect
+from abc import ABCMeta
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any, ClassVar, cast
+
+import mlx.core as mx
+
+from mlx_optim.compat.unfused import Unfused
+from mlx_optim.core.optimizer import Optimizer
+from mlx_optim.errors import BuildError
+from mlx_optim.kernels.coefficients import coefficients
+from mlx_optim.options.declaration import Declared
+from mlx_optim.options.settings import COMMON
+from mlx_optim.options.types import canonical, canonical_names
+from mlx_optim.options.values import Values, Variant
+
+_HOOKS = frozenset(("init", "init_single", "update", "apply_gradients", "apply_single"))
+_PRIVATE_ARITHMETIC = frozenset(
+    (
+        "_approximate_exp_moving_avg",
+        "_compute_learning_rate",
+        "_compute_rms",
+        "_zeropower_via_newtonschulz5",
+    )
+)
+
+
+def _is_ours(cls: type) -> bool:
+    # Until a class has its MRO, `cls.__module__` finds the metaclass's.
+    return str(vars(cls).get("__module__")).startswith("mlx_optim.")
+
+
+class _Subclassable(ABCMeta):
+    """The fused engine would never call a subclass's hooks, so `Unfused` goes in front of it."""
+
+    def mro(cls) -> list[type]:
+        order = super().mro()
+        first = next(index for index, base in enumerate(order) if _is_ours(base))
+        overridden = {name for base in order[:first] for name in vars(base)}
+        if (private := overridden & _PRIVATE_ARITHMETIC) and "apply_single" not in overridden:
+            raise TypeError(
+                f"{cls.__name__} overrides MLX's private {min(private)}, which nothing here calls. "
+                "Override apply_single instead."
+            )
+        if overridden & _HOOKS and Unfused not in order:
+            order.insert(first, Unfused)
+        return order
+
+
+class Namesake(Optimizer, metaclass=_Subclassable):
+    """A subclass in this package declares MLX's signature as an `__init__` with no body."""
+
+    _spellings: ClassVar[dict[str, str]]
+    """The options that MLX's class has, in its order, each with its name there."""
+
+    if TYPE_CHECKING:
+
+        def init_single(self, parameter: mx.array, state: dict[str, Any]) -> None: ...
+
+        def apply_single(
+            self, gradient: mx.array, parameter: mx.array, state: dict[str, Any]
+        ) -> mx.array: ...
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        if not _is_ours(cls):  # its annotations are not options
+            return super(Declared, cls).__init_subclass__(**kwargs)
+        super().__init_subclass__(**kwargs)
+        declared = cls.__init__
+        _, *names, _ = inspect.signature(declared).parameters
+        cls._spellings = {canonical(name, cls._options) or name: name for name in names}
+
+        # Each is tied to its class, so that `Adam.apply_single(self, ...)` is Adam's in an AdamW.
+        @functools.wraps(declared)
+        def __init__(self: Namesake, *args: Any, **kwargs: Any) -> None:
+            _construct(cls, self, args, kwargs)
+
+        def init_single(self: Namesake, parameter: mx.array, state: dict[str, Any]) -> None:
+            """Put the parameter's first slots in `state`, in float32."""
+            slots = cls.slots(parameter.shape, Values(_variant(cls, _current(cls, self))))
+            state.update({name: mx.zeros(slot.shape) for name, slot in slots.items()})
+
+        def apply_single(
+            self: Namesake, gradient: mx.array, parameter: mx.array, state: dict[str, Any]
+        ) -> mx.array:
+            """The parameter after the rule's step number `self.step`. `state` is updated."""
+            return _apply(cls, self, gradient, parameter, state)
+
+        for method in (__init__, init_single, apply_single):
+            setattr(cls, method.__name__, method)
+
+    def _maybe_schedule(self, name: str, param: Any) -> None:
+        self.configure(**{name: param})
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name, value):
+            if name in ("init_single", "apply_single"):
+                raise BuildError(f"A fused step never calls {name}. Override it in a subclass.")
+            if hasattr(self, name) or get_close_matches(name, self._options, cutoff=0.8):
+                return super().__setattr__(name, value)
+            return object.__setattr__(self, name, value)  # scripts keep their own notes here
+
+
+def _construct(
+    cls: type[Namesake], self: Namesake, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    order = list(cls._spellings)
+    with cls._own_errors():
+        given = canonical_names(kwargs, dict.fromkeys([*order, *COMMON]), cls.__name__)
+        if len(args) > len(order):
+            raise BuildError(f"{cls.__name__} takes only {', '.join(order)} by position.")
+        if twice := given.keys() & order[: len(args)]:
+            raise BuildError(f"{cls.__name__} was given {min(twice)} twice.")
+        values = cls._bind((), given | dict(zip(order, args)))
+    if Unfused not in type(self).__mro__:  # `isinstance` holds for all, to mirror MLX
+        self.__dict__.update(values)
+        return self.__post_init__()
+    values = self._checked(values).values
+    cast(Unfused, self)._start({}, {name: values[name] for name in COMMON})
+    for option, name in cls._spellings.items():
+        if values[option] is not None or option != "lr":
+            setattr(self, name, values[option])
+
+
+def _current(cls: type[Namesake], self: Namesake) -> dict[str, Any]:
+    """The options as they are now. A subclass may have put anything there, even an array."""
+    values = {name: parameter.default for name, parameter in cls._signature.parameters.items()}
+    values |= {option: getattr(self, n) for option, n in cls._spellings.items() if option != "lr"}
+    values["lr"] = self._scalars().get("learning_rate")
+    return {
+        name: (lambda _, array=value: array) if isinstance(value, mx.array) else value
+        for name, value in values.items()
+    }
+
+
+def _variant(cls: type[Namesake], values: Mapping[str, Any]) -> Variant:
+    options = [(name, cls._options[name], value) for name, value in values.items()]
+    return Variant(
+        static=tuple(
+            (name, value) for name, option, value in options if not option.is_numeric(value)
+        ),
+        off=frozenset(name for name, option, value in options if option.is_off(value)),
+    )
+
+
+def _apply(
+    cls: type[Namesake],
+    self: Namesake,
+    gradient: mx.array,
+    parameter: mx.array,
+    state: dict[str, Any],
+) -> mx.array:
+    values, count = _current(cls, self), self.step.astype(mx.int32)
+    variant = _variant(cls, values)
+    numbers = {
+        name: cls._options[name].on_device(value, count - 1)
+        for name, value in values.items()
+        if cls._options[name].is_numeric(value)
+    }
+    numbers |= {"count": count, "lr_scale": 1.0}
+    o = Values(variant, numbers | coefficients(cls, variant, numbers))
+    weight = parameter.astype(mx.float32)
+    slots = {name: state[name].astype(mx.float32) for name in cls.slots(parameter.shape, o)}
+    change, slots = cls.rule(gradient.astype(mx.float32), weight, slots, o)
+    state.update(slots)
+    return (weight + change).astype(parameter.dtype)

@@ -1,0 +1,291 @@
+"""Runs an optimizer that is written as MLX's are, with `init_single` and `apply_single`."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+
+from mlx_optim.compat.open_store import Draft, OpenStore
+from mlx_optim.core.updatable import Updatable
+from mlx_optim.engine.preprocess import METRICS, Preprocessor
+from mlx_optim.engine.request import Proposal, Request
+from mlx_optim.errors import BuildError, CheckpointError, GradientError
+from mlx_optim.options import checks
+from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.settings import COMMON
+from mlx_optim.options.types import canonical_names
+from mlx_optim.quirks.fusion import choose
+from mlx_optim.quirks.tracing import is_placeholder, is_traced
+from mlx_optim.schedules.base import format_call
+from mlx_optim.state.commit import Commit
+from mlx_optim.state.store import UNCAPTURED
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.transforms.base import check_transforms
+from mlx_optim.tree.paths import (
+    Path,
+    Tree,
+    dotted,
+    flatten,
+    insert,
+    look_up,
+    nest,
+    replace_leaves,
+    undotted,
+)
+
+_PLAIN = {"transforms": (), "groups": (), "skip_nonfinite": False, "precision": "float32"}
+
+
+class Unfused(Updatable):
+    """Calls the class's own methods on a draft of the state, and commits the draft afterwards."""
+
+    if TYPE_CHECKING:
+
+        def init_single(self, parameter: mx.array, state: dict[str, Any]) -> None: ...
+
+        def apply_single(
+            self, gradient: mx.array, parameter: mx.array, state: dict[str, Any]
+        ) -> mx.array: ...
+
+    def _start(self, schedulers: Mapping[str, Any], common: Mapping[str, Any]) -> None:
+        self._store = OpenStore(self.KIND)
+        self._schedulers = dict(schedulers)
+        self._initialized = False
+        self._overrides_ran = False
+        self.__dict__.update(_PLAIN)
+        Unfused.configure(self, **common)
+
+    def configure(self, **options: Any) -> None:
+        """Assign `transforms` or `skip_nonfinite`. If one is bad, none changes."""
+        owner = type(self).__name__
+        values = {name: getattr(self, name) for name in COMMON}
+        values |= canonical_names(options, values, owner)
+        if values["groups"] or values["precision"] != _PLAIN["precision"]:
+            raise BuildError(
+                f"{owner} runs its own apply_single, so it has no groups and no precision. "
+                "Use a MultiOptimizer, or write it as a rule of mlx_optim.Optimizer."
+            )
+        values["transforms"] = check_transforms("transforms", values["transforms"])
+        values["skip_nonfinite"] = checks.flag("skip_nonfinite", values["skip_nonfinite"])
+        existing = self._scalars()
+        self._screen = Preprocessor(values["transforms"], values["skip_nonfinite"])
+        scalars = self._screen.scalars(existing)
+        self._store.write({name: existing.get(name, first) for name, first in scalars.items()})
+        self._store.keep_only(scalars)
+        self._store.invalidate()
+        self.__dict__.update(values)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        started = "_screen" in self.__dict__
+        if started and name in COMMON:
+            return Unfused.configure(self, **{name: value})
+        object.__setattr__(self, name, value)
+        if started and name in self.__dict__ and not name.startswith("_"):
+            self._retrace()
+
+    def _retrace(self) -> None:
+        """A compiled step has Python values baked in."""
+        if self._store.draft is None and not is_traced(self._store.captured["revision"]):
+            self._store.invalidate()
+
+    def __repr__(self) -> str:
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        shown = {n: value for n, value in public.items() if n not in COMMON or value != _PLAIN[n]}
+        return format_call(type(self).__name__, shown)
+
+    # What MLX's subclasses call
+
+    def init(self, parameters: Tree) -> None:
+        if self._store.draft is None:
+            with self._after_overrides():
+                return super().init(parameters)
+        for path, parameter in flatten(parameters):
+            if isinstance(parameter, mx.array):
+                self._entry(path, parameter)
+        self._initialized = True
+
+    def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
+        if self._store.draft is None:
+            with self._after_overrides():
+                return super().apply_gradients(gradients, parameters)
+        leaves = [(path, g, look_up(parameters, path)) for path, g in flatten(gradients)]
+        if not self._initialized:
+            self.init(replace_leaves(gradients, (p for _, _, p in leaves)))
+        for name, schedule in self._schedulers.items():
+            self._state[name] = self._value_of(schedule)
+        self._state["step"] = self._state["step"] + 1
+        new = [self.apply_single(g, p, self._entry(path, p)) for path, g, p in leaves]
+        return replace_leaves(gradients, new)
+
+    def _maybe_schedule(self, name: str, param: Any) -> None:
+        """Keep a number, or the current value of a schedule, in `state[name]`."""
+        self._store.require()
+        self._state[name] = self._value_of(param)
+        if callable(param) or name in self._schedulers:
+            self._retrace()
+        if callable(param):
+            self._schedulers[name] = param
+        elif self._store.draft is None:  # within a step, a number stands in for that step only
+            self._schedulers.pop(name, None)
+
+    def _value_of(self, param: Any) -> mx.array:
+        return mx.array(param(self._state["step"].astype(mx.int32)) if callable(param) else param)
+
+    @property
+    def _state(self) -> dict[str, Any]:
+        return self._store.tree
+
+    @_state.setter
+    def _state(self, state: dict[str, Any]) -> None:
+        self._store.overwrite(state)
+
+    @property
+    def step(self) -> mx.array:
+        return self._scalars()["step"]
+
+    @property
+    def learning_rate(self) -> mx.array:
+        return self._scalars()["learning_rate"]
+
+    @learning_rate.setter
+    def learning_rate(self, value: Scalar | mx.array) -> None:
+        if not (callable(value) or isinstance(value, mx.array)):
+            value = checks.non_negative("learning_rate", value)
+        self._maybe_schedule("learning_rate", value)
+
+    @property
+    def metrics(self) -> dict[str, mx.array]:
+        return {name: array for name, array in self._scalars().items() if name in METRICS}
+
+    def updatable_states(self) -> list[mx.array]:
+        return [leaf for leaf in super().updatable_states() if isinstance(leaf, mx.array)]
+
+    def _scalars(self) -> dict[str, mx.array]:
+        return self._store.scalars_to_read()
+
+    def _is_guarded(self) -> bool:
+        return self._screen.guard
+
+    def _entry(self, path: Path, parameter: mx.array) -> dict[str, Any]:
+        """A parameter's state, made if it has none. `tree_unflatten` may have nested it anew."""
+        entry = look_up(self._state, path)
+        if entry is None:
+            entry = look_up(self._state, undotted(dotted(path)))
+        if entry is None:
+            insert(self._state, path, entry := {})
+        if not isinstance(entry, dict):
+            raise GradientError(f"The state has something else under {dotted(path)!r}. Rename it.")
+        if not entry and self._store.draft is not None:
+            self.init_single(copy.copy(parameter), entry)
+            self._store.draft.note(path, entry)
+        return entry
+
+    # Proposals
+
+    @contextmanager
+    def _after_overrides(self) -> Iterator[None]:
+        """The user called `init` or `apply_gradients`, so an override of it is already running."""
+        self._overrides_ran = True
+        try:
+            yield
+        finally:
+            self._overrides_ran = False
+
+    def _try(self, method: str, *trees: Tree) -> tuple[Any, Draft, Commit]:
+        """Call a method on a draft. Returns its result, the draft, and the commit of the draft."""
+        function: Callable[..., Any] = getattr(
+            Unfused if self._overrides_ran else type(self), method
+        )
+        initialized = self._initialized
+        try:
+            with self._store.drafting() as draft:
+                result = function(self, *trees)
+        finally:
+            initialized, self._initialized = self._initialized, initialized
+
+        def commit() -> None:
+            self._store.overwrite(draft.tree)
+            self._initialized = initialized
+
+        return result, draft, commit
+
+    def _initialize(self, request: Request) -> list[Commit]:
+        self._begin(request)
+        return [self._try("init", _nested(request, request.parameters))[2]]
+
+    def _propose(self, request: Request) -> Proposal:
+        uncaptured = self._begin(request)
+        screened = self._screen(request, self._scalars(), self._store.is_captured())
+        gradients = [new.astype(g.dtype) for new, g in zip(screened.clipped(), request.gradients)]
+        trees = _nested(request, gradients), _nested(request, request.parameters)
+        result, draft, commit = self._try("apply_gradients", *trees)
+        if screened.applied is not None:
+            draft.undo_unless(screened.applied, type(self).__name__)
+        proposal = Proposal(self._accepted(result, request, screened.applied), screened.applied)
+        state = [leaf for _, leaf in flatten(draft.tree) if isinstance(leaf, mx.array)]
+        if not uncaptured:
+            proposal.commits = [commit, lambda: self._store.write(screened.metrics)]
+            proposal.also_evaluate = [*state, *screened.metrics.values()]
+        elif self._schedulers or any(map(is_placeholder, state)):
+            raise RuntimeError(UNCAPTURED)
+        return proposal
+
+    def _begin(self, request: Request) -> bool:
+        if request.model is None:
+            raise GradientError(
+                f"{type(self).__name__} runs its own apply_single, with one step count for the "
+                "whole model, so it has no update_single. Use `update`."
+            )
+        return self._store.begin_step(request.parameters, request.gradients)
+
+    def _accepted(self, result: Tree, request: Request, applied: mx.array | None) -> list[mx.array]:
+        """The new parameters in their old dtypes, with frozen elements put back."""
+        parameters = []
+        for path, old, tag in zip(request.paths, request.parameters, request.tags):
+            new = look_up(result, path)
+            if not isinstance(new, mx.array) or new.shape != old.shape:
+                raise GradientError(
+                    f"{type(self).__name__} must return an array of shape {old.shape} for "
+                    f"{dotted(path)!r}, but gave {getattr(new, 'shape', new)}."
+                )
+            new = choose(applied, new.astype(old.dtype), old)
+            parameters.append(mx.where(tag["mask"], old, new) if tag and "mask" in tag else new)
+        return parameters
+
+    # Saving and restoring
+
+    def save(self, path: Any, format: Any = "mlx_optim", *, background: bool = False) -> Any:
+        if format != "mlx_optim":
+            raise CheckpointError(
+                f"The format {format!r} could lose part of {self.KIND}'s state. "
+                "Use the default format, or save `tree_flatten(optimizer.state)` yourself."
+            )
+        return super().save(path, background=background)
+
+    def _tree(self) -> dict[str, Any]:
+        return self._store.tree
+
+    def _read(self, state: Tree) -> Snapshot:
+        return self._store.read(state)
+
+    def _snapshot_header(self) -> Snapshot:
+        return Snapshot(self.KIND)
+
+    def _snapshot(self) -> Snapshot:
+        if self.state is not self._store.tree:
+            raise CheckpointError(f"{self.KIND} defines its own `state`, so save that instead.")
+        return self._store.snapshot()
+
+    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
+        restore = self._store.prepare(snapshot, self._screen.scalars(self._store.scalars()))
+        return [restore, lambda: setattr(self, "_initialized", False)]
+
+    def _release(self) -> None:
+        self._store.release()
+
+
+def _nested(request: Request, arrays: list[mx.array]) -> Tree:
+    """New handles, since MLX's optimizers use `-=` on their arguments."""
+    return nest(zip(request.paths, map(copy.copy, arrays)))

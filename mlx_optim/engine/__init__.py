@@ -1,0 +1,1 @@
+"""The stages of one update. `engine.Engine.propose` shows them in order."""

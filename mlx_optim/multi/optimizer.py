@@ -1,0 +1,187 @@
+"""Routes each parameter to one of several optimizers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.core.composite import Composite, check_optimizer
+from mlx_optim.core.updatable import Updatable
+from mlx_optim.engine.preprocess import METRICS, Preprocessor
+from mlx_optim.engine.request import Proposal, Request
+from mlx_optim.errors import BuildError, GradientError
+from mlx_optim.kernels.rule import Slots
+from mlx_optim.options import checks
+from mlx_optim.options.scalars import Scalar, Schedule
+from mlx_optim.options.types import Numeric
+from mlx_optim.quirks.tracing import is_placeholder
+from mlx_optim.state.commit import Commit
+from mlx_optim.transforms.base import Transform, check_transforms
+from mlx_optim.tree.model import spellings, warn_of_idle
+from mlx_optim.tree.paths import Path, Selector, check_selector, selects
+
+_RATE = Numeric(checks.non_negative)
+
+
+class MultiOptimizer(Composite):
+    """Sends each parameter to the first optimizer whose filter selects it, or else to the last.
+
+    Args:
+        filters: One selector for each optimizer but the last. With none, a parameter goes to the
+            optimizer at the index that `parameters.set_optimizer_id` gave it.
+        transforms: Applied to all the gradients together, before each optimizer's own.
+        skip_nonfinite: Guard all the optimizers together. It is on if any of them has it on.
+
+    `learning_rate` is the first optimizer's. Assigning it keeps the ratios between them all.
+    """
+
+    def __init__(
+        self,
+        optimizers: Sequence[Updatable],
+        filters: Sequence[Selector] = (),
+        *,
+        transforms: Sequence[Transform] = (),
+        skip_nonfinite: bool = False,
+    ) -> None:
+        self.optimizers = tuple(map(check_optimizer, optimizers))
+        if not self.optimizers or len(set(map(id, self.optimizers))) < len(self.optimizers):
+            raise BuildError("optimizers must be one or more separate optimizers.")
+        if self._is_sharded():
+            raise BuildError("Put Sharded around the MultiOptimizer, not around its parts.")
+        listed = filters if isinstance(filters, list | tuple) else [filters] * (filters is not None)
+        self.filters = tuple(map(check_selector, listed))
+        if len(self.filters) not in (0, len(self.optimizers) - 1):
+            raise BuildError(
+                f"{len(self.optimizers)} optimizers need {len(self.optimizers) - 1} filters, "
+                f"not {len(self.filters)}: the last optimizer takes what is left."
+            )
+        self.transforms = check_transforms("transforms", transforms)
+        self.skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
+        self._filters_checked = False
+        self._routed: tuple[object, list[list[int]]] = (None, [])
+        super().__init__()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self.optimizers)}, {list(self.filters)})"
+
+    @property
+    def step(self) -> mx.array:
+        return self.optimizers[0].step
+
+    @property
+    def learning_rate(self) -> mx.array:
+        return self._rated()[0].learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Scalar | mx.array) -> None:
+        parts = self._rated()
+        on_device = isinstance(value, mx.array) and is_placeholder(value)
+        rate: Any = value if on_device else _RATE("learning_rate", value)
+        rates = mx.stack([part.learning_rate for part in parts])
+        remembered = self._store.scalars().get("ratios")
+        if remembered is None:
+            remembered = mx.ones(len(parts))
+            given = [getattr(part, "lr", None) for part in parts]
+            if not is_placeholder(rates) and rates[0] == 0 and any(lr != given[0] for lr in given):
+                raise BuildError(
+                    "The first optimizer's rate is 0 now, so its ratio to the others is unknown. "
+                    "Assign each optimizer's own learning_rate."
+                )
+        ratios = mx.where(rates[0] > 0, rates / rates[0], remembered)
+        for index, part in enumerate(parts):
+            ratio = ratios[index]
+            part.learning_rate = _Scaled(rate, float(ratio)) if callable(rate) else rate * ratio
+        if on_device or callable(rate) or rate == 0:  # rates that pass through zero lose them
+            self._store.write({"ratios": ratios})
+
+    def _rated(self) -> Sequence[Updatable]:
+        """The optimizers that take their rate from outside, which Adafactor need not."""
+        return [o for o in self.optimizers if getattr(o, "lr", 0) is not None] or self.optimizers
+
+    @property
+    def metrics(self) -> dict[str, mx.array]:
+        return {
+            name: value for name, value in self._store.scalars_to_read().items() if name in METRICS
+        }
+
+    def _parts(self) -> Mapping[Path, Updatable]:
+        return {("states", index): part for index, part in enumerate(self.optimizers)}
+
+    def _screen(self) -> Preprocessor:
+        return Preprocessor(self.transforms, self._is_guarded())
+
+    def _is_guarded(self) -> bool:
+        return self.skip_nonfinite or super()._is_guarded()
+
+    def _is_shardable(self) -> bool:
+        return all(part._is_shardable() for part in self.optimizers)
+
+    def _first_scalars(self, at_hand: Slots) -> Slots:
+        scalars = self._screen().scalars(at_hand)
+        if "ratios" in at_hand:
+            scalars["ratios"] = mx.ones(len(self._rated()))
+        elif (ratios := self._store.scalars().get("ratios")) is not None:
+            scalars["ratios"] = ratios  # the rates are still zero after `state = {}`
+        return scalars
+
+    def _routes(self, request: Request) -> list[list[int]]:
+        """The positions in the request that go to each optimizer."""
+        if request.structure is not None and request.structure == self._routed[0]:
+            return self._routed[1]
+        if not self._filters_checked and request.model is not None:
+            warn_of_idle("filters", [f for f in self.filters if not callable(f)], request.model)
+            self._filters_checked = True
+        routes: list[list[int]] = [[] for _ in self.optimizers]
+        for position, (path, tag) in enumerate(zip(request.paths, request.tags)):
+            names, parameter = spellings(path, request.model), request.parameters[position]
+            if self.filters:
+                chosen = (
+                    i
+                    for i, f in enumerate(self.filters)
+                    if any(selects(f, n, parameter) for n in names)
+                )
+                index = next(chosen, len(self.filters))
+            elif (index := (tag or {}).get("optimizer_id", 0)) >= len(routes):
+                raise GradientError(
+                    f"{names[0]!r} has optimizer id {index}, of only {len(routes)}."
+                )
+            routes[index].append(position)
+        if not self.filters and len(routes) > 1 and not _has_ids(request):
+            raise GradientError("MultiOptimizer needs filters, or a model with optimizer ids.")
+        self._routed = (request.structure, routes)
+        return routes
+
+    def _initialize(self, request: Request) -> list[Commit]:
+        routes = zip(self.optimizers, self._routes(request))
+        return [commit for part, at in routes for commit in part._initialize(request.subset(at))]
+
+    def _propose(self, request: Request) -> Proposal:
+        uncaptured = self._store.begin_step(request.parameters, request.gradients)
+        routes, screen, scalars = self._routes(request), self._screen(), self._store.scalars()
+        scalars = screen.scalars(scalars) | scalars | {"step": self.step}
+        screened = screen(request, scalars, self._store.is_captured())
+        request = replace(request, gradients=screened.clipped(), when=screened.applied)
+        proposal = Proposal(list(request.parameters), screened.applied)
+        for part, positions in zip(self.optimizers, routes):
+            if positions or request.model is not None:
+                proposal.absorb(part._propose(request.subset(positions)), positions)
+        proposal.also_evaluate += screened.metrics.values()
+        if not uncaptured:
+            proposal.commits.append(lambda: self._store.write(screened.metrics))
+        return proposal
+
+
+def _has_ids(request: Request) -> bool:
+    return any(
+        "optimizer_id" in tag for tag in (request.model.tags if request.model else {}).values()
+    )
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    schedule: Schedule
+    factor: float
+
+    def __call__(self, step: mx.array) -> mx.array | float:
+        return self.factor * self.schedule(step)

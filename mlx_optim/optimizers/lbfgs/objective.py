@@ -1,0 +1,74 @@
+"""A model and its closure, seen as a function of one flat vector."""
+
+from collections.abc import Callable, Iterable
+from itertools import accumulate
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.engine.pairing import locate, pair
+from mlx_optim.engine.request import Request
+from mlx_optim.errors import GradientError
+from mlx_optim.quirks.tracing import is_placeholder
+from mlx_optim.tree.model import ModelIndex
+from mlx_optim.tree.paths import Tree, flatten
+
+Closure = Callable[[], tuple[Any, Tree]]
+
+
+class Objective:
+    """Calls the closure once when made. Its gradients decide which parameters the vector holds."""
+
+    def __init__(self, index: ModelIndex, closure: Closure) -> None:
+        self._index, self._closure = index, closure
+        self.first_loss, self.request, self._positions = self._call()
+        index.require_writable(self._positions)
+        self._masks = [(tag or {}).get("mask") for tag in self.request.tags]
+
+    def __call__(self, x: mx.array) -> tuple[float, mx.array]:
+        """The loss and the gradient at `x`, where the model is left."""
+        self.move_to(x)
+        loss, request, positions = self._call()
+        if positions != self._positions:
+            raise GradientError("The closure must give gradients of the same parameters each time.")
+        gradient = self.join(request.gradients)
+        mx.eval(loss, gradient)
+        return float(loss), gradient
+
+    def move_to(self, x: mx.array) -> None:
+        moved = []
+        for new, old, mask in zip(self.split(x), self.request.parameters, self._masks):
+            new = new.astype(old.dtype)
+            moved.append(new if mask is None else mx.where(mask, old, new))
+        self._index.write(self._positions, moved)
+
+    def join(self, arrays: Iterable[mx.array], leading: int = 0) -> mx.array:
+        """An array for each parameter as one, with zeros for the frozen elements."""
+        free = (a if mask is None else mx.where(mask, 0, a) for a, mask in zip(arrays, self._masks))
+        flat = [a.reshape(*a.shape[:leading], -1).astype(mx.float32) for a in free]
+        return mx.concatenate(flat, axis=-1)
+
+    def split(self, joined: mx.array) -> list[mx.array]:
+        parameters = self.request.parameters
+        ends = accumulate(parameter.size for parameter in parameters)
+        return [
+            joined[..., end - parameter.size : end].reshape(joined.shape[:-1] + parameter.shape)
+            for parameter, end in zip(parameters, ends)
+        ]
+
+    def _call(self) -> tuple[Any, Request, list[int]]:
+        result = self._closure()
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise GradientError("The closure must return (loss, gradients).")
+        loss, leaves = result[0], flatten(result[1])
+        if not (isinstance(loss, int | float) or getattr(loss, "size", None) == 1):
+            raise GradientError(f"The closure's loss must be one number, but is {loss!r}.")
+        request, positions = pair(self._index, leaves, locate(self._index, leaves))
+        if any(
+            isinstance(a, mx.array) and is_placeholder(a) for a in (loss, *request.gradients[:1])
+        ):
+            raise RuntimeError(
+                "LBFGS reads the loss on the host, so `minimize` cannot run inside mx.compile. "
+                "Compile the closure instead."
+            )
+        return loss, request, positions

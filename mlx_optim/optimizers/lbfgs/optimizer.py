@@ -1,0 +1,148 @@
+"""L-BFGS. It is no rule: it moves the model itself, and keeps its history in the engine's store."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+import mlx.core as mx
+
+from mlx_optim.engine.request import Proposal, Request
+from mlx_optim.errors import BuildError, GradientError
+from mlx_optim.kernels.paths import global_norm
+from mlx_optim.optimizers.lbfgs.objective import Closure, Objective
+from mlx_optim.optimizers.lbfgs.quasi_newton import Descent, History, NotFinite
+from mlx_optim.options import checks
+from mlx_optim.options.scalars import read
+from mlx_optim.options.settings import Settings
+from mlx_optim.precision import residual
+from mlx_optim.precision.residual import HALF, RESIDUAL
+from mlx_optim.rules import Count, NonNegative, Optimizer, Shape, Slot, Slots, Values
+from mlx_optim.state.commit import Commit, commit
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.model import survey
+from mlx_optim.tree.paths import Tree
+
+_Tolerance = Annotated[float, checks.non_negative]
+_LEADING_AXES = {"s": 1, "y": 1, "last_step": 0, "last_gradient": 0}
+
+
+class LBFGS(Optimizer):
+    """Limited-memory BFGS (Liu and Nocedal 1989), for a smooth loss over a full batch.
+
+        p = p − length·H·g
+
+    `H` estimates the inverse Hessian from the latest steps `s` and gradient changes `y`. It works
+    through `minimize` alone, synchronises with the device, and cannot run inside `mx.compile`.
+
+    Args:
+        lr: The step length, or the first one that the line search tries.
+        max_iter: The most iterations in one `minimize`.
+        max_eval: Stop after about this many calls of the closure. None is `1.25·max_iter`.
+        tolerance_grad: Stop when no element of the gradient is larger.
+        tolerance_change: Stop when the loss, or every weight, changes by no more.
+        history_size: The pairs to keep. Each takes 8 bytes per parameter.
+        line_search_fn: "strong_wolfe", or None for steps of length `lr`.
+    """
+
+    DEFAULT_LR = 1.0
+    DEFAULT_MAX_ITER = 20
+    DEFAULT_MAX_EVAL = None
+    DEFAULT_TOLERANCE_GRAD = 1e-7
+    DEFAULT_TOLERANCE_CHANGE = 1e-9
+    DEFAULT_HISTORY_SIZE = 100
+    DEFAULT_LINE_SEARCH_FN: ClassVar[Literal["strong_wolfe"]] = "strong_wolfe"
+
+    lr: NonNegative = DEFAULT_LR
+    max_iter: Count = DEFAULT_MAX_ITER
+    max_eval: Count | None = DEFAULT_MAX_EVAL
+    tolerance_grad: _Tolerance = DEFAULT_TOLERANCE_GRAD
+    tolerance_change: _Tolerance = DEFAULT_TOLERANCE_CHANGE
+    history_size: Count = DEFAULT_HISTORY_SIZE
+    line_search_fn: Literal["strong_wolfe"] | None = DEFAULT_LINE_SEARCH_FN
+
+    def _checked(self, values: Mapping[str, Any]) -> Settings:
+        settings = super()._checked(values)
+        for name in ("transforms", "groups", "precision"):
+            if (value := settings.values[name]) and value != "float32":
+                raise BuildError(
+                    f"LBFGS cannot take {name}={value!r}: it models the curvature of the whole "
+                    "loss from exact gradients."
+                )
+        return settings
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        return {
+            n: Slot.exact((o.history_size,) * axes + shape) for n, axes in _LEADING_AXES.items()
+        }
+
+    def minimize(self, model: Tree, closure: Closure) -> Any:
+        """Iterate on `closure() -> (loss, gradients)`, and return the first loss.
+
+        The closure must read the model anew at each call. If it raises, nothing has changed. Nor
+        has it after a NaN or an infinity that no line search could back away from: that is a
+        `GradientError`, or a skipped step with `skip_nonfinite`.
+        """
+        self._engine.store.require()
+        index = survey(model)
+        try:
+            objective = Objective(index, closure)
+            commits = self._descend(objective) if objective.request.paths else []
+        except BaseException as error:
+            index.put_back()
+            if not isinstance(error, NotFinite):
+                raise
+            if not self.skip_nonfinite:
+                raise GradientError("The closure's loss or gradient is not finite.") from None
+            self._engine.store.write({"skipped_steps": self.metrics["skipped_steps"] + 1})
+        else:
+            commit(commits)
+        return objective.first_loss
+
+    def _descend(self, objective: Objective) -> list[Commit]:
+        request, scalars = objective.request, self._scalars()
+        kept = self._kept(request)
+        arrays = {n: objective.join((s[n] for s in kept), a) for n, a in _LEADING_AXES.items()}
+        history = History.from_arrays(self.history_size, arrays)
+        weights = map(residual.exact_weight, request.parameters, (s.get(RESIDUAL) for s in kept))
+        gradient = objective.join(request.gradients)
+        lr = read(self.lr, self.step) if callable(self.lr) else self.learning_rate
+
+        descent = Descent(objective, history, self)
+        end = descent.run(objective.join(weights), float(objective.first_loss), gradient, float(lr))
+
+        columns = {name: objective.split(array) for name, array in history.arrays().items()}
+        slots = [dict(zip(columns, row)) for row in zip(*columns.values())]
+        for own, old, new in zip(slots, request.parameters, objective.split(end)):
+            if old.dtype in HALF:
+                rounded = new.astype(old.dtype)
+                own[RESIDUAL] = residual.add(rounded, new - rounded)[1]
+        scalars |= {
+            "step": self.step + 1,
+            "learning_rate": lr,
+            "grad_norm": global_norm([gradient]),
+        }
+        snapshot = Snapshot(self.KIND, scalars=scalars, slots=dict(zip(request.paths, slots)))
+        restore = self._engine.prepare(snapshot, self._engine.settings)
+        return [lambda: objective.move_to(end), restore]
+
+    def _kept(self, request: Request) -> list[Slots]:
+        """Each parameter's slots. A history of another set of parameters is of no use."""
+        store = self._engine.store
+        homes = store.homes(request.paths, request.model)
+        same_parameters = set(homes) == set(store.entries)
+        kept = []
+        for path, home, parameter in zip(request.paths, homes, request.parameters):
+            slots = dict(store.entries[home]) if home else {}
+            for name, axes in _LEADING_AXES.items():
+                if home and (name not in slots or slots[name].shape[axes:] != parameter.shape):
+                    raise store.misfit(path, f"it has no {name} for shape {parameter.shape}")
+                if not same_parameters:
+                    slots[name] = mx.zeros((1,) * axes + parameter.shape)
+            kept.append(slots if parameter.dtype in HALF else {n: slots[n] for n in _LEADING_AXES})
+        return kept
+
+    def _propose(self, request: Request) -> Proposal:
+        raise GradientError(
+            "LBFGS evaluates the loss several times in a step, so one set of gradients is not "
+            "enough. Call its own `minimize(model, closure)`, outside mx.compile and any wrapper."
+        )

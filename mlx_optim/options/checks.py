@@ -1,0 +1,125 @@
+"""Checks that turn a value from code, YAML or JSON into a clean one, or raise `BuildError`."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_optim.errors import BuildError, suggest
+
+Check = Callable[[str, Any], Any]
+"""Takes an option's name and value, and returns the clean value."""
+
+MAX_STEP = 2**31 - 1
+"""Optimizers count steps in int32."""
+
+_FLOAT32_MAX = 3.4028234e38
+
+
+@dataclass(frozen=True)
+class Number:
+    """A real number in an interval; `brackets` says which ends are included."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    brackets: str = "()"
+
+    def __call__(self, name: str, value: Any) -> float:
+        try:
+            number = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        above = number >= self.low if self.brackets[0] == "[" else number > self.low
+        below = number <= self.high if self.brackets[1] == "]" else number < self.high
+        if not (above and below) or _FLOAT32_MAX < abs(number) < math.inf:
+            raise BuildError(f"{name} must be a number in {self}, but is {value!r}.")
+        return number
+
+    def __str__(self) -> str:
+        return f"{self.brackets[0]}{self.low:g}, {self.high:g}{self.brackets[1]}"
+
+
+@dataclass(frozen=True)
+class Integer:
+    """A whole number of at least `low`."""
+
+    low: int = 0
+
+    def __call__(self, name: str, value: Any) -> int:
+        try:
+            number = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not (number.is_integer() and number >= self.low):
+            raise BuildError(f"{name} must be an integer in [{self.low}, inf), but is {value!r}.")
+        return int(number)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of a few words, in any letter case."""
+
+    words: tuple[str, ...]
+
+    def __call__(self, name: str, value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in self.words:
+            raise BuildError(
+                f"{name} must be one of {', '.join(self.words)}, but is {value!r}. "
+                + suggest(word, self.words)
+            )
+        return word
+
+
+def flag(name: str, value: Any) -> bool:
+    """True or false, also as a config file spells them."""
+    word = str(value).strip().lower()
+    if word in ("true", "yes", "on", "1"):
+        return True
+    if word in ("false", "no", "off", "0"):
+        return False
+    raise BuildError(f"{name} must be true or false, but is {value!r}.")
+
+
+finite = Number()
+non_negative = Number(0, math.inf, "[)")
+positive = Number(0, math.inf, "()")
+fraction = Number(0, 1, "[]")
+
+
+def checked(values: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:
+    """Each value, cleaned by the check of its name."""
+    return {name: checks[name](name, value) for name, value in values.items()}
+
+
+def reject_unknown(owner: str, names: Iterable[str], known: Mapping[str, Check]) -> None:
+    for name in names:
+        if name not in known:
+            raise BuildError(f"{owner} has no option {name!r}. {suggest(name, known)}")
+
+
+def optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def list_of(check: Check) -> Check:
+    def check_items(name: str, values: Any) -> tuple[Any, ...]:
+        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+            raise BuildError(f"{name} must be a list, but is {values!r}.")
+        return tuple(check(f"{name}[{index}]", value) for index, value in enumerate(values))
+
+    return check_items
+
+
+def _steps_from(low: int) -> Check:
+    def check_steps(name: str, value: Any) -> int:
+        steps = Integer(low)(name, value)
+        if steps > MAX_STEP:
+            raise BuildError(f"{name} must be an integer in [{low}, {MAX_STEP}], but is {value!r}.")
+        return steps
+
+    return check_steps
+
+
+count = _steps_from(0)
+positive_count = _steps_from(1)

@@ -1,0 +1,118 @@
+"""One optimizer's checked options, with the groups that override them for some parameters."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import mlx.core as mx
+
+from mlx_optim.errors import BuildError
+from mlx_optim.options import checks
+from mlx_optim.options.types import Numeric, Option, canonical_names
+from mlx_optim.options.values import Variant
+from mlx_optim.tree.paths import Selector, check_selector, selects
+
+Groups = Mapping[Any, Mapping[str, Any]] | Sequence[tuple[Selector, Mapping[str, Any]]]
+"""Options by selector. Every matching group applies, and a later one wins."""
+
+GroupIds = tuple[int, ...]
+"""The levels that apply to a parameter: 0 is the optimizer's own options, then come its groups."""
+
+COMMON = ("transforms", "groups", "skip_nonfinite", "precision")
+_WHOLE_OPTIMIZER = ("transforms", "groups", "skip_nonfinite")
+_LR_SCALE = {"lr_scale": Option(Numeric(checks.non_negative))}
+
+
+class ReadOnly(dict[Any, Any]):
+    """An edit in place would go unnoticed, so it is refused."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("Groups cannot be edited in place. Assign new ones: opt.groups = {...}.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadOnly, (dict(self),)
+
+
+class Settings:
+    """Never changed: assigning an option makes new settings."""
+
+    def __init__(self, declared: Mapping[str, Option], values: Mapping[str, Any], owner: str):
+        self.declared = {**declared, **_LR_SCALE}
+        self.values = {name: declared[name].clean(name, value) for name, value in values.items()}
+        groups = self.values["groups"] = self._clean_groups(self.values["groups"], owner)
+        own = {name: value for name, value in self.values.items() if name not in _WHOLE_OPTIMIZER}
+        self.selectors: list[Selector] = list(groups)
+        self.levels: list[Mapping[str, Any]] = [own, *groups.values()]
+        self.scheduled = [
+            (level, name)
+            for level, options in enumerate(self.levels)
+            for name, value in options.items()
+            if self.declared[name].is_scheduled(value)
+        ]
+
+    def _clean_groups(self, groups: Any, owner: str) -> ReadOnly:
+        allowed = {name: o for name, o in self.declared.items() if name not in _WHOLE_OPTIMIZER}
+        pairs = list(groups.items()) if isinstance(groups, Mapping) else groups or []
+        if not isinstance(pairs, list | tuple) or not all(map(_is_group, pairs)):
+            raise BuildError(f"groups must map selectors to dicts of options, but is {groups!r}.")
+        clean: dict[Selector, ReadOnly] = {}
+        for raw, given in pairs:
+            selector = check_selector(raw)
+            named = canonical_names(given, allowed, f"The group {raw!r} of {owner}")
+            options = {n: allowed[n].clean(f"{n} in group {raw!r}", v) for n, v in named.items()}
+            clean[selector] = ReadOnly(clean.pop(selector, {}) | options)
+        return ReadOnly(clean)
+
+    def match(self, names: Sequence[str], parameter: mx.array) -> GroupIds:
+        groups = enumerate(self.selectors, start=1)
+        return (0, *(level for level, s in groups if any(selects(s, n, parameter) for n in names)))
+
+    def merged(self, matched: GroupIds) -> dict[str, Any]:
+        return {name: value for level in matched for name, value in self.levels[level].items()}
+
+    def variant(self, matched: GroupIds) -> Variant:
+        options = self.merged(matched).items()
+        return Variant(
+            static=tuple((n, v) for n, v in options if not self.declared[n].is_numeric(v)),
+            off=frozenset(n for n, v in options if self.declared[n].is_off(v)),
+        )
+
+    def constants(self) -> list[dict[str, Any]]:
+        """Each level's unscheduled numbers as arrays. The main rate has its own place in state."""
+        step = mx.array(0)
+        return [
+            {
+                name: self.declared[name].on_device(value, step)
+                for name, value in options.items()
+                if self.declared[name].is_numeric(value)
+                and (level, name) not in (*self.scheduled, (0, "lr"))
+            }
+            for level, options in enumerate(self.levels)
+        ]
+
+    def structure(self) -> object:
+        """Everything that a compiled step has baked in."""
+        return (
+            [self.values[name] for name in ("transforms", "skip_nonfinite")],
+            self.selectors,
+            [list(options) for options in self.levels],
+            [self.variant((level,)) for level in range(len(self.levels))],
+            [(level, name, self.levels[level][name]) for level, name in self.scheduled],
+        )
+
+
+def _is_group(pair: Any) -> bool:
+    return isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], Mapping)
+
+
+def describe(value: Any) -> Any:
+    """An option's value as JSON. Code is described, and never comes back from a file."""
+    if isinstance(value, Mapping):
+        return [[describe(key), describe(item)] for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return {"code": re.sub(r" at 0x\w+", "", repr(value))}

@@ -1,0 +1,76 @@
+"""Whether a transformation is tracing, for which MLX has no query."""
+
+import threading
+from functools import cache
+
+import mlx.core as mx
+
+_probing = threading.local()
+
+
+def _note_call(array: mx.array) -> mx.array:
+    _probing.called = True
+    return array
+
+
+_probe = mx.compile(_note_call, shapeless=True)
+
+
+def _runs_in_python(array: mx.array) -> bool:
+    for _ in range(2):  # the first call may only be filling the cache
+        _probing.called = False
+        _probe(array)
+        if not _probing.called:
+            return False
+    return True
+
+
+def is_compiling_on() -> bool:
+    """False after `mx.disable_compile`, and on Linux without g++."""
+    return not _runs_in_python(mx.array(0))
+
+
+@cache
+def _stray_tracer() -> mx.array:
+    seen: list[mx.array] = []
+
+    def leak(array: mx.array) -> mx.array:
+        seen.append(array)
+        return array
+
+    mx.export_function(lambda _: None, leak, mx.array(0))
+    return seen[0]
+
+
+def is_transforming() -> bool:
+    """Whether any transformation is tracing this call, whichever arrays it follows.
+
+    A tracer that outlives its own transformation counts as traced during every later one.
+    """
+    return is_traced(_stray_tracer())
+
+
+def is_traced(array: mx.array) -> bool:
+    """Whether the array depends on an input of an enclosing `mx.compile` or `mx.grad`.
+
+    MLX has no query for this, but it inlines a compiled function that is given such an array.
+    """
+    return _runs_in_python(array) and is_compiling_on()
+
+
+def is_placeholder(array: mx.array) -> bool:
+    """Whether the array stands for a value that an enclosing `mx.compile` will supply later."""
+    if not is_traced(array):
+        return False
+    try:
+        mx.eval(array)  # reached only under a transformation; `mx.grad` allows it
+    except (ValueError, RuntimeError):
+        return True
+    return False
+
+
+def after(arrays: list[mx.array], earlier: list[mx.array]) -> list[mx.array]:
+    """The same arrays, not to be used until `earlier` exist. No gradient flows into those."""
+    if _runs_in_python(_stray_tracer()):  # unless nothing can be tracing: each node costs time
+        earlier = [mx.stop_gradient(array) for array in earlier]
+    return list(mx.depends(arrays, earlier))

@@ -1,0 +1,108 @@
+"""Where PyTorch's optimizers have other defaults, spellings and options than this package's."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim import optimizers as ours
+from mlx_optim.core.optimizer import Optimizer
+from mlx_optim.errors import BuildError
+from mlx_optim.options import checks
+from mlx_optim.options.types import Numeric, Several, canonical, canonical_names
+from mlx_optim.transforms.base import Builtin, Context, check_transforms
+
+_DECOUPLED = "decoupled_weight_decay"
+
+_DEFAULTS: dict[type[Optimizer], dict[str, Any]] = {
+    ours.AdaDelta: {"lr": 1.0, "rho": 0.9},
+    ours.AdaGrad: {"lr": 1e-2, "eps": 1e-10},
+    ours.Adam: {"lr": 1e-3},
+    ours.AdamW: {"lr": 1e-3},
+    ours.Adamax: {"lr": 2e-3},
+    ours.LBFGS: {"line_search_fn": None},
+    ours.Lion: {"lr": 1e-4, "betas": (0.9, 0.99)},  # RETURNN's, since PyTorch has none
+    ours.Muon: {"lr": 1e-3, "weight_decay": 0.1},
+    ours.RmsProp: {"lr": 1e-2},
+    ours.Sgd: {"lr": 1e-3},
+}
+
+_SPELLINGS: dict[type[Optimizer], dict[str, str]] = {
+    ours.Adafactor: {"beta2_decay": "decay_rate", "d": "clip_threshold"},
+}
+
+_FIXED: dict[type[Optimizer], dict[str, Any]] = {
+    ours.Muon: {
+        "adjust_lr_fn": "original",
+        "ns_coefficients": (3.4445, -4.775, 2.0315),
+        "eps": 1e-7,
+    },
+    ours.RAdam: {_DECOUPLED: True},
+}
+"""Options of which only one value has a counterpart."""
+
+_SWITCHES = ("foreach", "fused", "capturable", "differentiable", "use_triton")
+"""They choose an implementation, and change no result."""
+
+
+@dataclass(frozen=True)
+class maximize(Builtin):
+    """Climb instead of descending."""
+
+    def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
+        return [-gradient for gradient in gradients]
+
+
+def from_pytorch(
+    kind: type[Optimizer], config: Mapping[str, Any]
+) -> tuple[type[Optimizer], dict[str, Any]]:
+    """The class and the options that do what PyTorch does with this config."""
+    accepted, spellings = inspect.signature(kind).parameters, _SPELLINGS.get(kind, {})
+    extra = [*_SWITCHES, *spellings, *_FIXED.get(kind, {}), "maximize"]
+    extra += [_DECOUPLED] * (kind is ours.Adam)
+    known = dict.fromkeys([*kind._options, *accepted, *extra])
+    given = canonical_names(config, known, kind.__name__)
+
+    options = {name: value for name, value in given.items() if name not in extra}
+    for theirs in spellings.keys() & given.keys():
+        if spellings[theirs] in options:
+            raise BuildError(f"{kind.__name__} was given both {theirs} and {spellings[theirs]}.")
+        options[spellings[theirs]] = given[theirs]
+    _require_fixed(kind, given)
+    if checks.flag("maximize", given.get("maximize", False)):
+        later = check_transforms("transforms", options.get("transforms"))
+        options["transforms"] = (maximize(), *later)
+    if kind is ours.Adam and checks.flag(_DECOUPLED, given.get(_DECOUPLED, False)):
+        kind, options = ours.AdamW, {"weight_decay": 0.0} | options
+    if kind is ours.Adafactor:
+        options = _adafactor(options)
+
+    defaults = {"bias_correction": True} if "bias_correction" in accepted else {}
+    options = defaults | _DEFAULTS.get(kind, {}) | options
+    return kind, {canonical(name, accepted) or name: value for name, value in options.items()}
+
+
+def _require_fixed(kind: type[Optimizer], given: Mapping[str, Any]) -> None:
+    for name, only in _FIXED.get(kind, {}).items():
+        if given.get(name) is not None and _tidy(name, given[name], like=only) != only:
+            raise BuildError(
+                f"{kind.__name__} here always has {name}={only!r}, not {given[name]!r}."
+            )
+
+
+def _tidy(name: str, value: Any, like: Any) -> Any:
+    if isinstance(like, tuple):
+        return Several((Numeric(checks.finite),) * len(like))(name, value)
+    if isinstance(like, str):
+        return str(value).strip().lower()
+    return checks.flag(name, value) if isinstance(like, bool) else checks.finite(name, value)
+
+
+def _adafactor(options: dict[str, Any]) -> dict[str, Any]:
+    """PyTorch's always follows `lr`, and takes None for the first `eps`."""
+    eps = options.get("eps")
+    if isinstance(eps, list | tuple) and len(eps) == 2 and eps[0] is None:
+        options = options | {"eps": (ours.Adafactor.DEFAULT_EPS[0], eps[1])}
+    return {"relative_step": options.get("lr") is None} | options

@@ -1,0 +1,1 @@
+"""The one owner of an optimizer's state."""

@@ -1,0 +1,1 @@
+"""Paths, selectors, and the walk over a model."""

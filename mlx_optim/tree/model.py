@@ -1,0 +1,181 @@
+"""Where a model keeps its parameters, and which of them are frozen, shared or tagged."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+
+from mlx_optim.errors import GradientError
+from mlx_optim.tree.paths import MAX_DEPTH, Path, Selector, Tree, dotted, selects, too_deep
+
+TAGS = "_optim"
+"""A module's key for `{local name: tag}`. MLX captures it as state, but never as a parameter."""
+
+Tag = dict[str, Any]
+"""Any of `mask` (true is frozen), `values` (what was frozen) and `optimizer_id`."""
+
+_SWAPPED: list[int] = []
+"""The ids of the containers that `swapped` has changed for now."""
+
+
+@dataclass
+class ModelIndex:
+    """A model's arrays in its own order. One that two paths reach is listed once."""
+
+    paths: list[Path] = field(default_factory=list)
+    arrays: list[mx.array] = field(default_factory=list)
+    places: list[tuple[Any, Any]] = field(default_factory=list)  # (container, key)
+    owners: list[tuple[Any, int] | None] = field(default_factory=list)  # (module, its depth)
+    frozen: set[int] = field(default_factory=set)
+    tags: dict[int, Tag] = field(default_factory=dict)
+    aliases: dict[Path, int] = field(default_factory=dict)
+    modules: list[Any] = field(default_factory=list)
+    has_tuples: bool = False
+
+    def routes(self) -> dict[Path, int]:
+        """Every path, second ones included, with the position of its array."""
+        routes = dict(zip(self.paths, range(len(self.paths))))
+        if len(routes) < len(self.paths):
+            twice = next(path for i, path in enumerate(self.paths) if routes[path] != i)
+            raise GradientError(f"Two keys of the model are both spelt {dotted(twice)!r}.")
+        return routes | self.aliases if self.aliases else routes
+
+    @cached_property
+    def has_twins(self) -> bool:
+        """Whether two paths have one dotted spelling, as `{"a.b": x, "a": {"b": y}}` has."""
+        return len(set(map(dotted, self.paths))) < len(self.paths)
+
+    def owner(self, position: int) -> tuple[Any, str] | None:
+        """The nearest module around an array, and the array's name within it."""
+        if (owner := self.owners[position]) is None:
+            return None
+        return owner[0], dotted(self.paths[position][owner[1] :])
+
+    def require_writable(self, positions: list[int]) -> None:
+        for position in positions if self.has_tuples else ():
+            if isinstance(self.places[position][0], tuple):
+                raise GradientError(
+                    f"{dotted(self.paths[position])!r} is in a tuple, which cannot be changed in "
+                    "place. Use a list, or `apply_gradients`."
+                )
+
+    def put_back(self) -> None:
+        """Undo whatever has replaced the model's arrays since the survey."""
+        for (container, key), array in zip(self.places, self.arrays):
+            if container[key] is not array:
+                container[key] = array
+
+    def write(self, positions: list[int], arrays: Sequence[mx.array]) -> None:
+        places = self.places
+        for position, array in zip(positions, arrays):
+            container, key = places[position]
+            container[key] = array
+
+
+def survey(model: Tree) -> ModelIndex:
+    """Walk a module, a dict or a list."""
+    if not isinstance(model, dict | list | tuple):
+        raise GradientError(f"A model is an nn.Module, a dict or a list, not {type(model)}.")
+    index = ModelIndex()
+    paths, arrays, places, owners = index.paths, index.arrays, index.places, index.owners
+    seen: dict[int, tuple[Path, int, int]] = {}
+
+    def visit(node: Any, path: Path, owner: Any, frozen: bool) -> None:
+        if len(path) > MAX_DEPTH:
+            raise too_deep(path)
+        if id(node) in seen:
+            return _add_aliases(index, path, *seen[id(node)])
+        start, is_dict, is_module = len(paths), isinstance(node, dict), isinstance(node, Module)
+        if is_module:
+            owner = (node, len(path))
+            index.modules.append(node)
+        no_grad, tags = (owner[0]._no_grad, owner[0].get(TAGS)) if owner else (None, None)
+        children: Any = node.items() if is_dict else enumerate(node)
+        for key, child in children:
+            if is_module and key.startswith("_"):
+                continue
+            here = (*path, str(key) if is_dict else key)
+            name = key if is_module or not (no_grad or tags) else dotted(here[owner[1] :])
+            held = frozen or bool(no_grad and name in no_grad)
+            if isinstance(child, mx.array):
+                if held:
+                    index.frozen.add(len(paths))
+                if tags and name in tags:
+                    index.tags[len(paths)] = tags[name]
+                paths.append(here)
+                arrays.append(child)
+                places.append((node, key))
+                owners.append(owner)
+            elif isinstance(child, dict | list) or (isinstance(child, tuple) and not owner):
+                visit(child, here, owner, held)
+        if isinstance(node, tuple):
+            index.has_tuples = True
+        else:
+            seen[id(node)] = (path, start, len(paths))
+
+    visit(model, (), None, False)
+    visit = None  # type: ignore[assignment]  # a cycle through it would keep old arrays alive
+    return index
+
+
+def spellings(path: Path, model: ModelIndex | None) -> list[str]:
+    """A parameter's dotted name, and any others by which the model reaches it."""
+    if model is None or not model.aliases:
+        return [dotted(path)]
+    others = (alias for alias, position in model.aliases.items() if model.paths[position] == path)
+    return [dotted(path), *map(dotted, others)]
+
+
+def idle_selector(selectors: Iterable[Selector], model: ModelIndex) -> str | None:
+    """A message about the first glob or predicate that matches nothing, if there is one."""
+    named = {dotted(path): model.arrays[position] for path, position in model.routes().items()}
+    for selector in selectors:
+        for each in selector if isinstance(selector, tuple) and selector else [selector]:
+            if not any(selects(each, name, array) for name, array in named.items()):
+                some = ", ".join(list(named)[:8]) + ", ..." * (len(named) > 8)
+                return f"The selector {each!r} matches no parameter. The paths are: {some}"
+    return None
+
+
+def warn_of_idle(option: str, selectors: Iterable[Selector], model: ModelIndex) -> None:
+    if message := idle_selector(selectors, model):
+        warnings.warn(f"{option}: {message}", stacklevel=3)
+
+
+@contextmanager
+def swapped(index: ModelIndex, values: Mapping[int, mx.array]) -> Iterator[None]:
+    """Put other values in the model for a while. The model cannot be updated meanwhile."""
+    positions = list(values)
+    index.require_writable(positions)
+    stand_ins = [values[i].astype(index.arrays[i].dtype) for i in positions]
+    marks = [id(index.places[i][0]) for i in positions]
+    index.write(positions, stand_ins)
+    _SWAPPED.extend(marks)
+    try:
+        yield
+    finally:
+        index.write(positions, [index.arrays[i] for i in positions])
+        for mark in marks:
+            _SWAPPED.remove(mark)
+
+
+def is_any_swapped() -> bool:
+    return bool(_SWAPPED)
+
+
+def require_training_weights(index: ModelIndex) -> None:
+    marks = set(_SWAPPED)
+    if marks and any(id(container) in marks for container, _ in index.places):
+        raise GradientError("The model holds its averaged weights. Update it after the `with`.")
+
+
+def _add_aliases(index: ModelIndex, path: Path, first: Path, start: int, end: int) -> None:
+    depth = len(first)
+    inside = [(index.paths[position], position) for position in range(start, end)]
+    inside += [item for item in index.aliases.items() if item[0][:depth] == first]
+    index.aliases.update({path + known[depth:]: position for known, position in inside})
