@@ -10,7 +10,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .

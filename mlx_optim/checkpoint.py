@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import mlx.core as mx
 
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import CheckpointError, GradientError, suggest
+from mlx_optim.quirks.random import current_key, seed_for
 from mlx_optim.state.commit import Commit, commit
 from mlx_optim.storage import files, model_state
 from mlx_optim.storage.limits import dump_json
@@ -57,7 +59,7 @@ def save(
     inner, drivers = _unwrap(optimizer)
     run = Checkpoint(
         optimizer=None if inner is None else inner._snapshot(),
-        random=mx.random.state[0],  # type: ignore[index]
+        random=current_key(),
         drivers=[_state_of(type(driver).__name__, driver) for driver in drivers],
         helpers={name: _state_of(name, helper) for name, helper in _checked(helpers).items()},
         extra=extra,
@@ -71,7 +73,7 @@ def save(
                 require_training_weights(index)
         trained = {dotted(p) for part in (run.optimizer or Snapshot()).walk() for p in part.slots}
         left_out = model_state.untouched(index, trained) if trainable_only else set()
-        run.model = model_state.capture(model, index, left_out)
+        run.model = model_state.capture(index, left_out)
     with nullcontext(True) if inner is None else inner._writing() as writes:
         return files.save_run(path, run, background) if writes else None
 
@@ -101,11 +103,9 @@ def load(
     if model is not None:
         with _as_checkpoint_errors():
             require_training_weights(index := survey(model))
-            last.append(model_state.Restoration(model, index, _held(run.model, "a model")))
+            last.append(model_state.Restoration(index, _held(run.model, "a model")))
     if random_state and run.random is not None:
-        # The state is read-only, but a seed's two halves become its two words.
-        seed = int(run.random[0]) << 32 | int(run.random[1])
-        last.append(lambda: mx.random.seed(seed))
+        last.append(partial(mx.random.seed, seed_for(run.random)))
     first = [] if inner is None else inner._prepare(_held(run.optimizer, "an optimizer"))
     if pending:
         _restore_or_undo(inner, first, pending)

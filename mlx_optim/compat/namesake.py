@@ -3,7 +3,6 @@
 import functools
 import inspect
 from abc import ABCMeta
-from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -13,20 +12,16 @@ from mlx_optim.compat.unfused import Unfused
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.errors import BuildError
 from mlx_optim.kernels.coefficients import coefficients
+from mlx_optim.kernels.rule_step import RuleStep
+from mlx_optim.kernels.step import CHANGE, GRADIENT, NEW, PARAMETER
 from mlx_optim.options.declaration import Declared
-from mlx_optim.options.settings import COMMON
-from mlx_optim.options.types import canonical, canonical_names
-from mlx_optim.options.values import Values, Variant
+from mlx_optim.options.scalars import signed
+from mlx_optim.options.settings import COMMON, variant_of
+from mlx_optim.options.types import canonical
+from mlx_optim.options.values import Values
+from mlx_optim.quirks.private import OPTIMIZER_ARITHMETIC
 
 _HOOKS = frozenset(("init", "init_single", "update", "apply_gradients", "apply_single"))
-_PRIVATE_ARITHMETIC = frozenset(
-    (
-        "_approximate_exp_moving_avg",
-        "_compute_learning_rate",
-        "_compute_rms",
-        "_zeropower_via_newtonschulz5",
-    )
-)
 
 
 def _is_ours(cls: type) -> bool:
@@ -41,7 +36,7 @@ class _Subclassable(ABCMeta):
         order = super().mro()
         first = next(index for index, base in enumerate(order) if _is_ours(base))
         overridden = {name for base in order[:first] for name in vars(base)}
-        if (private := overridden & _PRIVATE_ARITHMETIC) and "apply_single" not in overridden:
+        if (private := overridden & OPTIMIZER_ARITHMETIC) and "apply_single" not in overridden:
             raise TypeError(
                 f"{cls.__name__} overrides MLX's private {min(private)}, which nothing here calls. "
                 "Override apply_single instead."
@@ -80,7 +75,9 @@ class Namesake(Optimizer, metaclass=_Subclassable):
 
         def init_single(self: Namesake, parameter: mx.array, state: dict[str, Any]) -> None:
             """Put the parameter's first slots in `state`, in float32."""
-            slots = cls.slots(parameter.shape, Values(_variant(cls, _current(cls, self))))
+            slots = cls.slots(
+                parameter.shape, Values(variant_of(cls._options, _current(cls, self)))
+            )
             state.update({name: mx.zeros(slot.shape) for name, slot in slots.items()})
 
         def apply_single(
@@ -108,14 +105,8 @@ class Namesake(Optimizer, metaclass=_Subclassable):
 def _construct(
     cls: type[Namesake], self: Namesake, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
-    order = list(cls._spellings)
     with cls._own_errors():
-        given = canonical_names(kwargs, dict.fromkeys([*order, *COMMON]), cls.__name__)
-        if len(args) > len(order):
-            raise BuildError(f"{cls.__name__} takes only {', '.join(order)} by position.")
-        if twice := given.keys() & order[: len(args)]:
-            raise BuildError(f"{cls.__name__} was given {min(twice)} twice.")
-        values = cls._bind((), given | dict(zip(order, args)))
+        values = cls._bind(args, kwargs, positional=list(cls._spellings), keywords=COMMON)
     if Unfused not in type(self).__mro__:  # `isinstance` holds for all, to mirror MLX
         self.__dict__.update(values)
         return self.__post_init__()
@@ -130,21 +121,11 @@ def _current(cls: type[Namesake], self: Namesake) -> dict[str, Any]:
     """The options as they are now. A subclass may have put anything there, even an array."""
     values = {name: parameter.default for name, parameter in cls._signature.parameters.items()}
     values |= {option: getattr(self, n) for option, n in cls._spellings.items() if option != "lr"}
-    values["lr"] = self._scalars().get("learning_rate")
+    values["lr"] = self._store.scalars_to_read().get("learning_rate")
     return {
         name: (lambda _, array=value: array) if isinstance(value, mx.array) else value
         for name, value in values.items()
     }
-
-
-def _variant(cls: type[Namesake], values: Mapping[str, Any]) -> Variant:
-    options = [(name, cls._options[name], value) for name, value in values.items()]
-    return Variant(
-        static=tuple(
-            (name, value) for name, option, value in options if not option.is_numeric(value)
-        ),
-        off=frozenset(name for name, option, value in options if option.is_off(value)),
-    )
 
 
 def _apply(
@@ -154,17 +135,17 @@ def _apply(
     parameter: mx.array,
     state: dict[str, Any],
 ) -> mx.array:
-    values, count = _current(cls, self), self.step.astype(mx.int32)
-    variant = _variant(cls, values)
+    values, count = _current(cls, self), signed(self.step)
+    variant = variant_of(cls._options, values)
     numbers = {
         name: cls._options[name].on_device(value, count - 1)
         for name, value in values.items()
         if cls._options[name].is_numeric(value)
     }
     numbers |= {"count": count, "lr_scale": 1.0}
-    o = Values(variant, numbers | coefficients(cls, variant, numbers))
-    weight = parameter.astype(mx.float32)
-    slots = {name: state[name].astype(mx.float32) for name in cls.slots(parameter.shape, o)}
-    change, slots = cls.rule(gradient.astype(mx.float32), weight, slots, o)
-    state.update(slots)
-    return (weight + change).astype(parameter.dtype)
+    numbers |= coefficients(cls, variant, numbers)
+    step = RuleStep(cls, variant, parameter.shape, mx.float32)
+    new = step.apply.function({**state, GRADIENT: gradient, PARAMETER: parameter}, numbers)
+    change = new.pop(CHANGE)
+    state.update({name.removeprefix(NEW): value for name, value in new.items()})
+    return (parameter.astype(mx.float32) + change).astype(parameter.dtype)

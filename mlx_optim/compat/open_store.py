@@ -7,11 +7,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.engine.preprocess import METRICS
 from mlx_optim.errors import BuildError, CheckpointError
+from mlx_optim.kernels.rule import Slots
 from mlx_optim.state.commit import Commit
-from mlx_optim.state.layout import CAPTURED, EXTRAS
-from mlx_optim.state.store import Store
+from mlx_optim.state.counters import SharedCounters
+from mlx_optim.state.layout import CAPTURED, EXTRAS, kind_of
+from mlx_optim.state.store import METRICS, Store
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten, insert, replace_leaves, undotted
 
@@ -66,6 +67,11 @@ class OpenStore(Store):
         finally:
             self.tree, self.draft = live, None
 
+    def note_new_python_value(self) -> None:
+        """A compiled step has the old one baked in."""
+        if self.draft is None and not self.is_captured():
+            self._invalidate()
+
     def overwrite(self, tree: Mapping[str, Any]) -> None:
         """Take over another tree's contents, in the order that a compiled step knows."""
         for key in self.tree.keys() - tree.keys():
@@ -81,9 +87,7 @@ class OpenStore(Store):
         return snapshot
 
     def read(self, tree: Tree) -> Snapshot:
-        if not isinstance(tree, dict):
-            raise CheckpointError(f"An optimizer's state is a dict, not {type(tree).__name__}.")
-        snapshot = Snapshot(getattr(tree, "kind", None))
+        snapshot = Snapshot(kind_of(tree))
         parts = list(_parts(tree, ()))
         holders = {path[:-1] for path, leaf in parts if isinstance(leaf, mx.array)}
         for path, leaf in parts:
@@ -97,11 +101,9 @@ class OpenStore(Store):
                 snapshot.slots.setdefault(path[:depth], {})[dotted(path[depth:])] = _handle(leaf)
         return snapshot
 
-    def prepare(self, snapshot: Snapshot, defaults: Mapping[str, mx.array]) -> Commit:
-        """`defaults` are the scalars of screening. Others that the snapshot lacks stay."""
-        self.check_kind(snapshot)
-        if snapshot.slots and "step" not in snapshot.scalars:
-            raise CheckpointError("The state has no 'step', so it is not an optimizer's.")
+    def prepare(self, snapshot: Snapshot, defaults: Slots, is_fresh: bool = False) -> Commit:
+        """`defaults` are the preprocessor's scalars. Others that the snapshot lacks stay."""
+        self.check(snapshot)
         scalars = self._top_level() | {"step": mx.array(0, mx.uint64)} | snapshot.scalars
         extras = {name: scalars.pop(name, default) for name, default in defaults.items()}
         tree = {name: array for name, array in scalars.items() if name not in METRICS}
@@ -116,10 +118,9 @@ class OpenStore(Store):
         mx.eval(tree, extras)  # a lazy array is tied to its file and its thread
 
         def commit() -> None:
-            self._restore({}, {})
+            self._restore({}, {}, SharedCounters())
             self.overwrite(tree)
             self.write(extras)
-            self.invalidate()
 
         return commit
 

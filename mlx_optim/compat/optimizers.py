@@ -13,6 +13,7 @@ from mlx_optim.errors import BuildError
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.settings import Groups
 from mlx_optim.precision.slots import Precision
+from mlx_optim.quirks.private import MULTI_OPTIMIZER_ROUTING
 from mlx_optim.rules import Positive, Shape, Slot, Values
 from mlx_optim.transforms import clipping
 from mlx_optim.transforms.base import Transform
@@ -73,7 +74,7 @@ class MultiOptimizer(multi.MultiOptimizer):
     """`mlx_optim.MultiOptimizer`: each parameter goes to the first optimizer that accepts it."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        if unused := vars(cls).keys() & {"apply_gradients", "_split_dictionary"}:
+        if unused := vars(cls).keys() & {"apply_gradients", MULTI_OPTIMIZER_ROUTING}:
             raise TypeError(
                 f"{cls.__name__} overrides {min(unused)}, which `update` would not call. "
                 "Use `transforms` and `filters`, or subclass compat.Optimizer."

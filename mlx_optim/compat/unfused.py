@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 import mlx.core as mx
 
 from mlx_optim.compat.open_store import Draft, OpenStore
+from mlx_optim.core.part import Part
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.engine.preprocess import METRICS, Preprocessor
+from mlx_optim.engine.preprocess import Preprocessor, key_of
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
 from mlx_optim.options import checks
-from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.scalars import Scalar, signed
 from mlx_optim.options.settings import COMMON
 from mlx_optim.options.types import canonical_names
 from mlx_optim.quirks.fusion import choose
-from mlx_optim.quirks.tracing import is_placeholder, is_traced
+from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.schedules.base import format_call
 from mlx_optim.state.commit import Commit
 from mlx_optim.state.store import UNCAPTURED
 from mlx_optim.storage.snapshot import Snapshot
-from mlx_optim.transforms.base import check_transforms
 from mlx_optim.tree.paths import (
     Path,
     Tree,
@@ -40,6 +40,8 @@ _PLAIN = {"transforms": (), "groups": (), "skip_nonfinite": False, "precision": 
 
 class Unfused(Updatable):
     """Calls the class's own methods on a draft of the state, and commits the draft afterwards."""
+
+    _store: OpenStore
 
     if TYPE_CHECKING:
 
@@ -67,28 +69,20 @@ class Unfused(Updatable):
                 f"{owner} runs its own apply_single, so it has no groups and no precision. "
                 "Use a MultiOptimizer, or write it as a rule of mlx_optim.Optimizer."
             )
-        values["transforms"] = check_transforms("transforms", values["transforms"])
-        values["skip_nonfinite"] = checks.flag("skip_nonfinite", values["skip_nonfinite"])
-        existing = self._scalars()
-        self._screen = Preprocessor(values["transforms"], values["skip_nonfinite"])
-        scalars = self._screen.scalars(existing)
-        self._store.write({name: existing.get(name, first) for name, first in scalars.items()})
-        self._store.keep_only(scalars)
-        self._store.invalidate()
-        self.__dict__.update(values)
+        preprocessor = Preprocessor(values["transforms"], values["skip_nonfinite"])
+        self._store.configure(
+            preprocessor.scalars(self._store.scalars_to_read()), changes_code=True
+        )
+        self._preprocessor = preprocessor
+        self.__dict__.update(transforms=preprocessor.transforms, skip_nonfinite=preprocessor.guard)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        started = "_screen" in self.__dict__
+        started = "_preprocessor" in self.__dict__
         if started and name in COMMON:
             return Unfused.configure(self, **{name: value})
         object.__setattr__(self, name, value)
         if started and name in self.__dict__ and not name.startswith("_"):
-            self._retrace()
-
-    def _retrace(self) -> None:
-        """A compiled step has Python values baked in."""
-        if self._store.draft is None and not is_traced(self._store.captured["revision"]):
-            self._store.invalidate()
+            self._store.note_new_python_value()
 
     def __repr__(self) -> str:
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -124,14 +118,14 @@ class Unfused(Updatable):
         self._store.require()
         self._state[name] = self._value_of(param)
         if callable(param) or name in self._schedulers:
-            self._retrace()
+            self._store.note_new_python_value()
         if callable(param):
             self._schedulers[name] = param
         elif self._store.draft is None:  # within a step, a number stands in for that step only
             self._schedulers.pop(name, None)
 
     def _value_of(self, param: Any) -> mx.array:
-        return mx.array(param(self._state["step"].astype(mx.int32)) if callable(param) else param)
+        return mx.array(param(signed(self._state["step"])) if callable(param) else param)
 
     @property
     def _state(self) -> dict[str, Any]:
@@ -142,12 +136,8 @@ class Unfused(Updatable):
         self._store.overwrite(state)
 
     @property
-    def step(self) -> mx.array:
-        return self._scalars()["step"]
-
-    @property
     def learning_rate(self) -> mx.array:
-        return self._scalars()["learning_rate"]
+        return self._store.scalars_to_read()["learning_rate"]
 
     @learning_rate.setter
     def learning_rate(self, value: Scalar | mx.array) -> None:
@@ -155,18 +145,11 @@ class Unfused(Updatable):
             value = checks.non_negative("learning_rate", value)
         self._maybe_schedule("learning_rate", value)
 
-    @property
-    def metrics(self) -> dict[str, mx.array]:
-        return {name: array for name, array in self._scalars().items() if name in METRICS}
-
     def updatable_states(self) -> list[mx.array]:
         return [leaf for leaf in super().updatable_states() if isinstance(leaf, mx.array)]
 
-    def _scalars(self) -> dict[str, mx.array]:
-        return self._store.scalars_to_read()
-
     def _is_guarded(self) -> bool:
-        return self._screen.guard
+        return self._preprocessor.guard
 
     def _entry(self, path: Path, parameter: mx.array) -> dict[str, Any]:
         """A parameter's state, made if it has none. `tree_unflatten` may have nested it anew."""
@@ -217,27 +200,27 @@ class Unfused(Updatable):
 
     def _propose(self, request: Request) -> Proposal:
         uncaptured = self._begin(request)
-        screened = self._screen(request, self._scalars(), self._store.is_captured())
-        gradients = [new.astype(g.dtype) for new, g in zip(screened.clipped(), request.gradients)]
+        prepared = self._preprocessor(
+            request, self._store.scalars_to_read(), self._store.is_captured()
+        )
+        gradients = [new.astype(g.dtype) for new, g in zip(prepared.clipped(), request.gradients)]
         trees = _nested(request, gradients), _nested(request, request.parameters)
         result, draft, commit = self._try("apply_gradients", *trees)
-        if screened.applied is not None:
-            draft.undo_unless(screened.applied, type(self).__name__)
-        proposal = Proposal(self._accepted(result, request, screened.applied), screened.applied)
+        if prepared.applied is not None:
+            draft.undo_unless(prepared.applied, type(self).__name__)
+        proposal = Proposal(self._accepted(result, request, prepared.applied), prepared.applied)
         state = [leaf for _, leaf in flatten(draft.tree) if isinstance(leaf, mx.array)]
         if not uncaptured:
-            proposal.commits = [commit, lambda: self._store.write(screened.metrics)]
-            proposal.also_evaluate = [*state, *screened.metrics.values()]
+            proposal.commits = [commit, lambda: self._store.write(prepared.metrics)]
+            proposal.also_evaluate = [*state, *prepared.metrics.values()]
         elif self._schedulers or any(map(is_placeholder, state)):
             raise RuntimeError(UNCAPTURED)
         return proposal
 
     def _begin(self, request: Request) -> bool:
-        if request.model is None:
-            raise GradientError(
-                f"{type(self).__name__} runs its own apply_single, with one step count for the "
-                "whole model, so it has no update_single. Use `update`."
-            )
+        request.require_whole(
+            f"{type(self).__name__} runs its own apply_single, with one step count"
+        )
         return self._store.begin_step(request.parameters, request.gradients)
 
     def _accepted(self, result: Tree, request: Request, applied: mx.array | None) -> list[mx.array]:
@@ -264,26 +247,19 @@ class Unfused(Updatable):
             )
         return super().save(path, background=background)
 
-    def _tree(self) -> dict[str, Any]:
-        return self._store.tree
-
-    def _read(self, state: Tree) -> Snapshot:
-        return self._store.read(state)
-
-    def _snapshot_header(self) -> Snapshot:
-        return Snapshot(self.KIND)
-
     def _snapshot(self) -> Snapshot:
         if self.state is not self._store.tree:
             raise CheckpointError(f"{self.KIND} defines its own `state`, so save that instead.")
         return self._store.snapshot()
 
-    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        restore = self._store.prepare(snapshot, self._screen.scalars(self._store.scalars()))
-        return [restore, lambda: setattr(self, "_initialized", False)]
+    # These come before `Optimizer`'s in a subclass of one of MLX's namesakes.
+    _tree, _snapshot_header, _release = Part._tree, Part._snapshot_header, Part._release
 
-    def _release(self) -> None:
-        self._store.release()
+    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
+        restore = self._store.prepare(
+            snapshot, self._preprocessor.scalars(key_of(self._store.scalars()))
+        )
+        return [restore, lambda: setattr(self, "_initialized", False)]
 
 
 def _nested(request: Request, arrays: list[mx.array]) -> Tree:

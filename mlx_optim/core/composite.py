@@ -1,21 +1,19 @@
 """Optimizers that hold other optimizers, and may keep some state of their own."""
 
 import weakref
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
 
+from mlx_optim.core.part import Part
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.engine.request import Request
 from mlx_optim.errors import BuildError, CheckpointError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.state.commit import Commit
-from mlx_optim.state.layout import StateDict
+from mlx_optim.state.layout import StateDict, kind_of
 from mlx_optim.state.store import Store
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.paths import Path, Tree, dotted, look_up, nest
@@ -31,14 +29,17 @@ def check_optimizer(value: Inner) -> Inner:
     return value
 
 
-class Holder(Updatable):
-    """Has no options of its own, and says so rather than ignore an assignment."""
+class Holder(Updatable, Generic[Inner]):
+    """Holds an optimizer, whose step, rate and metrics it reports.
 
+    It has no options of its own, and says so rather than ignore an assignment.
+    """
+
+    optimizer: Inner
     _is_built = False
 
-    @abstractmethod
-    def _parts(self) -> Mapping[Path, Updatable]:
-        """The optimizers inside, by their place in `state`."""
+    def _parts(self) -> Mapping[Path, Part]:
+        return {("optimizer",): self.optimizer}
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_fixed = self._is_built and type(self).__module__.startswith("mlx_optim.")
@@ -58,30 +59,6 @@ class Holder(Updatable):
     def lr(self, value: Scalar | mx.array) -> None:
         self.learning_rate = value
 
-    def _is_guarded(self) -> bool:
-        return any(part._is_guarded() for part in self._parts().values())
-
-    def _is_sharded(self) -> bool:
-        return any(part._is_sharded() for part in self._parts().values())
-
-    def _agree(self, request: Request) -> None:
-        for part in self._parts().values():
-            part._agree(request)
-
-    @contextmanager
-    def _writing(self) -> Iterator[bool]:
-        with ExitStack() as stack:
-            yield all([stack.enter_context(part._writing()) for part in self._parts().values()])  # noqa: C419
-
-
-class Forwarding(Holder, Generic[Inner]):
-    """Holds one optimizer, whose step, rate and metrics it reports."""
-
-    optimizer: Inner
-
-    def _parts(self) -> Mapping[Path, Updatable]:
-        return {("optimizer",): self.optimizer}
-
     @property
     def step(self) -> mx.array:
         return self.optimizer.step
@@ -99,7 +76,7 @@ class Forwarding(Holder, Generic[Inner]):
         return self.optimizer.metrics
 
 
-class Composite(Holder):
+class Composite(Holder[Inner]):
     """Its `state` is a shell around the parts' own state dicts, and its own under "own"."""
 
     def __init__(self) -> None:
@@ -118,7 +95,7 @@ class Composite(Holder):
         return {}
 
     def _tree(self) -> dict[str, Any]:
-        trees = {place: part.state for place, part in self._parts().items()}
+        trees = {place: part._tree() for place, part in self._parts().items()}
         trees[(_OWN,)] = self._store.tree
         if any(look_up(self._shell, place) is not tree for place, tree in trees.items()):
             self._shell = StateDict(nest(trees.items()))
@@ -126,8 +103,7 @@ class Composite(Holder):
         return self._shell
 
     def _read(self, state: Tree) -> Snapshot:
-        if not isinstance(state, dict):
-            raise CheckpointError(f"An optimizer's state is a dict, not {type(state).__name__}.")
+        kind_of(state)
         parts = []
         for place, part in self._parts().items():
             tree = look_up(state, place) if state else {}
@@ -156,8 +132,7 @@ class Composite(Holder):
             raise CheckpointError(
                 f"The state is {snapshot.kind}'s, not {self.KIND}'s. Load it into the part."
             )
-        scalars = self._first_scalars(snapshot.scalars)
-        commits = [self._store.prepare(snapshot, scalars), lambda: self._store.keep_only(scalars)]
+        commits = [self._store.prepare(snapshot, self._first_scalars(snapshot.scalars))]
         for name, own in self._settings().items():
             if (saved := snapshot.options.get(name, own)) != own:
                 raise CheckpointError(f"The file has {name}={saved!r}, but {self.KIND} {own!r}.")

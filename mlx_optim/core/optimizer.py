@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import mlx.core as mx
@@ -11,7 +11,6 @@ import mlx.core as mx
 from mlx_optim.core.builder import FindsBuilder
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.engine.engine import Engine
-from mlx_optim.engine.preprocess import METRICS
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, suggest
 from mlx_optim.kernels.rule import Rule
@@ -23,9 +22,9 @@ from mlx_optim.precision.slots import Precision
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.state.commit import Commit
 from mlx_optim.state.resuming import check_slot_names, resumed_options
+from mlx_optim.state.store import Store
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Transform, check_transforms
-from mlx_optim.tree.paths import Tree
 
 if TYPE_CHECKING:
     from mlx_optim.builders import BuilderOf
@@ -66,7 +65,8 @@ class Optimizer(Declared, Rule, Updatable):
 
     def __post_init__(self) -> None:
         settings = self._checked({name: getattr(self, name) for name in self._options})
-        self._engine = Engine(type(self), self.KIND, settings)
+        self._store = Store(self.KIND, self.RUNNING)
+        self._engine = Engine(type(self), self._store, settings)
         self.__dict__.update(settings.values)
 
     @classmethod
@@ -85,8 +85,8 @@ class Optimizer(Declared, Rule, Updatable):
     def _checked(self, values: Mapping[str, Any]) -> Settings:
         with self._own_errors():
             settings = Settings(self._options, values, type(self).__name__)
-            for level in range(len(settings.levels)):
-                self.validate(settings.merged((0, level)))
+            for at in range(len(settings.option_sets)):
+                self.validate(settings.merged((0, at)))
         return settings
 
     @classmethod
@@ -127,31 +127,20 @@ class Optimizer(Declared, Rule, Updatable):
         return f"{type(self).__name__}({', '.join(shown)})"
 
     @property
-    def step(self) -> mx.array:
-        return self._scalars()["step"]
-
-    @property
     def learning_rate(self) -> mx.array:
-        return self._scalars()["learning_rate"]
+        return self._store.scalars_to_read()["learning_rate"]
 
     @learning_rate.setter
     def learning_rate(self, value: Scalar | mx.array) -> None:
         if isinstance(value, mx.array) and is_placeholder(value):
             if callable(self._engine.settings.values["lr"]):
                 self.configure(lr=0.0)
-            self._engine.store.write({"learning_rate": value.astype(mx.float32).reshape(())})
+            self._store.write({"learning_rate": value.astype(mx.float32).reshape(())})
         else:
             self.configure(lr=value)
 
-    @property
-    def metrics(self) -> dict[str, mx.array]:
-        return {name: value for name, value in self._scalars().items() if name in METRICS}
-
-    def _scalars(self) -> dict[str, mx.array]:
-        return self._engine.store.scalars_to_read()
-
     def _is_guarded(self) -> bool:
-        return self._engine.screen.guard
+        return self._engine.preprocessor.guard
 
     def _is_shardable(self) -> bool:
         return type(self)._propose is Optimizer._propose
@@ -163,22 +152,16 @@ class Optimizer(Declared, Rule, Updatable):
         return [self._engine.initialize(request)]
 
     def _tree(self) -> dict[str, Any]:
-        tree = self._engine.store.tree
+        tree = self._store.tree
         tree.owner = weakref.ref(self)
         return tree
-
-    def _read(self, state: Tree) -> Snapshot:
-        return self._engine.store.read(state)
 
     def _snapshot_header(self) -> Snapshot:
         values = self._engine.settings.values
         return Snapshot(self.KIND, {name: describe(value) for name, value in values.items()})
 
-    def _snapshot(self) -> Snapshot:
-        return replace(self._engine.store.snapshot(), options=self._snapshot_header().options)
-
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        self._engine.store.check_kind(snapshot)
+        self._store.check(snapshot, has_step=False)
         try:
             settings = self._checked(resumed_options(self._engine.settings, snapshot))
         except BuildError as error:

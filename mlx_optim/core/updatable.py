@@ -2,34 +2,32 @@
 
 import copy
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import mlx.core as mx
 
+from mlx_optim.core.part import Part
 from mlx_optim.engine.pairing import Pairer, is_trainable, locate, pair
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import CheckpointError, GradientError
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.quirks.tracing import is_placeholder, is_traced
-from mlx_optim.state.commit import Commit, commit
+from mlx_optim.state.commit import commit
 from mlx_optim.storage import files
-from mlx_optim.storage.snapshot import CLOCK, Snapshot
-from mlx_optim.tree.model import survey
+from mlx_optim.storage.snapshot import CLOCK
+from mlx_optim.tree.model import ModelIndex, survey
 from mlx_optim.tree.paths import Tree, dotted, flatten, nest, replace_leaves, undotted
 
 __all__ = ["Updatable"]
 
 
-class Updatable(ABC):
+class Updatable(Part):
     """An update is first proposed and then committed, so one that fails has changed nothing."""
-
-    KIND: ClassVar[str]
-    """The name under which state is saved. It is the class's name unless the class sets it."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -70,7 +68,16 @@ class Updatable(ABC):
             raise GradientError(f"The parameter {key!r} is {parameter!r}, not an mx.array.")
         if gradient is None or not is_trainable(path, gradient, parameter):
             return parameter
-        proposal = self._finish(Request([path], [gradient], [parameter], [None]))
+        proposal = self._finish(
+            Request(
+                [path],
+                [gradient],
+                [parameter],
+                [None],
+                ModelIndex([path], [parameter]),
+                is_single=True,
+            )
+        )
         commit(proposal.commits)
         return proposal.parameters[0]
 
@@ -97,7 +104,8 @@ class Updatable(ABC):
     def _init_lazily(self, parameters: Tree) -> None:
         index = survey(parameters)
         leaves = list(zip(index.paths, index.arrays))
-        commit(self._initialize(pair(index, leaves, range(len(leaves)))[0]))
+        request, _ = pair(index, leaves, range(len(leaves)))
+        commit(self._initialize(replace(request, is_init=True)))
 
     @cached_property
     def _pairer(self) -> Pairer:
@@ -177,9 +185,9 @@ class Updatable(ABC):
         commit(self._prepare(files.load_optimizer(path, self._snapshot_header(), self._read)))
 
     @property
-    @abstractmethod
     def step(self) -> mx.array:
         """The number of updates made, skipped ones left out."""
+        return self._store.scalars_to_read()["step"]
 
     @property
     @abstractmethod
@@ -191,57 +199,9 @@ class Updatable(ABC):
     def learning_rate(self, value: Scalar | mx.array) -> None: ...
 
     @property
-    @abstractmethod
     def metrics(self) -> dict[str, mx.array]:
         """`grad_norm` (before any transform) and `skipped_steps`, if they are computed."""
-
-    def _is_guarded(self) -> bool:
-        return False
-
-    def _is_sharded(self) -> bool:
-        return False
-
-    def _agree(self, request: Request) -> None:
-        """Make `request.when` the same in every process, before any wrapper acts on it."""
-        return None
-
-    def _is_shardable(self) -> bool:
-        """Whether it honours `Request.share`."""
-        return False
-
-    @contextmanager
-    def _writing(self) -> Iterator[bool]:
-        """Surrounds the writing of a file, and says whether this process is the one to write."""
-        yield True
-
-    # What a subclass provides
-
-    @abstractmethod
-    def _propose(self, request: Request) -> Proposal: ...
-
-    @abstractmethod
-    def _initialize(self, request: Request) -> list[Commit]: ...
-
-    @abstractmethod
-    def _tree(self) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _read(self, state: Tree) -> Snapshot:
-        """Understand a tree like `state`."""
-
-    @abstractmethod
-    def _snapshot(self) -> Snapshot: ...
-
-    @abstractmethod
-    def _snapshot_header(self) -> Snapshot:
-        """The kind and the options alone, which a released optimizer still has."""
-
-    @abstractmethod
-    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        """Check a snapshot, and return the commits that restore it."""
-
-    @abstractmethod
-    def _release(self) -> None: ...
+        return self._store.metrics()
 
 
 def _overwrite(target: Any, source: Any) -> None:

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from mlx_optim.core.composite import Forwarding, Inner, check_optimizer
+from mlx_optim.core.composite import Holder, Inner, check_optimizer
 from mlx_optim.distributed.collectives import Collectives
 from mlx_optim.engine.request import Proposal, Request
-from mlx_optim.errors import BuildError, CheckpointError, GradientError
+from mlx_optim.errors import BuildError, CheckpointError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.state.commit import Commit, commit
 from mlx_optim.storage import files
@@ -23,7 +23,7 @@ from mlx_optim.tree.paths import Path, Tree, dotted, flatten, insert
 __all__ = ["Sharded"]
 
 
-class Sharded(Forwarding[Inner]):
+class Sharded(Holder[Inner]):
     """Each rank keeps the state of its own share of the parameters (Rajbhandari et al. 2020,
     arXiv 1910.02054).
 
@@ -85,8 +85,7 @@ class Sharded(Forwarding[Inner]):
             request.when = collectives.total((~request.when).astype(mx.int32)) == 0
 
     def _divide(self, request: Request, collectives: Collectives) -> tuple[Request, Commit]:
-        if request.model is None:
-            raise GradientError("Sharded exchanges whole steps. Use `update`, not `update_single`.")
+        request.require_whole("Sharded exchanges whole steps")
         ownership = self._ownership.including(
             {dotted(path): p.size for path, p in zip(request.paths, request.parameters)}
         )

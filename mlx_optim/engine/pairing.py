@@ -116,7 +116,9 @@ class Pairer:
         request, positions = pair(index, leaves, located)
         index.require_writable(positions)
         has_only_arrays = all(g is None or isinstance(g, mx.array) for _, g in leaves)
-        if has_only_arrays and not (index.aliases or any(TAGS in m for m in index.modules)):
+        if has_only_arrays and not (
+            index.aliases or any(TAGS in m for m in index.modules.values())
+        ):
             given = [at for at, (_, g) in zip(located, leaves) if g is not None]
             self._last = _Remembered(model, gradients, request, positions, given)
         return request, partial(index.write, positions)
@@ -133,7 +135,6 @@ class _Remembered:
         positions: list[int],
         with_gradient: list[int | None],
     ) -> None:
-        assert request.model is not None
         self._model, self._gradients = (
             Outline(model, is_model=True),
             Outline(gradients, is_model=False),

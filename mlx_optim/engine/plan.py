@@ -1,36 +1,27 @@
-"""Sorts parameters into batches and prepares their slots. A plan lasts until something changes."""
+"""Sorts parameters into batches. A plan lasts until the store's generation changes."""
 
-import copy
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim.engine.request import Request
+from mlx_optim.engine.slots import SlotMaker
 from mlx_optim.kernels.executor import Executor, executor_for
 from mlx_optim.kernels.pacing import in_spans
 from mlx_optim.kernels.rule import Rule, Slots
-from mlx_optim.kernels.step import Step
-from mlx_optim.options.settings import GroupIds, Settings
+from mlx_optim.options.scalars import signed
+from mlx_optim.options.settings import OptionIds, Settings
 from mlx_optim.options.values import Values, Variant
-from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.rounding import salt_for
-from mlx_optim.precision.slots import (
-    Layout,
-    Shape,
-    blank,
-    converted,
-    decode,
-    has_layout,
-    layout_of,
-    misfit_of,
-    slot_of,
-)
-from mlx_optim.state.counters import SharedCounters, new_clock
-from mlx_optim.state.store import Store
-from mlx_optim.storage.snapshot import CLOCK, COUNT
-from mlx_optim.transforms.noise import key_for
+from mlx_optim.state.store import Change, Store
+from mlx_optim.storage.snapshot import COUNT
 from mlx_optim.tree.model import spellings
+from mlx_optim.tree.outline import pick
 from mlx_optim.tree.paths import Path
+
+_SPARE_TENSORS = 64
 
 
 @dataclass
@@ -48,159 +39,95 @@ class Batch:
 class CoefficientGroup:
     """Parameters with the same options and counters, and so the same coefficients."""
 
-    matched: GroupIds
+    option_ids: OptionIds
     variant: Variant
     period: int | None
-    cohort: int | None
     paths: list[Path] = field(default_factory=list)
     slots: list[Slots] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)
 
 
-def signature(request: Request) -> object:
+@dataclass
+class Plan:
+    groups: list[CoefficientGroup]
+    setup: Change | None
+    """What the store still needs for it: new entries, and counts for parameters that sit out."""
+
+
+def make_plan(rule: type[Rule], settings: Settings, store: Store, request: Request) -> Plan:
+    """For the parameters that this process updates. Nothing is changed."""
+    groups: dict[object, CoefficientGroup] = {}
+    batches: dict[object, Batch] = {}
+    setup, maker, owned = Change(), SlotMaker(rule, store, request.is_single), request.owned()
+    homes = store.homes(pick(request.paths, owned), request.model, request.is_single)
+    for position, home, span in zip(owned, homes, in_spans(pick(request.parameters, owned))):
+        path, parameter = request.paths[position], request.parameters[position]
+        ids = settings.match(spellings(path, request.model), parameter)
+        label = store.counters.labels.get(home) if home else None
+        if (group := groups.get((label, ids))) is None:
+            if len(ids) > 2:  # each group of options alone was checked when it was assigned
+                rule.validate(settings.merged(ids))
+            variant = settings.variant(ids)
+            group = groups[label, ids] = CoefficientGroup(
+                ids, variant, rule.period(Values(variant))
+            )
+
+        executor = executor_for(rule, group.variant, parameter.shape, parameter.dtype)
+        slots = maker.entry(path, home, executor.step, group.period)
+        if slots is not store.entries.get(path):
+            setup.entries.append((path, slots, home))
+        masked = "mask" in (request.tags[position] or ())
+        if (batch := batches.get(key := (id(group), executor, masked, span))) is None:
+            batch = batches[key] = Batch(executor, masked)
+            group.batches.append(batch)
+        batch.positions.append(position)
+        batch.slots.append(slots)
+        if executor.step.is_dithered:
+            batch.salts.append(salt_for(path))
+        group.paths.append(path)
+        group.slots.append(slots)
+
+    renamed = [home for path, _, home in setup.entries if home != path]
+    setup.counters = store.counters.divided([group.paths for group in groups.values()], renamed)
+    if not request.is_init:
+        setup.counters = replace(setup.counters, is_fresh=False)
+        present = set(homes)
+        if absent := [s for p, s in store.entries.items() if COUNT not in s and p not in present]:
+            setup.columns.append((absent, {COUNT: [signed(store.tree["step"])] * len(absent)}))
+    return Plan(list(groups.values()), setup)
+
+
+class PlanCache:
+    """The plans of recent requests, for a few times as many tensors as the store has."""
+
+    def __init__(self) -> None:
+        self._plans: dict[object, tuple[Plan, Callable[[], bool]]] = {}
+        self._generation, self._tensors = -1, 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlanCache, ()
+
+    def find(self, request: Request, store: Store) -> Plan | None:
+        found = (
+            self._plans.get(_signature(request)) if self._generation == store.generation else None
+        )
+        return found[0] if found and found[1]() else None
+
+    def keep(self, request: Request, plan: Plan, store: Store) -> None:
+        """Call it once the store has the plan's setup."""
+        is_full = self._tensors > 4 * len(store.entries) + _SPARE_TENSORS
+        if is_full or self._generation != store.generation:
+            self._plans, self._generation, self._tensors = {}, store.generation, 0
+        paths = [path for group in plan.groups for path in group.paths]
+        self._plans[_signature(request)] = (Plan(plan.groups, None), store.watch(paths))
+        self._tensors += len(paths) + 1
+
+
+def _signature(request: Request) -> object:
     """Requests with equal signatures can share a plan."""
-    return request.structure or (
-        request.model is None,
+    return request.share and tuple(request.owned()), request.structure or (
+        request.is_single,
         tuple(request.paths),
         tuple([(parameter.shape, parameter.dtype) for parameter in request.parameters]),
         tuple([i for i, tag in enumerate(request.tags) if tag and "mask" in tag]),
     )
-
-
-class Plan:
-    """Building a plan changes nothing. `adopt` makes its slots and cohorts the optimizer's."""
-
-    def __init__(
-        self,
-        rule: type[Rule],
-        settings: Settings,
-        store: Store,
-        cohorts: SharedCounters,
-        request: Request,
-    ) -> None:
-        self._rule, self._settings, self._store, self._cohorts = rule, settings, store, cohorts
-        self._new_slots: list[tuple[Path, Slots, Path | None]] = []
-        self._zeros: dict[object, mx.array] = {}
-        self._single = request.model is None
-        teams: dict[object, CoefficientGroup] = {}
-        batches: dict[object, Batch] = {}
-
-        homes = store.homes(request.paths, request.model)
-        self._homes = set(homes)
-        spans = in_spans(request.parameters)
-        for position, (path, home, span) in enumerate(zip(request.paths, homes, spans)):
-            parameter, tag = request.parameters[position], request.tags[position]
-            cohort = cohorts.of.get(home) if home else None
-            matched = settings.match(spellings(path, request.model), parameter)
-            if (cohort, matched) not in teams:
-                teams[cohort, matched] = self._new_team(matched, cohort)
-            team = teams[cohort, matched]
-
-            executor = executor_for(rule, team.variant, parameter.shape, parameter.dtype)
-            slots = self._slots_for(path, home, executor.step, team)
-            masked = tag is not None and "mask" in tag
-            if (batch := batches.get(key := (id(team), executor, masked, span))) is None:
-                batch = batches[key] = Batch(executor, masked)
-                team.batches.append(batch)
-            batch.positions.append(position)
-            batch.slots.append(slots)
-            if executor.step.is_dithered:
-                batch.salts.append(salt_for(path))
-            team.paths.append(path)
-            team.slots.append(slots)
-        self.teams = list(teams.values())
-        self._zeros = {}
-
-    def _new_team(self, matched: GroupIds, cohort: int | None) -> CoefficientGroup:
-        if len(matched) > 2:  # each group alone was checked when it was assigned
-            self._rule.validate(self._settings.merged(matched))
-        variant = self._settings.variant(matched)
-        return CoefficientGroup(matched, variant, self._rule.period(Values(variant)), cohort)
-
-    def _slots_for(
-        self, path: Path, home: Path | None, step: Step, team: CoefficientGroup
-    ) -> Slots:
-        old = self._store.entries[home] if home else {}
-        slots = self._conform(path, old, step) | self._counters(old, home is None, team)
-        if home == path and slots.keys() == old.keys() and all(slots[n] is old[n] for n in old):
-            return old
-        self._new_slots.append((path, slots, home))
-        return slots
-
-    def _conform(self, path: Path, old: Slots, step: Step) -> Slots:
-        """The slots that the step expects, from those at hand in any precision, or zeros."""
-        held = set(map(slot_of, old)) - {COUNT, CLOCK, RESIDUAL, *self._rule.RUNNING}
-        if self._store.restored and held and step.slots and not held & step.slots.keys():
-            raise self._store.misfit(path, f"it has {sorted(held)}, not {list(step.slots)}")
-        shapes = {name: slot.shape for name, slot in step.slots.items() if name in held}
-        for name, shape in (shapes | ({RESIDUAL: step.shape} if RESIDUAL in old else {})).items():
-            if problem := misfit_of(old, name, shape):
-                raise self._store.misfit(path, problem)
-
-        slots: Slots = {}
-        for name, slot in step.slots.items():
-            layout = layout_of(name, slot.shape, step.storage[name])
-            if has_layout(old, layout) or (slot.kind == "unused" and name in old):
-                slots |= {key: old[key] for key in layout}
-            elif name in held:
-                slots |= converted(decode(old, name, slot.shape), name, step.storage[name])
-            elif slot.kind == "random_key":
-                slots[name] = mx.random.split(key_for(self._store.scalars()["key"], path))[0]
-            elif slot.kind == "unused":
-                slots[name] = mx.broadcast_to(mx.array(0.0), slot.shape)
-            else:
-                slots |= {key: self._blank(key, layout, slot.shape) for key in layout}
-        if RESIDUAL in step.layout:
-            has_one = RESIDUAL in old
-            slots[RESIDUAL] = (
-                old[RESIDUAL] if has_one else self._blank(RESIDUAL, step.layout, step.shape)
-            )
-        return slots
-
-    def _blank(self, key: str, layout: Layout, shape: Shape) -> mx.array:
-        """Slots of one shape start on the same memory, which spares the first step their fills."""
-        if (form := (key, layout[key], shape)) not in self._zeros:
-            self._zeros[form] = blank(key, layout, shape)
-        return copy.copy(self._zeros[form])
-
-    def _counters(self, old: Slots, is_new: bool, team: CoefficientGroup) -> Slots:
-        counters = {
-            name: old[name] if name in old else mx.array(first, mx.float32)
-            for name, first in self._rule.RUNNING.items()
-        }
-        if COUNT in old:
-            counters[COUNT] = old[COUNT]
-        elif is_new and not self._cohorts.fresh:
-            counters[COUNT] = mx.array(0, mx.int32)
-        elif self._single:
-            counters[COUNT] = self._store.tree["step"].astype(mx.int32)
-        if team.period is not None:
-            first = new_clock(team.period) if is_new else mx.zeros(1, mx.uint8)
-            counters[CLOCK] = old.get(CLOCK, first)
-        return counters
-
-    def adopt(self, stepping: bool) -> bool:
-        """Call before the step's results are written. Returns whether anything changed."""
-        store, cohorts = self._store, self._cohorts
-        absent = cohorts.in_step - self._homes if stepping else set()
-        if absent:
-            count = store.tree["step"].astype(mx.int32)
-            for path in absent:
-                store.entries[path][COUNT] = count
-            cohorts.in_step -= absent
-        split = [team for team in self.teams if not cohorts.is_whole(team.cohort, len(team.paths))]
-        for path, slots, home in self._new_slots:
-            store.put(path, slots, replacing=home)
-            if home is not None:
-                cohorts.in_step.discard(home)
-                if home != path and home in cohorts.of:
-                    cohorts.of[path] = cohorts.of.pop(home)
-            if COUNT not in slots:
-                cohorts.in_step.add(path)
-        for team in split:
-            cohorts.found(team.paths)
-            team.cohort = cohorts.of[team.paths[0]]
-        self.is_attached = store.watch([path for team in self.teams for path in team.paths])
-        changed = bool(absent or split or self._new_slots)
-        self._new_slots, self._homes = [], {path for team in self.teams for path in team.paths}
-        return changed

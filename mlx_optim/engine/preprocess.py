@@ -1,18 +1,19 @@
 """What happens to gradients before a rule sees them: transforms, and the non-finite guard."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim.engine.request import Request
 from mlx_optim.kernels.paths import global_norm
+from mlx_optim.options import checks
+from mlx_optim.options.scalars import signed
 from mlx_optim.quirks.fusion import both, boundary, choose
-from mlx_optim.transforms.base import Context, Transform, run, steps_of
-from mlx_optim.transforms.clipping import clip_by_global_norm
+from mlx_optim.transforms.base import Context, check_transforms, run, steps_of
+from mlx_optim.transforms.clipping import clip_by_global_norm, clip_factor
 from mlx_optim.transforms.noise import gradient_noise, new_key
-
-METRICS = ("grad_norm", "skipped_steps")
 
 LARGEST_SAFE_NORM = 1e18
 """Squares overflow float32 from 1.8e19, and a second moment never recovers from that."""
@@ -32,37 +33,38 @@ class Preprocessed:
 
 
 class Preprocessor:
-    def __init__(self, transforms: Sequence[Transform], guard: bool) -> None:
-        self.steps = steps_of(transforms)
-        self.guard = guard
-        self.measures = guard or any(isinstance(s, clip_by_global_norm) for s in self.steps)
+    def __init__(self, transforms: Any, skip_nonfinite: Any) -> None:
+        self.transforms = check_transforms("transforms", transforms)
+        self.guard = checks.flag("skip_nonfinite", skip_nonfinite)
+        self.steps = steps_of(self.transforms)
+        self.measures = self.guard or any(isinstance(s, clip_by_global_norm) for s in self.steps)
 
     def scalars(
         self, existing: Mapping[str, mx.array], needs_key: bool = False
     ) -> dict[str, mx.array]:
-        """The state that screening needs, as it starts. A key is drawn only if there is none."""
+        """The state that it needs: what exists, and the rest as it starts."""
         scalars = {"grad_norm": mx.array(0.0)} if self.measures else {}
         if self.guard:
             scalars["skipped_steps"] = mx.array(0, mx.uint32)
         if needs_key or any(isinstance(step, gradient_noise) for step in self.steps):
             scalars["key"] = existing["key"] if "key" in existing else new_key()
-        return scalars
+        return {name: existing.get(name, first) for name, first in scalars.items()}
 
     def __call__(
         self, request: Request, scalars: Mapping[str, mx.array], is_captured: bool
     ) -> Preprocessed:
         result = Preprocessed(request.gradients, request.when)
-        steps = self.steps if request.model is not None and request.paths else []
+        steps = self.steps if request.paths and not request.is_single else []
         if not (steps or self.guard):
             return result
-        step = scalars["step"].astype(mx.int32)
+        step = signed(scalars["step"])
         context = Context(request.paths, request.parameters, step, scalars.get("key"))
         incoming = size = global_norm(request.gradients, is_captured) if self.measures else None
         for transform in steps:
             result.gradients, result.factor = result.clipped(), None
             if isinstance(transform, clip_by_global_norm):
                 size = global_norm(result.gradients, is_captured) if size is None else size
-                factor = transform._factor(size, context)
+                factor = clip_factor(size, context.read(transform.max_norm))
                 result.factor, size = boundary(factor), size * factor
             else:
                 result.gradients, size = run(transform, result.gradients, context), None
@@ -77,3 +79,8 @@ class Preprocessor:
             skipped = ~sound if request.when is None else request.when & ~sound
             result.metrics["skipped_steps"] = scalars["skipped_steps"] + skipped
         return result
+
+
+def key_of(scalars: Mapping[str, mx.array]) -> dict[str, mx.array]:
+    """What outlasts a state that lacks it: the metrics start again, but no new key is drawn."""
+    return {name: value for name, value in scalars.items() if name == "key"}

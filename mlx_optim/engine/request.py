@@ -6,6 +6,9 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlx_optim.errors import GradientError
+from mlx_optim.kernels.rule import Slots
+from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.state.commit import Commit
 from mlx_optim.tree.model import ModelIndex, Tag
 from mlx_optim.tree.outline import pick
@@ -28,13 +31,25 @@ class Request:
     gradients: list[mx.array]
     parameters: list[mx.array]
     tags: list[Tag | None]
-    model: ModelIndex | None = None
-    """The whole model, or None for `update_single`."""
+    model: ModelIndex
+    is_single: bool = False
+    """It comes from `update_single`, so `model` holds this one parameter."""
+    is_init: bool = False
+    """It comes from `init`: state is made, and no step is taken."""
     when: mx.array | None = None
     """A boolean on the device. If it is false, nothing may change."""
     share: Share | None = None
     structure: object = None
     """If not None, it is equal for requests that differ only in their arrays' values."""
+
+    def owned(self) -> Sequence[int]:
+        """The positions that this process updates."""
+        every = range(len(self.paths))
+        return every if self.share is None else [i for i in every if self.share.owns(self.paths[i])]
+
+    def require_whole(self, reason: str) -> None:
+        if self.is_single:
+            raise GradientError(f"{reason}. Use `update`, not `update_single`.")
 
     def subset(self, positions: Sequence[int]) -> "Request":
         return replace(
@@ -59,11 +74,18 @@ class Proposal:
     """New state that no parameter is computed from."""
     ends_on_cpu: bool = False
     """Some of that state is long work on the CPU stream."""
-    residuals: dict[Path, tuple[mx.array, dict[str, mx.array]]] = field(default_factory=dict)
-    """Each half-precision weight's new residual, and the slots that will hold it."""
+    residuals: dict[Path, tuple[Slots, list[mx.array], int]] = field(default_factory=dict)
+    """For each half-precision weight: its entry, and the list and index of its new residual."""
 
-    def residual(self, path: Path) -> mx.array | None:
-        return self.residuals[path][0] if path in self.residuals else None
+    def residual(self, path: Path, *, old: bool = False) -> mx.array | None:
+        if path not in self.residuals:
+            return None
+        entry, column, at = self.residuals[path]
+        return entry[RESIDUAL] if old else column[at]
+
+    def replace_residual(self, path: Path, residual: mx.array) -> None:
+        _, column, at = self.residuals[path]
+        column[at] = residual
 
     def absorb(self, part: "Proposal", positions: Iterable[int]) -> None:
         """Take over the proposal for a subset of the parameters."""

@@ -1,12 +1,13 @@
 """MLX's elementwise primitives as instructions, with MLX's own rounding and handling of NaN."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_optim.kernels.program import REGISTERS, Assembler, Register, Unsupported
 from mlx_optim.precision.residual import HALF
+from mlx_optim.quirks.export import arguments_of
 
 
 class Value(NamedTuple):
@@ -27,9 +28,19 @@ _TESTS = {
     "GreaterEqual": "greater_equal", "Equal": "equal", "NotEqual": "unequal",
     "LogicalAnd": "and", "LogicalOr": "or", "LogicalNot": "not",
 }  # fmt: skip
-# In the order of MLX's enumerations.
-_BITWISE = ("and", "or", "xor", "shift_left", "shift_right")
-_LOGARITHMS = ("log2", "log10", "log")
+_BITWISE = {
+    "and": mx.bitwise_and, "or": mx.bitwise_or, "xor": mx.bitwise_xor,
+    "shift_left": mx.left_shift, "shift_right": mx.right_shift,
+}  # fmt: skip
+_LOGARITHMS = {"log": mx.log, "log2": mx.log2, "log10": mx.log10}
+_ROOTS = {"sqrt": mx.sqrt, "rsqrt": mx.rsqrt}
+
+
+def _which(operations: Mapping[str, Any], state: list[Any], *dtypes: mx.Dtype) -> str:
+    for name, operation in operations.items():
+        if arguments_of(operation, *dtypes) == state:
+            return name
+    raise Unsupported(f"it uses an unknown relative of {', '.join(operations)}")
 
 
 class Lowering(Assembler):
@@ -61,7 +72,7 @@ class Lowering(Assembler):
         if name in _TESTS and not any(state):  # `Equal` may be told to equate NaNs
             return self.emit(_TESTS[name], "bool", *arguments)
         if name == "BitwiseBinary":
-            return self.emit(_BITWISE[state[0]], register, *arguments)
+            return self.emit(_which(_BITWISE, state, mx.int32, mx.int32), register, *arguments)
         if name in ("Maximum", "Minimum"):
             if register != "float":
                 return self.emit(name.lower(), register, *arguments)
@@ -94,10 +105,11 @@ class Lowering(Assembler):
         if name in _ON_FLOATS:
             return self.emit(_ON_FLOATS[name], "float", *arguments)
         if name == "Log":
-            return self.emit(_LOGARITHMS[state[0]], "float", x)
+            return self.emit(_which(_LOGARITHMS, state, mx.float32), "float", x)
         if name == "Sqrt":
             root = self.emit("sqrt", "float", x)
-            return self.emit("divide", "float", one, root) if state[0] else root
+            is_inverse = _which(_ROOTS, state, mx.float32) == "rsqrt"
+            return self.emit("divide", "float", one, root) if is_inverse else root
         if name == "Sigmoid":
             odds = self.emit("exp", "float", self.emit("negate", "float", x))
             return self.emit("divide", "float", one, self.emit("add", "float", one, odds))

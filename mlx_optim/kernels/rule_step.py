@@ -18,8 +18,7 @@ from mlx_optim.kernels.step import (
 )
 from mlx_optim.options.values import Numbers, Values, Variant
 from mlx_optim.precision import residual
-from mlx_optim.precision.residual import HALF, RESIDUAL
-from mlx_optim.precision.rounding import round_stochastically
+from mlx_optim.precision.residual import HALF, RESIDUAL, shifted
 from mlx_optim.precision.slots import Shape, Slot, decode, slot_of
 from mlx_optim.quirks.fusion import both, boundary, choose, together, together_with_later
 from mlx_optim.storage.snapshot import CLOCK, COUNT
@@ -83,18 +82,18 @@ class RuleStep(Step):
         parameter, change = arrays[PARAMETER], arrays[CHANGE]
         moves = both(applied, ~arrays[MASK] if MASK in arrays else None)
         if parameter.dtype not in HALF:
-            new[PARAMETER] = together(choose(moves, parameter + change, parameter), fused)
-        elif RESIDUAL not in arrays:
-            exact = together(parameter.astype(mx.float32) + change, fused)
-            rounded = round_stochastically(
-                exact, parameter.dtype, dither_for(arrays, numbers, 0).draw(exact.shape)
+            new[PARAMETER] = together(
+                choose(moves, shifted(parameter, change)[0], parameter), fused
             )
+        elif RESIDUAL not in arrays:
+            rounded, _ = shifted(parameter, together(change, fused), dither_for(arrays, numbers, 0))
             new[PARAMETER] = choose(moves, rounded, parameter)
         else:
             # For mx.compile the rule and the rounding are too much for one kernel.
             change = boundary(together(change, fused))
             owed = self._owed(arrays)
-            rounded, rest = residual.add(parameter, owed + change)
+            rounded, rest = shifted(parameter, owed + change)
+            assert rest is not None
             new[RESIDUAL] = choose(moves, rest, arrays[RESIDUAL])
             rounded = together(choose(moves, rounded, parameter), [owed])
             new[PARAMETER] = together_with_later(rounded, new[RESIDUAL])

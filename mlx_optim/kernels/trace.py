@@ -24,11 +24,11 @@ from mlx_optim.options.values import Numbers
 from mlx_optim.precision.blocks import BLOCK, block_count
 from mlx_optim.precision.residual import HALF
 from mlx_optim.precision.slots import Layout, Shape, is_packed, is_scale
+from mlx_optim.quirks.export import arguments_of, records_of
 from mlx_optim.tree.paths import flatten, replace_leaves
 
 # They leave each element at its index in row-major order.
 _RESHAPES = ("Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims")
-_REDUCE_MAX = 5
 # Blockwise stages are traced on two whole blocks, so that they have no padding to do.
 _TWO_BLOCKS = (2, BLOCK)
 
@@ -119,10 +119,9 @@ class _Tracer:
             names.extend(results)
             return list(results.values())
 
-        records: list[Any] = []
         scalars = (mx.zeros(array.shape, array.dtype) for array in self._arrays.values())
         try:
-            mx.export_function(records.append, flat, *examples.values(), *scalars)
+            records = records_of(flat, *examples.values(), *scalars)
         except (ValueError, RuntimeError) as error:  # a rule's own error recurs on the graph path
             raise Unsupported(str(error)) from error
         return names, records
@@ -145,12 +144,21 @@ class _Tracer:
             if extent == Extent.ELEMENT and math.prod(shape) != math.prod(record["inputs"][0][1]):
                 raise Unsupported("it repeats elements")
             return source
-        if name == "Reduce" and blockwise and state == [_REDUCE_MAX, [1]] and dtype == mx.int32:
+        if (
+            name == "Reduce"
+            and blockwise
+            and dtype == mx.int32
+            and state == arguments_of(_row_max, dtype)
+        ):
             if extent != Extent.ELEMENT:
                 return source
             largest = Instruction("block_max", "int", Extent.BLOCK, (source.position,))
             return Value(self.lowering.add(largest), dtype)
         return self.lowering.lower(name, state, inputs, dtype)
+
+
+def _row_max(blocks: mx.array) -> mx.array:
+    return mx.max(blocks, axis=1, keepdims=True)
 
 
 def _look_up(values: Mapping[str, Value], key: str) -> Value:

@@ -7,8 +7,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.core.composite import Composite, check_optimizer
+from mlx_optim.core.part import Part
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.engine.preprocess import METRICS, Preprocessor
+from mlx_optim.engine.preprocess import Preprocessor, key_of
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, GradientError
 from mlx_optim.kernels.rule import Slots
@@ -24,7 +25,7 @@ from mlx_optim.tree.paths import Path, Selector, check_selector, selects
 _RATE = Numeric(checks.non_negative)
 
 
-class MultiOptimizer(Composite):
+class MultiOptimizer(Composite[Updatable]):
     """Sends each parameter to the first optimizer whose filter selects it, or else to the last.
 
     Args:
@@ -101,14 +102,12 @@ class MultiOptimizer(Composite):
 
     @property
     def metrics(self) -> dict[str, mx.array]:
-        return {
-            name: value for name, value in self._store.scalars_to_read().items() if name in METRICS
-        }
+        return self._store.metrics()
 
-    def _parts(self) -> Mapping[Path, Updatable]:
+    def _parts(self) -> Mapping[Path, Part]:
         return {("states", index): part for index, part in enumerate(self.optimizers)}
 
-    def _screen(self) -> Preprocessor:
+    def _preprocessor(self) -> Preprocessor:
         return Preprocessor(self.transforms, self._is_guarded())
 
     def _is_guarded(self) -> bool:
@@ -118,7 +117,7 @@ class MultiOptimizer(Composite):
         return all(part._is_shardable() for part in self.optimizers)
 
     def _first_scalars(self, at_hand: Slots) -> Slots:
-        scalars = self._screen().scalars(at_hand)
+        scalars = self._preprocessor().scalars(key_of(at_hand))
         if "ratios" in at_hand:
             scalars["ratios"] = mx.ones(len(self._rated()))
         elif (ratios := self._store.scalars().get("ratios")) is not None:
@@ -129,7 +128,7 @@ class MultiOptimizer(Composite):
         """The positions in the request that go to each optimizer."""
         if request.structure is not None and request.structure == self._routed[0]:
             return self._routed[1]
-        if not self._filters_checked and request.model is not None:
+        if not (self._filters_checked or request.is_single):
             warn_of_idle("filters", [f for f in self.filters if not callable(f)], request.model)
             self._filters_checked = True
         routes: list[list[int]] = [[] for _ in self.optimizers]
@@ -158,24 +157,26 @@ class MultiOptimizer(Composite):
 
     def _propose(self, request: Request) -> Proposal:
         uncaptured = self._store.begin_step(request.parameters, request.gradients)
-        routes, screen, scalars = self._routes(request), self._screen(), self._store.scalars()
-        scalars = screen.scalars(scalars) | scalars | {"step": self.step}
-        screened = screen(request, scalars, self._store.is_captured())
-        request = replace(request, gradients=screened.clipped(), when=screened.applied)
-        proposal = Proposal(list(request.parameters), screened.applied)
+        routes, preprocessor, scalars = (
+            self._routes(request),
+            self._preprocessor(),
+            self._store.scalars(),
+        )
+        scalars = preprocessor.scalars(scalars) | {"step": self.step}
+        gradients = preprocessor(request, scalars, self._store.is_captured())
+        request = replace(request, gradients=gradients.clipped(), when=gradients.applied)
+        proposal = Proposal(list(request.parameters), gradients.applied)
         for part, positions in zip(self.optimizers, routes):
-            if positions or request.model is not None:
+            if positions or not request.is_single:
                 proposal.absorb(part._propose(request.subset(positions)), positions)
-        proposal.also_evaluate += screened.metrics.values()
+        proposal.also_evaluate += gradients.metrics.values()
         if not uncaptured:
-            proposal.commits.append(lambda: self._store.write(screened.metrics))
+            proposal.commits.append(lambda: self._store.write(gradients.metrics))
         return proposal
 
 
 def _has_ids(request: Request) -> bool:
-    return any(
-        "optimizer_id" in tag for tag in (request.model.tags if request.model else {}).values()
-    )
+    return any("optimizer_id" in tag for tag in request.model.tags.values())
 
 
 @dataclass(frozen=True)

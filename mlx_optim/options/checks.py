@@ -25,10 +25,7 @@ class Number:
     brackets: str = "()"
 
     def __call__(self, name: str, value: Any) -> float:
-        try:
-            number = math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
+        number = _as_float(value)
         above = number >= self.low if self.brackets[0] == "[" else number > self.low
         below = number <= self.high if self.brackets[1] == "]" else number < self.high
         if not (above and below) or _FLOAT32_MAX < abs(number) < math.inf:
@@ -41,18 +38,24 @@ class Number:
 
 @dataclass(frozen=True)
 class Integer:
-    """A whole number of at least `low`."""
+    """A whole number from `low` to `high`."""
 
     low: int = 0
+    high: float = math.inf
 
     def __call__(self, name: str, value: Any) -> int:
-        try:
-            number = math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        if not (number.is_integer() and number >= self.low):
-            raise BuildError(f"{name} must be an integer in [{self.low}, inf), but is {value!r}.")
+        number = _as_float(value)
+        if not (number.is_integer() and self.low <= number <= self.high):
+            end = f"{self.high}]" if number > self.high else "inf)"
+            raise BuildError(f"{name} must be an integer in [{self.low}, {end}, but is {value!r}.")
         return int(number)
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 @dataclass(frozen=True)
@@ -111,15 +114,5 @@ def list_of(check: Check) -> Check:
     return check_items
 
 
-def _steps_from(low: int) -> Check:
-    def check_steps(name: str, value: Any) -> int:
-        steps = Integer(low)(name, value)
-        if steps > MAX_STEP:
-            raise BuildError(f"{name} must be an integer in [{low}, {MAX_STEP}], but is {value!r}.")
-        return steps
-
-    return check_steps
-
-
-count = _steps_from(0)
-positive_count = _steps_from(1)
+count = Integer(0, MAX_STEP)
+positive_count = Integer(1, MAX_STEP)

@@ -31,13 +31,20 @@ class Declared:
         cls.__signature__ = cls._signature if inherits_init else None  # type: ignore[attr-defined]
 
     @classmethod
-    def _bind(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Every option's value, from a constructor's arguments and the defaults."""
+    def _bind(
+        cls,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        positional: Sequence[str] = (),
+        keywords: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """Every option's value, from a constructor's arguments. It may offer only some options."""
         parameters = cls._signature.parameters
-        positional = [name for name, p in parameters.items() if p.kind != p.KEYWORD_ONLY]
+        known = dict.fromkeys([*positional, *keywords] or parameters)
+        positional = positional or [n for n, p in parameters.items() if p.kind != p.KEYWORD_ONLY]
         if len(args) > len(positional):
             raise BuildError(f"{cls.__name__} takes only {', '.join(positional)} by position.")
-        given = canonical_names(kwargs, parameters, cls.__name__)
+        given = canonical_names(kwargs, known, cls.__name__)
         if twice := given.keys() & positional[: len(args)]:
             raise BuildError(f"{cls.__name__} was given {min(twice)} twice.")
         given |= dict(zip(positional, args))

@@ -23,3 +23,8 @@ def read(schedule: Schedule, step: mx.array | float) -> mx.array:
     if not isinstance(value, mx.array):
         value = mx.array(float(value))
     return mx.broadcast_to(value.astype(mx.float32), step.shape)
+
+
+def signed(step: mx.array) -> mx.array:
+    """MLX's counter is unsigned, so `step - 5` would wrap in a schedule."""
+    return step.astype(mx.int32)

@@ -15,8 +15,8 @@ from mlx_optim.tree.paths import Selector, check_selector, selects
 Groups = Mapping[Any, Mapping[str, Any]] | Sequence[tuple[Selector, Mapping[str, Any]]]
 """Options by selector. Every matching group applies, and a later one wins."""
 
-GroupIds = tuple[int, ...]
-"""The levels that apply to a parameter: 0 is the optimizer's own options, then come its groups."""
+OptionIds = tuple[int, ...]
+"""Which option sets apply to a parameter: 0 is the optimizer's own, and then come its groups."""
 
 COMMON = ("transforms", "groups", "skip_nonfinite", "precision")
 _WHOLE_OPTIMIZER = ("transforms", "groups", "skip_nonfinite")
@@ -44,10 +44,10 @@ class Settings:
         groups = self.values["groups"] = self._clean_groups(self.values["groups"], owner)
         own = {name: value for name, value in self.values.items() if name not in _WHOLE_OPTIMIZER}
         self.selectors: list[Selector] = list(groups)
-        self.levels: list[Mapping[str, Any]] = [own, *groups.values()]
+        self.option_sets: list[Mapping[str, Any]] = [own, *groups.values()]
         self.scheduled = [
-            (level, name)
-            for level, options in enumerate(self.levels)
+            (at, name)
+            for at, options in enumerate(self.option_sets)
             for name, value in options.items()
             if self.declared[name].is_scheduled(value)
         ]
@@ -65,31 +65,27 @@ class Settings:
             clean[selector] = ReadOnly(clean.pop(selector, {}) | options)
         return ReadOnly(clean)
 
-    def match(self, names: Sequence[str], parameter: mx.array) -> GroupIds:
+    def match(self, names: Sequence[str], parameter: mx.array) -> OptionIds:
         groups = enumerate(self.selectors, start=1)
-        return (0, *(level for level, s in groups if any(selects(s, n, parameter) for n in names)))
+        return (0, *(at for at, s in groups if any(selects(s, n, parameter) for n in names)))
 
-    def merged(self, matched: GroupIds) -> dict[str, Any]:
-        return {name: value for level in matched for name, value in self.levels[level].items()}
+    def merged(self, ids: OptionIds) -> dict[str, Any]:
+        return {name: value for at in ids for name, value in self.option_sets[at].items()}
 
-    def variant(self, matched: GroupIds) -> Variant:
-        options = self.merged(matched).items()
-        return Variant(
-            static=tuple((n, v) for n, v in options if not self.declared[n].is_numeric(v)),
-            off=frozenset(n for n, v in options if self.declared[n].is_off(v)),
-        )
+    def variant(self, ids: OptionIds) -> Variant:
+        return variant_of(self.declared, self.merged(ids))
 
     def constants(self) -> list[dict[str, Any]]:
-        """Each level's unscheduled numbers as arrays. The main rate has its own place in state."""
+        """Each set's unscheduled numbers as arrays. The main rate has its own place in state."""
         step = mx.array(0)
         return [
             {
                 name: self.declared[name].on_device(value, step)
                 for name, value in options.items()
                 if self.declared[name].is_numeric(value)
-                and (level, name) not in (*self.scheduled, (0, "lr"))
+                and (at, name) not in (*self.scheduled, (0, "lr"))
             }
-            for level, options in enumerate(self.levels)
+            for at, options in enumerate(self.option_sets)
         ]
 
     def structure(self) -> object:
@@ -97,10 +93,17 @@ class Settings:
         return (
             [self.values[name] for name in ("transforms", "skip_nonfinite")],
             self.selectors,
-            [list(options) for options in self.levels],
-            [self.variant((level,)) for level in range(len(self.levels))],
-            [(level, name, self.levels[level][name]) for level, name in self.scheduled],
+            [list(options) for options in self.option_sets],
+            [self.variant((at,)) for at in range(len(self.option_sets))],
+            [(at, name, self.option_sets[at][name]) for at, name in self.scheduled],
         )
+
+
+def variant_of(declared: Mapping[str, Option], values: Mapping[str, Any]) -> Variant:
+    return Variant(
+        static=tuple((n, v) for n, v in values.items() if not declared[n].is_numeric(v)),
+        off=frozenset(n for n, v in values.items() if declared[n].is_off(v)),
+    )
 
 
 def _is_group(pair: Any) -> bool:

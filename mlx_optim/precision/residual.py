@@ -6,6 +6,8 @@ precise as float32 at every magnitude, and a weight that is set to zero from out
 
 import mlx.core as mx
 
+from mlx_optim.precision.rounding import Dither, round_stochastically
+
 RESIDUAL = "residual"
 HALF = (mx.bfloat16, mx.float16)
 
@@ -37,9 +39,20 @@ def exact_weight(parameter: mx.array, residual: mx.array | None) -> mx.array:
     return weight if residual is None else weight + remainder(parameter, residual)
 
 
-def add(parameter: mx.array, change: mx.array) -> tuple[mx.array, mx.array]:
-    """The half-precision weight nearest to `parameter + change`, and its residual."""
+def shifted(
+    parameter: mx.array, change: mx.array, dither: Dither | None = None
+) -> tuple[mx.array, mx.array | None]:
+    """`parameter + change` in the parameter's dtype. Every writer of weights comes through here.
+
+    Half precision is rounded at random if there is a dither, and else leaves a residual.
+    """
+    if parameter.dtype not in HALF:
+        return parameter + change, None
     weight = parameter.astype(mx.float32)
+    if dither is not None:
+        return round_stochastically(
+            weight + change, parameter.dtype, dither.draw(weight.shape)
+        ), None
     rounded = (weight + change).astype(parameter.dtype)
     kept = rounded.astype(mx.float32)
     lost = weight - kept + change

@@ -5,6 +5,9 @@ from functools import cache
 
 import mlx.core as mx
 
+from mlx_optim.quirks.capture import Captured
+from mlx_optim.quirks.export import records_of
+
 _probing = threading.local()
 
 
@@ -38,7 +41,7 @@ def _stray_tracer() -> mx.array:
         seen.append(array)
         return array
 
-    mx.export_function(lambda _: None, leak, mx.array(0))
+    records_of(leak, mx.array(0))
     return seen[0]
 
 
@@ -74,3 +77,27 @@ def after(arrays: list[mx.array], earlier: list[mx.array]) -> list[mx.array]:
     if _runs_in_python(_stray_tracer()):  # unless nothing can be tracing: each node costs time
         earlier = [mx.stop_gradient(array) for array in earlier]
     return list(mx.depends(arrays, earlier))
+
+
+def require_sound_probes() -> None:
+    """If the probes were wrong, a compiled step could repeat its first update without a word."""
+    if not _are_sound(is_compiling_on()):
+        raise RuntimeError(
+            "mlx_optim cannot tell when this version of MLX is compiling, so its updates could be "
+            "wrong. Upgrade mlx_optim, or install an MLX that it was tested with."
+        )
+
+
+@cache
+def _are_sound(claims_to_compile: bool) -> bool:
+    captured, plain = Captured(array=mx.array(0)), mx.array(0)
+    verdicts: list[tuple[bool, ...]] = []
+
+    def watch(array: mx.array) -> mx.array:
+        verdicts.append((is_placeholder(array), is_traced(captured["array"]), is_traced(plain)))
+        return array
+
+    compiled = mx.compile(watch, inputs=captured)
+    for _ in range(2):
+        compiled(mx.array(0))
+    return verdicts == ([(True, True, False)] if claims_to_compile else [(False,) * 3] * 2)

@@ -3,7 +3,6 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from copy import deepcopy
 from types import ModuleType
 from typing import Any, ClassVar
@@ -14,7 +13,7 @@ from mlx_optim.errors import BuildError
 from mlx_optim.options.checks import Check, checked, count, finite, optional, positive
 from mlx_optim.options.scalars import read
 from mlx_optim.schedules.shapes import blend
-from mlx_optim.schedules.stateful import Stateful, saved_fields
+from mlx_optim.schedules.stateful import Stateful
 
 __all__ = [
     "CosineScalarScheduler",
@@ -25,8 +24,11 @@ __all__ = [
 ]
 
 
-class ScalarScheduler(ABC):
-    """A number that changes as `step()` is called. Subclass it for a rule of your own."""
+class ScalarScheduler(Stateful, ABC):
+    """A number that changes as `step()` is called. Subclass it for a rule of your own.
+
+    `state_dict` copies every attribute. Override it if JSON cannot hold one of them.
+    """
 
     @abstractmethod
     def step(self) -> None:
@@ -40,16 +42,11 @@ class ScalarScheduler(ABC):
     def reset(self) -> None:
         """Goes back to the state after construction."""
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of every attribute. Override this if JSON cannot hold one of them."""
-        return {"class": type(self).__name__, **deepcopy(vars(self))}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restores every attribute, or raises `CheckpointError` and changes nothing."""
-        vars(self).update(deepcopy(saved_fields(self, state_dict, vars(self))))
+    def _fields(self) -> dict[str, Check]:
+        return super()._fields() or dict.fromkeys(vars(self), lambda _, value: deepcopy(value))
 
 
-class _Transition(Stateful, ScalarScheduler):
+class _Transition(ScalarScheduler):
     """`start_value + (end_value − start_value)·f(x)`, with x going from 0 to 1 between the epochs.
 
     It has two uses. `step()` and `get_value()` count epochs on the host. Called with a step, it is

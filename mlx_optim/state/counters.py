@@ -6,6 +6,9 @@ A parameter that has been in every update has no counter: its count is `step`. A
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
 
 import mlx.core as mx
 
@@ -15,47 +18,46 @@ from mlx_optim.storage.snapshot import CLOCK, COUNT
 from mlx_optim.tree.paths import Path, dotted
 
 
+@dataclass(frozen=True)
 class SharedCounters:
-    """Which parameters are known to have equal counters."""
+    """Which parameters are known to have equal counters: those with one label."""
 
-    def __init__(self) -> None:
-        self.of: dict[Path, int] = {}
-        self.in_step: set[Path] = set()
-        self.fresh = True
-        """No update has been made, so a new parameter's count is `step` too."""
-        self._sizes: Counter[int] = Counter()
+    labels: Mapping[Path, int] = field(default_factory=dict)
+    is_fresh: bool = True
+    """No update has been made, so a new parameter's count is `step` too."""
 
     @classmethod
-    def by_value(cls, entries: Mapping[Path, Slots], running: Iterable[str]) -> "SharedCounters":
-        """Group restored entries. This reads their counters on the host."""
-        groups: dict[object, list[Path]] = {}
+    def by_value(
+        cls, entries: Mapping[Path, Slots], running: Iterable[str], is_fresh: bool
+    ) -> Self:
+        """This reads the counters on the host."""
+        kinds: dict[object, int] = {}
+        labels = {}
         for path, slots in entries.items():
             shared = {name: slots[name] for name in (COUNT, *running) if name in slots}
             if any(array.shape for array in shared.values()):
                 raise CheckpointError(f"The counters of {dotted(path)!r} are not scalars.")
             clock = slots[CLOCK].shape if CLOCK in slots else None
             key = (clock, *((name, repr(array.item())) for name, array in shared.items()))
-            groups.setdefault(key, []).append(path)
-        cohorts = cls()
-        for paths in groups.values():
-            cohorts.found(paths)
-        cohorts.in_step = {path for path, slots in entries.items() if COUNT not in slots}
-        return cohorts
+            labels[path] = kinds.setdefault(key, len(kinds))
+        return cls(labels, is_fresh)
 
-    def is_whole(self, cohort: int | None, members: int) -> bool:
-        return cohort is not None and self._sizes[cohort] == members
+    @cached_property
+    def _sizes(self) -> Counter[int]:
+        return Counter(self.labels.values())
 
-    def found(self, paths: Sequence[Path]) -> None:
-        """Move these parameters to a cohort of their own."""
-        cohort = len(self._sizes)
-        self._sizes[cohort] = len(paths)
-        for path in paths:
-            self.leave(path)
-            self.of[path] = cohort
-
-    def leave(self, path: Path) -> None:
-        if path in self.of:
-            self._sizes[self.of.pop(path)] -= 1
+    def divided(self, groups: Iterable[Sequence[Path]], gone: Iterable[Path | None]) -> Self:
+        """After each group has gone its own way, and the paths that are `gone` have left."""
+        moved: dict[Path, int] = {}
+        for label, paths in enumerate(groups, start=max(self._sizes, default=0) + 1):
+            if len(paths) != self._sizes[self.labels.get(paths[0], -1)]:
+                moved |= dict.fromkeys(paths, label)
+            else:
+                moved |= {p: self.labels[paths[0]] for p in paths if p not in self.labels}
+        if not moved:
+            return self
+        left = set(gone)
+        return replace(self, labels={p: x for p, x in self.labels.items() if p not in left} | moved)
 
 
 # A compiled graph cannot skip work on the strength of a value, but MLX keeps one trace for each

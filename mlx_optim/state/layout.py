@@ -1,9 +1,16 @@
-"""The layout of `state`: its reserved keys, and the two kinds of dict that it is made of."""
+"""The layout of `state`: its reserved keys, and where each parameter's slots lie."""
 
+import copy
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
-from mlx_optim.tree.paths import Path
+import mlx.core as mx
+
+from mlx_optim.errors import CheckpointError
+from mlx_optim.kernels.rule import Slots
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.paths import Path, Tree, dotted, flatten
 
 TOP_LEVEL = ("step", "learning_rate")
 EXTRAS = "_optim"
@@ -28,20 +35,6 @@ class StateDict(dict[str, Any]):
         return {"kind": self.kind}
 
 
-class Captured(dict[str, Any]):
-    """Arrays that `mx.compile` captures, but that `tree_flatten` and `tree_map` pass over.
-
-    They restate Python values, so they are not worth saving, and without them a flattened state
-    is exactly what `mlx.optimizers` writes and reads.
-    """
-
-    def items(self) -> Any:
-        return ()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Captured, (list(dict.items(self)),)
-
-
 def location_of(path: Path) -> Path:
     """A parameter called `step` is kept under `step_`, one called `step_` under `step__`."""
     first = path[0]
@@ -55,3 +48,28 @@ def parameter_at(location: Path) -> Path:
     if first.rstrip("_") in _RESERVED:
         return (first.removesuffix("_"), *location[1:])
     return location
+
+
+def read_state(tree: Tree) -> Snapshot:
+    """Understand a state dict: ours, MLX's, or either after `tree_unflatten`."""
+    snapshot = Snapshot(kind_of(tree))
+    for path, leaf in flatten({key: part for key, part in tree.items() if key != CAPTURED}):
+        if not isinstance(leaf, mx.array):
+            raise CheckpointError(f"The state has {leaf!r} at {dotted(path)!r}, no array.")
+        if len(path) == 1 or path[0] == EXTRAS:
+            snapshot.scalars[str(path[-1])] = leaf
+        else:
+            snapshot.slots.setdefault(parameter_at(path[:-1]), {})[str(path[-1])] = leaf
+    return snapshot
+
+
+def kind_of(tree: Tree) -> str | None:
+    """Whose state this is, if it says."""
+    if not isinstance(tree, dict):
+        raise CheckpointError(f"An optimizer's state is a dict, not {type(tree).__name__}.")
+    return getattr(tree, "kind", None)
+
+
+def copied(arrays: Mapping[str, mx.array]) -> Slots:
+    """New handles on the same memory, which `+=` on the old ones cannot reach."""
+    return {name: copy.copy(array) for name, array in arrays.items()}

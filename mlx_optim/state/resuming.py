@@ -57,7 +57,7 @@ def _warn(name: str, saved: Any, own: Any, winner: str) -> None:
 
 def check_slot_names(rule: type[Rule], settings: Settings, snapshot: Snapshot) -> None:
     """For state that does not say whose it is: could this rule have written these slots?"""
-    variants = [settings.variant((0, level)) for level in range(len(settings.levels))]
+    variants = [settings.variant((0, at)) for at in range(len(settings.option_sets))]
     shapes = [shape for axes in range(5) for shape in product((2, 1 << 20), repeat=axes)]
     declared = [rule.slots(shape, Values(v)) for v in variants for shape in shapes]
     possible = list(map(set, declared))

@@ -4,24 +4,24 @@ from collections.abc import Collection
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn.layers.base import Module
 from mlx.nn.layers.normalization import BatchNorm
 
 from mlx_optim.errors import CheckpointError, suggest
+from mlx_optim.quirks.private import frozen_names
 from mlx_optim.storage.native import ModelState, ModuleMarks
 from mlx_optim.tree.model import TAGS, ModelIndex, Tag
-from mlx_optim.tree.paths import Path, Tree, dotted
+from mlx_optim.tree.paths import Path, dotted
 
 
-def capture(model: Tree, index: ModelIndex, left_out: Collection[int]) -> ModelState:
+def capture(index: ModelIndex, left_out: Collection[int]) -> ModelState:
     weights = enumerate(zip(index.paths, index.arrays))
     return ModelState(
         weights={path: array for position, (path, array) in weights if position not in left_out},
         left_out=[index.paths[position] for position in sorted(left_out)],
         modules={
-            path: ModuleMarks(sorted(module._no_grad), module.get(TAGS, {}))
-            for path, module in _modules(model).items()
-            if module._no_grad or module.get(TAGS)
+            path: ModuleMarks(sorted(frozen_names(module)), module.get(TAGS, {}))
+            for path, module in index.modules.items()
+            if frozen_names(module) or module.get(TAGS)
         },
     )
 
@@ -39,8 +39,8 @@ def untouched(index: ModelIndex, trained: Collection[str]) -> set[int]:
 class Restoration:
     """Creating one checks that the state fits the model, and calling it cannot fail."""
 
-    def __init__(self, model: Tree, index: ModelIndex, state: ModelState) -> None:
-        self._index, self._state, self._modules = index, state, _modules(model)
+    def __init__(self, index: ModelIndex, state: ModelState) -> None:
+        self._index, self._state, self._modules = index, state, index.modules
         routes = index.routes()
         _check_paths(index.paths, [*state.weights, *state.left_out])
         self._positions = [routes[path] for path in state.weights]
@@ -62,32 +62,12 @@ class Restoration:
         self._index.write(self._positions, list(self._state.weights.values()))
         for path, module in self._modules.items():
             marks = self._state.modules.get(path, ModuleMarks([], {}))
-            module._no_grad.clear()
-            module._no_grad.update(marks.frozen)
+            frozen_names(module).clear()
+            frozen_names(module).update(marks.frozen)
             if marks.tags:
                 _mirror(module.setdefault(TAGS, {}), marks.tags)
             else:
                 module.pop(TAGS, None)
-
-
-def _modules(model: Tree) -> dict[Path, Any]:
-    """Each module under its first path, as in `survey`."""
-    modules, seen = {}, set()
-    stack: list[tuple[Path, Any]] = [((), model)]
-    while stack:
-        path, node = stack.pop()
-        if id(node) in seen or not isinstance(node, dict | list | tuple):
-            continue
-        seen.add(id(node))
-        children = [
-            ((*path, str(key) if isinstance(node, dict) else key), child)
-            for key, child in (node.items() if isinstance(node, dict) else enumerate(node))
-            if not (isinstance(node, Module) and str(key).startswith("_"))
-        ]
-        stack += reversed(children)
-        if isinstance(node, Module):
-            modules[path] = node
-    return modules
 
 
 def _check_paths(own: list[Path], saved: list[Path]) -> None:

@@ -11,18 +11,21 @@ from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import GradientError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import APPLIED, GRADIENT, PARAMETER
+from mlx_optim.options import checks
+from mlx_optim.options.scalars import signed
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.residual import HALF
 from mlx_optim.precision.slots import Precision
 from mlx_optim.state.commit import Commit
+from mlx_optim.state.store import Change
 from mlx_optim.storage.snapshot import COUNT, Snapshot
-from mlx_optim.training.wrapper import Periodic
+from mlx_optim.training.wrapper import Wrapper
 from mlx_optim.tree.paths import Path, dotted
 
 __all__ = ["Accumulate"]
 
 
-class Accumulate(Periodic[Inner]):
+class Accumulate(Wrapper[Inner]):
     """Hands `optimizer` the mean of every `steps` micro-batches, summed in float32.
 
     Transforms, the guard and schedules see only that mean, as they would one large batch. Inside
@@ -37,8 +40,15 @@ class Accumulate(Periodic[Inner]):
     _slot = "sum"
 
     def __init__(self, optimizer: Inner, steps: int, *, precision: Precision = "float32") -> None:
-        super().__init__(optimizer, steps, precision)
+        self.steps = checks.Integer(1)("steps", steps)
+        super().__init__(optimizer, precision)
         self._read_position()
+
+    def _settings(self) -> dict[str, Any]:
+        return {"steps": self.steps}
+
+    def _first_scalars(self, at_hand: Slots) -> Slots:
+        return {"position": mx.array(0, mx.int32)}
 
     def _read_position(self) -> None:
         position = self._store.scalars()["position"]
@@ -55,19 +65,19 @@ class Accumulate(Periodic[Inner]):
         if is_known and request.when is None:
             proposal = self._decide_on_host(request, old)
         else:
-            due, following = self._tick(request.when)
+            due, following = self._tick(self.steps, request.when)
             counts = {} if request.when is None else {APPLIED: request.when}
             sums, means = self._added(request, old, due=due, **counts)
             proposal = self.optimizer._propose(replace(request, gradients=means, when=due))
             self._add_to(proposal, request, sums, position=following)
-        proposal.commits += [partial(self._store.drop, path) for path in finished]
+        proposal.commits.append(partial(self._store.apply, Change(dropped=finished)))
         return proposal
 
     def _finished(self, request: Request, is_between_batches: bool) -> set[Path]:
         """The sums of parameters that no longer get gradients, which must never be applied."""
         store, model = self._store, request.model
         absent = store.entries.keys() - {store.find(path, model) for path in request.paths}
-        if absent and model and not is_between_batches:
+        if absent and not is_between_batches:
             trainable = {dotted(p) for at, p in enumerate(model.paths) if at not in model.frozen}
             if missing := trainable.intersection(map(dotted, absent)):
                 raise GradientError(
@@ -92,7 +102,7 @@ class Accumulate(Periodic[Inner]):
         self, request: Request, old: list[Slots], **numbers: Any
     ) -> tuple[list[Slots], list[mx.array]]:
         numbers |= {"weight": mx.array(1 / self.steps), "is_compact": self._is_compact}
-        numbers[COUNT] = self.step.astype(mx.int32) * self.steps + self._store.scalars()["position"]
+        numbers[COUNT] = signed(self.step) * self.steps + self._store.scalars()["position"]
         given = ({GRADIENT: g, PARAMETER: p} for g, p in zip(request.gradients, request.parameters))
         return self._follow(_add, request, old, given, numbers)
 

@@ -76,7 +76,7 @@ class Undecayed:
     def within(cls, network: Tree, blacklist: Any) -> Self:
         index = survey(network)
         known = {name for name, value in vars(layers).items() if isinstance(value, type)}
-        known |= {name for module in index.modules for name in _class_names(module)}
+        known |= {name for module in index.modules.values() for name in _class_names(module)}
         listed = _UNDECAYED if blacklist is None else blacklist
         names = {
             _layer(x, known) for x in (listed if isinstance(listed, list | tuple) else [listed])

@@ -10,7 +10,7 @@ from mlx_optim.core.composite import Inner
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import APPLIED, GRADIENT, PARAMETER
-from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.scalars import Scalar, signed
 from mlx_optim.options.types import BETA
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.residual import RESIDUAL, exact_weight, remainder
@@ -77,7 +77,7 @@ class Ema(Wrapper[Inner], Averaging):
                 arrays[RESIDUAL] = residual
             if self._is_compact:
                 arrays[PARAMETER] = old
-        numbers[COUNT] = self.step.astype(mx.int32)
+        numbers[COUNT] = signed(self.step)
         formula = _shorten_lag if self._is_compact else _approach
         return self._add_to(
             proposal, request, self._follow(formula, request, kept, given, numbers)[0]

@@ -1,8 +1,9 @@
 """kospeech's optimizer wrapper: clipping, and a scheduler that lasts for a given period."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from operator import itemgetter
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
@@ -10,22 +11,16 @@ from mlx_optim.core.composite import check_optimizer
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
 from mlx_optim.options import checks
-from mlx_optim.options.checks import checked, count, optional, positive_count
+from mlx_optim.options.checks import count, optional, positive_count
 from mlx_optim.options.scalars import Schedule
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.schedules import EpochScheduler, ReduceOnPlateau
-from mlx_optim.schedules.stateful import saved_fields
+from mlx_optim.schedules.stateful import Stateful
 from mlx_optim.training.screened import screened
 from mlx_optim.transforms import clip_by_global_norm
 from mlx_optim.tree.paths import Tree
 
 __all__ = ["ScheduledOptimizer"]
-
-_PROGRESS: dict[str, checks.Check] = {
-    "start": count,
-    "period": optional(positive_count),
-    "lr": checks.non_negative,
-}
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class _Window:
         return self.schedule(mx.clip(step - self.start, 0, last))
 
 
-class ScheduledOptimizer:
+class ScheduledOptimizer(Stateful):
     """Clips, updates and advances a scheduler in one `step`.
 
     Args:
@@ -53,6 +48,13 @@ class ScheduledOptimizer:
             stays. None or 0 keeps it.
         max_grad_norm: Above 0, the limit of the gradients' global norm.
     """
+
+    _PROGRESS: ClassVar[dict[str, checks.Check]] = {
+        "scheduler": lambda _, state: state,
+        "start": count,
+        "period": optional(positive_count),
+        "lr": checks.non_negative,
+    }
 
     def __init__(
         self,
@@ -119,26 +121,20 @@ class ScheduledOptimizer:
         if callable(self._scheduler):
             self._scheduler = None
 
-    def state_dict(self) -> dict[str, Any]:
-        """Where the scheduler stands, as JSON values. The optimizer saves its own state."""
+    def _values(self, names: Iterable[str]) -> dict[str, Any]:
         scheduler = self.scheduler
         state = scheduler.state_dict() if isinstance(scheduler, EpochScheduler) else None
-        return {
-            "class": type(self).__name__,
-            "scheduler": "schedule" if callable(scheduler) else state,
-            "start": self._start,
-            "period": self._period,
-            "lr": self.get_lr(),
-        }
+        values = (
+            "schedule" if callable(scheduler) else state,
+            self._start,
+            self._period,
+            self.get_lr(),
+        )
+        return dict(zip(names, values))
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved state. If a scheduler was running then, this must have it too."""
-        fields = saved_fields(self, state_dict, ["scheduler", *_PROGRESS])
-        saved, scheduler = fields.pop("scheduler"), self._scheduler
-        try:
-            start, period, lr = checked({n: fields[n] for n in _PROGRESS}, _PROGRESS).values()
-        except BuildError as error:
-            raise CheckpointError(f"Cannot load this ScheduledOptimizer: {error}") from error
+    def _restore(self, fields: dict[str, Any]) -> None:
+        """If a scheduler was running when the state was saved, this must have it too."""
+        (saved, start, period, lr), scheduler = itemgetter(*self._PROGRESS)(fields), self._scheduler
         if saved is None:
             if callable(scheduler):
                 self.optimizer.learning_rate = lr

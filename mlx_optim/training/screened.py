@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mlx_optim.core.composite import Forwarding
+from mlx_optim.core.composite import Holder
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError
@@ -17,7 +17,7 @@ def screened(
     if not (transforms or guard):
         return optimizer
     inner = optimizer
-    while isinstance(inner, Forwarding):
+    while isinstance(inner, Holder) and not isinstance(inner, MultiOptimizer):
         inner = inner.optimizer
     if isinstance(inner, Optimizer | MultiOptimizer):
         chain = (*(own for own in inner.transforms if own not in transforms), *transforms)

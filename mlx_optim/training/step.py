@@ -51,7 +51,7 @@ def _mode(index: ModelIndex) -> object:
     return (
         tuple(index.paths),
         frozenset(index.frozen),
-        tuple([(id(module), module.training) for module in index.modules]),
+        tuple([(id(module), module.training) for module in index.modules.values()]),
         tuple([(at, "mask" in tag, tag.get("optimizer_id")) for at, tag in index.tags.items()]),
     )
 

@@ -1,15 +1,14 @@
 """The base of the optimizers that wrap one other."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Any, cast, get_args
+from functools import partial
+from typing import cast, get_args
 
 import mlx.core as mx
 
-from mlx_optim.core.composite import Composite, Forwarding, Inner, check_optimizer
+from mlx_optim.core.composite import Composite, Inner, check_optimizer
 from mlx_optim.engine.request import Proposal, Request
-from mlx_optim.errors import GradientError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import SALT
 from mlx_optim.options import checks
@@ -28,23 +27,21 @@ from mlx_optim.precision.slots import (
     misfit_of,
     storage_of,
 )
-from mlx_optim.quirks.fusion import choose
-from mlx_optim.state.commit import Commit
-from mlx_optim.state.store import UNCAPTURED
+from mlx_optim.quirks.fusion import both, choose
+from mlx_optim.state.commit import Commit, commit
+from mlx_optim.state.layout import copied
+from mlx_optim.state.store import UNCAPTURED, Change
 from mlx_optim.training.kept import RESULT, Formula, follow
 from mlx_optim.tree.paths import Path
 
 
-class Wrapper(Forwarding[Inner], Composite):
+class Wrapper(Composite[Inner]):
     """Adds to what one optimizer does, and keeps one array for each parameter."""
 
     def __init__(self, optimizer: Inner, precision: Precision = "float32") -> None:
         self.optimizer = check_optimizer(optimizer)
         self.precision = cast(Precision, checks.Choice(get_args(Precision))("precision", precision))
         super().__init__()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"precision": "float32"} | state)  # an older pickle has none
 
     def __repr__(self) -> str:
         shown = (
@@ -72,20 +69,17 @@ class Wrapper(Forwarding[Inner], Composite):
         return self._slot
 
     def _initialize(self, request: Request) -> list[Commit]:
-        keep = self._keep(request, self._kept(request), {})
+        keep = self._keep(request, self._kept(request), Change())
         return [*self.optimizer._initialize(request), keep]
 
     def _kept(self, request: Request) -> list[Slots]:
         """The stored arrays for each of the request's parameters, at this wrapper's precision."""
         store = self._store
-        if request.model is None:
-            raise GradientError(
-                f"{self.KIND} counts whole steps. Use `update`, not `update_single`."
-            )
+        request.require_whole(f"{self.KIND} counts whole steps")
         if store.begin_step(request.parameters, request.gradients):
             raise RuntimeError(UNCAPTURED)
         if not store.is_intact(request.paths):  # `state` was edited from outside
-            store.prepare(store.read(store.tree), self._first_scalars({}))()
+            commit([store.prepare(store.read(store.tree), store.scalars())])
         homes = store.homes(request.paths, request.model)
         return list(map(self._conformed, request.paths, homes, request.parameters))
 
@@ -131,45 +125,23 @@ class Wrapper(Forwarding[Inner], Composite):
         results = [arrays.pop(RESULT) for arrays in new if RESULT in arrays]
         return [stored | arrays for stored, arrays in zip(kept, new)], results
 
-    def _keep(self, request: Request, entries: list[Slots], scalars: Slots) -> Commit:
+    def _keep(self, request: Request, entries: list[Slots], change: Change) -> Commit:
         store = self._store
-
-        def commit() -> None:
-            store.write(scalars)
-            for path, entry in zip(request.paths, entries):
-                if path in store.entries and store.entries[path].keys() == entry.keys():
-                    store.entries[path].update(entry)
-                else:
-                    own = {key: copy.copy(array) for key, array in entry.items()}
-                    store.put(path, own, store.find(path, request.model))
-                    store.invalidate()
-
-        return commit
+        for path, entry in zip(request.paths, entries):
+            if path in store.entries and store.entries[path].keys() == entry.keys():
+                change.columns.append(([store.entries[path]], {k: [x] for k, x in entry.items()}))
+            else:
+                change.entries.append((path, copied(entry), store.find(path, request.model)))
+        return partial(store.apply, change)
 
     def _add_to(
         self, proposal: Proposal, request: Request, entries: list[Slots], **scalars: mx.array
     ) -> Proposal:
-        proposal.commits.append(self._keep(request, entries, scalars))
+        proposal.commits.append(self._keep(request, entries, Change(scalars)))
         proposal.also_evaluate += [array for each in (*entries, scalars) for array in each.values()]
         return proposal
 
-
-class Periodic(Wrapper[Inner]):
-    """Does something once in every `steps` calls."""
-
-    def __init__(self, optimizer: Inner, steps: int, precision: Precision = "float32") -> None:
-        self.steps = checks.Integer(1)("steps", steps)
-        super().__init__(optimizer, precision)
-
-    def _settings(self) -> dict[str, Any]:
-        return {"steps": self.steps}
-
-    def _first_scalars(self, at_hand: Slots) -> Slots:
-        return {"position": mx.array(0, mx.int32)}
-
-    def _tick(self, counts: mx.array | None) -> tuple[mx.array, mx.array]:
-        """Whether this call is the last of its period, and the next position, on the device."""
+    def _tick(self, steps: int, counts: mx.array | None) -> tuple[mx.array, mx.array]:
+        """For one that acts once in `steps` calls: whether it is due, and its next `position`."""
         position = self._store.scalars()["position"]
-        due = position == self.steps - 1
-        following = choose(counts, (position + 1) % self.steps, position)
-        return due if counts is None else due & counts, following
+        return both(position == steps - 1, counts), choose(counts, (position + 1) % steps, position)  # type: ignore[return-value]

@@ -47,9 +47,8 @@ class Builtin(ABC):
         )
 
     def _check(self, **ranges: checks.Number) -> None:
-        for name, check in ranges.items():
-            if not callable(value := getattr(self, name)):
-                object.__setattr__(self, name, check(name, value))
+        numbers = {name: x for name in ranges if not callable(x := getattr(self, name))}
+        vars(self).update(checks.checked(numbers, ranges))
 
 
 def floating(leaves: Iterable[tuple[Path, Any]]) -> dict[Path, mx.array]:

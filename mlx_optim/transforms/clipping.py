@@ -17,7 +17,7 @@ _limit = checks.Number(0, float("inf"), "[]")
 
 
 @mx.compile
-def _clip_factor(size: mx.array, limit: mx.array) -> mx.array:
+def clip_factor(size: mx.array, limit: mx.array) -> mx.array:
     return mx.minimum(limit / (size + 1e-6), 1.0)
 
 
@@ -38,11 +38,8 @@ class clip_by_global_norm(Builtin):
     def __post_init__(self) -> None:
         self._check(max_norm=_limit)
 
-    def _factor(self, size: mx.array, context: Context) -> mx.array:
-        return _clip_factor(size, context.read(self.max_norm))
-
     def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
-        factor = self._factor(global_norm(gradients), context)
+        factor = clip_factor(global_norm(gradients), context.read(self.max_norm))
         return [_scaled(gradient, factor) for gradient in gradients]
 
 
@@ -52,7 +49,7 @@ def clip_grad_norm(gradients: Tree, max_norm: float | mx.array) -> tuple[Tree, m
     chosen = floating(leaves)
     size = global_norm(list(chosen.values()))
     limit = max_norm if isinstance(max_norm, mx.array) else mx.array(_limit("max_norm", max_norm))
-    factor = _clip_factor(size, limit)
+    factor = clip_factor(size, limit)
     clipped = (_scaled(g, factor).astype(g.dtype) if path in chosen else g for path, g in leaves)
     return replace_leaves(gradients, clipped), size
 
@@ -73,7 +70,7 @@ class clip_by_norm(Builtin):
 
 @mx.compile
 def _clip_tensor(gradient: mx.array, limit: mx.array) -> mx.array:
-    return _scaled(gradient, _clip_factor(norm(gradient), limit))
+    return _scaled(gradient, clip_factor(norm(gradient), limit))
 
 
 @dataclass(frozen=True)

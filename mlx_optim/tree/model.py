@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from mlx_optim.errors import GradientError
+from mlx_optim.quirks.private import frozen_names
 from mlx_optim.tree.paths import MAX_DEPTH, Path, Selector, Tree, dotted, selects, too_deep
 
 TAGS = "_optim"
@@ -34,7 +35,7 @@ class ModelIndex:
     frozen: set[int] = field(default_factory=set)
     tags: dict[int, Tag] = field(default_factory=dict)
     aliases: dict[Path, int] = field(default_factory=dict)
-    modules: list[Any] = field(default_factory=list)
+    modules: dict[Path, Any] = field(default_factory=dict)
     has_tuples: bool = False
 
     def routes(self) -> dict[Path, int]:
@@ -77,6 +78,13 @@ class ModelIndex:
             container[key] = array
 
 
+def children(node: Any) -> Iterable[tuple[Any, Any]]:
+    """What a container holds, by key. As in MLX, a module's private entries are left out."""
+    if isinstance(node, Module):
+        return [item for item in node.items() if not item[0].startswith("_")]
+    return node.items() if isinstance(node, dict) else enumerate(node)
+
+
 def survey(model: Tree) -> ModelIndex:
     """Walk a module, a dict or a list."""
     if not isinstance(model, dict | list | tuple):
@@ -84,6 +92,7 @@ def survey(model: Tree) -> ModelIndex:
     index = ModelIndex()
     paths, arrays, places, owners = index.paths, index.arrays, index.places, index.owners
     seen: dict[int, tuple[Path, int, int]] = {}
+    tuples: list[tuple[Any, Path]] = []
 
     def visit(node: Any, path: Path, owner: Any, frozen: bool) -> None:
         if len(path) > MAX_DEPTH:
@@ -93,12 +102,9 @@ def survey(model: Tree) -> ModelIndex:
         start, is_dict, is_module = len(paths), isinstance(node, dict), isinstance(node, Module)
         if is_module:
             owner = (node, len(path))
-            index.modules.append(node)
-        no_grad, tags = (owner[0]._no_grad, owner[0].get(TAGS)) if owner else (None, None)
-        children: Any = node.items() if is_dict else enumerate(node)
-        for key, child in children:
-            if is_module and key.startswith("_"):
-                continue
+            index.modules[path] = node
+        no_grad, tags = (frozen_names(owner[0]), owner[0].get(TAGS)) if owner else (None, None)
+        for key, child in children(node):
             here = (*path, str(key) if is_dict else key)
             name = key if is_module or not (no_grad or tags) else dotted(here[owner[1] :])
             held = frozen or bool(no_grad and name in no_grad)
@@ -111,7 +117,10 @@ def survey(model: Tree) -> ModelIndex:
                 arrays.append(child)
                 places.append((node, key))
                 owners.append(owner)
-            elif isinstance(child, dict | list) or (isinstance(child, tuple) and not owner):
+            elif isinstance(child, tuple) and owner:
+                if any(isinstance(item, dict | list | tuple) for item in child):
+                    tuples.append((child, here))
+            elif isinstance(child, dict | list | tuple):
                 visit(child, here, owner, held)
         if isinstance(node, tuple):
             index.has_tuples = True
@@ -120,12 +129,15 @@ def survey(model: Tree) -> ModelIndex:
 
     visit(model, (), None, False)
     visit = None  # type: ignore[assignment]  # a cycle through it would keep old arrays alive
+    # To MLX a module's tuple holds no parameters, but the modules in it have frozen sets to save.
+    for inner, path in tuples:
+        index.modules |= {path + rest: module for rest, module in survey(inner).modules.items()}
     return index
 
 
-def spellings(path: Path, model: ModelIndex | None) -> list[str]:
+def spellings(path: Path, model: ModelIndex) -> list[str]:
     """A parameter's dotted name, and any others by which the model reaches it."""
-    if model is None or not model.aliases:
+    if not model.aliases:
         return [dotted(path)]
     others = (alias for alias, position in model.aliases.items() if model.paths[position] == path)
     return [dotted(path), *map(dotted, others)]

@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
+from mlx_optim.quirks.private import frozen_names
+from mlx_optim.tree.model import children
 from mlx_optim.tree.paths import Tree
 
 Item = TypeVar("Item")
 
 _form = attrgetter("shape", "dtype")
-_frozen_names = attrgetter("_no_grad")
 
 
 def pick(items: Sequence[Item], indices: Iterable[int]) -> list[Item]:
@@ -48,7 +49,7 @@ class Outline:
         self._pick_holders, self._pick_modules = picker(holders), picker(self._modules)
         self._pick_containers, self.pick_arrays = picker(self._containers), picker(self.arrays)
         self._types = list(map(type, nodes))
-        self._frozen = list(map(set, map(_frozen_names, self._pick_modules(nodes))))
+        self._frozen = list(map(set, map(frozen_names, self._pick_modules(nodes))))
         self._forms = list(map(_form, self.pick_arrays(nodes)))
         self._sizes = self._measure(nodes)
 
@@ -61,12 +62,10 @@ class Outline:
             self._containers.append(number)
             if is_module := self._is_model and isinstance(node, Module):
                 self._modules.append(number)
-            children: Any = node.items() if isinstance(node, dict) else enumerate(node)
-            for key, child in children:
-                if not (is_module and key.startswith("_")):
-                    self._parents.append(number)
-                    self._keys.append(key)
-                    self._number(child, nodes, in_module or is_module)
+            for key, child in children(node):
+                self._parents.append(number)
+                self._keys.append(key)
+                self._number(child, nodes, in_module or is_module)
 
     def place(self, node: int) -> tuple[int, Any]:
         """The number of a node's container, and its key there."""
@@ -88,6 +87,6 @@ class Outline:
             list(map(type, nodes)) == self._types
             and self._measure(nodes) == self._sizes
             and all(map(eq, map(_form, self.pick_arrays(nodes)), self._forms))
-            and list(map(_frozen_names, self._pick_modules(nodes))) == self._frozen
+            and list(map(frozen_names, self._pick_modules(nodes))) == self._frozen
         )
         return nodes if is_alike else None

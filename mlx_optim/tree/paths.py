@@ -105,6 +105,17 @@ def _make_room(node: Any, key: str | int) -> str | int:
     return key
 
 
+def remove(tree: Tree, path: Path) -> None:
+    """Undo `insert`, with the containers that are left empty."""
+    parent = look_up(tree, path[:-1])
+    if isinstance(parent, list):
+        parent[int(path[-1])] = {}
+    elif parent is not None:
+        parent.pop(str(path[-1]), None)
+    if len(path) > 1 and not any(parent or ()):
+        remove(tree, path[:-1])
+
+
 def look_up(tree: Tree, path: Path) -> Any:
     """What `insert` put at `path`, or None."""
     try:

@@ -1,4 +1,4 @@
-"""L-BFGS. It is no rule: it moves the model itself, and keeps its history in the engine's store."""
+"""L-BFGS. It is no rule: it moves the model itself, and restores its new history as a snapshot."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -82,7 +82,7 @@ class LBFGS(Optimizer):
         has it after a NaN or an infinity that no line search could back away from: that is a
         `GradientError`, or a skipped step with `skip_nonfinite`.
         """
-        self._engine.store.require()
+        self._store.require()
         index = survey(model)
         try:
             objective = Objective(index, closure)
@@ -93,13 +93,13 @@ class LBFGS(Optimizer):
                 raise
             if not self.skip_nonfinite:
                 raise GradientError("The closure's loss or gradient is not finite.") from None
-            self._engine.store.write({"skipped_steps": self.metrics["skipped_steps"] + 1})
+            self._store.write({"skipped_steps": self.metrics["skipped_steps"] + 1})
         else:
             commit(commits)
         return objective.first_loss
 
     def _descend(self, objective: Objective) -> list[Commit]:
-        request, scalars = objective.request, self._scalars()
+        request, scalars = objective.request, self._store.scalars()
         kept = self._kept(request)
         arrays = {n: objective.join((s[n] for s in kept), a) for n, a in _LEADING_AXES.items()}
         history = History.from_arrays(self.history_size, arrays)
@@ -113,9 +113,9 @@ class LBFGS(Optimizer):
         columns = {name: objective.split(array) for name, array in history.arrays().items()}
         slots = [dict(zip(columns, row)) for row in zip(*columns.values())]
         for own, old, new in zip(slots, request.parameters, objective.split(end)):
-            if old.dtype in HALF:
-                rounded = new.astype(old.dtype)
-                own[RESIDUAL] = residual.add(rounded, new - rounded)[1]
+            rounded = new.astype(old.dtype)
+            if (rest := residual.shifted(rounded, new - rounded)[1]) is not None:
+                own[RESIDUAL] = rest
         scalars |= {
             "step": self.step + 1,
             "learning_rate": lr,
@@ -127,7 +127,7 @@ class LBFGS(Optimizer):
 
     def _kept(self, request: Request) -> list[Slots]:
         """Each parameter's slots. A history of another set of parameters is of no use."""
-        store = self._engine.store
+        store = self._store
         homes = store.homes(request.paths, request.model)
         same_parameters = set(homes) == set(store.entries)
         kept = []

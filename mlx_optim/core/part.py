@@ -1,0 +1,92 @@
+"""The protocol between an optimizer and whatever holds, saves or drives it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from mlx_optim.engine.request import Proposal, Request
+from mlx_optim.state.commit import Commit
+from mlx_optim.state.store import Store
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.paths import Path, Tree
+
+
+class Part(ABC):
+    """Every optimizer is a `Part`, so that wrappers, `MultiOptimizer` and `Sharded` nest freely.
+
+    The underscores keep these methods out of users' way; within the package anyone may call them.
+    Those that return commits have changed nothing yet.
+    """
+
+    KIND: ClassVar[str]
+    """The name under which state is saved. It is the class's name unless the class sets it."""
+
+    _store: Store
+    """The state of its own, on which the defaults here work."""
+
+    def _parts(self) -> Mapping[Path, "Part"]:
+        """The optimizers that it holds, by their place in `state`."""
+        return {}
+
+    def _walk(self) -> list["Part"]:
+        """Itself and all that it holds, from the outside in."""
+        return [self, *(inner for part in self._parts().values() for inner in part._walk())]
+
+    # Updating
+
+    @abstractmethod
+    def _propose(self, request: Request) -> Proposal: ...
+
+    @abstractmethod
+    def _initialize(self, request: Request) -> list[Commit]:
+        """Make the state for the request's parameters."""
+
+    def _is_guarded(self) -> bool:
+        return any(part._is_guarded() for part in self._parts().values())
+
+    # Saving and restoring
+
+    def _tree(self) -> dict[str, Any]:
+        """The `state` dict."""
+        return self._store.tree
+
+    def _read(self, state: Tree) -> Snapshot:
+        """Understand a tree like `state`."""
+        return self._store.read(state)
+
+    def _snapshot_header(self) -> Snapshot:
+        """The kind and the options alone, which a released optimizer still has."""
+        return Snapshot(self.KIND)
+
+    def _snapshot(self) -> Snapshot:
+        return replace(self._store.snapshot(), options=self._snapshot_header().options)
+
+    @abstractmethod
+    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
+        """Check a snapshot, and return the commits that restore it."""
+
+    def _release(self) -> None:
+        """Let go of the state's arrays."""
+        self._store.release()
+
+    # Several processes
+
+    def _is_shardable(self) -> bool:
+        """Whether it honours `Request.share`."""
+        return False
+
+    def _is_sharded(self) -> bool:
+        return any(part._is_sharded() for part in self._parts().values())
+
+    def _agree(self, request: Request) -> None:
+        """Make `request.when` the same in every process, before any wrapper acts on it."""
+        for part in self._parts().values():
+            part._agree(request)
+
+    @contextmanager
+    def _writing(self) -> Iterator[bool]:
+        """Surrounds the writing of a file, and says whether this process is the one to write."""
+        with ExitStack() as stack:
+            yield all([stack.enter_context(part._writing()) for part in self._parts().values()])  # noqa: C419

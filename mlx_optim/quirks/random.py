@@ -1,0 +1,15 @@
+"""MLX's random state is read-only, but a seed's two halves become its two words."""
+
+import mlx.core as mx
+
+
+def current_key() -> mx.array:
+    return mx.random.state[0]  # type: ignore[index,no-any-return]
+
+
+def seed_for(key: mx.array) -> int:
+    """The seed that makes this the current key."""
+    seed = int(key[0]) << 32 | int(key[1])
+    if not mx.array_equal(mx.random.key(seed), key):
+        raise RuntimeError("This MLX seeds in a new way, so its random state cannot be restored.")
+    return seed
