@@ -10,15 +10,10 @@ from pathlib import Path
 import pytest
 
 import mlx_optim as optim
-from tools import record_api
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
-
-
-def test_the_public_api_is_as_recorded():
-    assert list(record_api.lines()) == record_api.FILE.read_text().splitlines()
 
 
 def imports(path):

@@ -1,4 +1,8 @@
-"""Writes `tests/data/api.txt`: every public name, with its signature. Lines may only be added."""
+"""Writes `tests/data/api.txt`: every public name, with its signature or its default value.
+
+Lines may only be added, or gain optional parameters. `api-released.txt` beside it is this file as
+the last release's code gives it.
+"""
 
 import inspect
 from pathlib import Path
@@ -21,14 +25,16 @@ def signature(function):
 
 
 def members(cls):
-    """What it adds to the base classes. Options and their defaults are in its signature."""
+    """What it adds to the base classes. Its options are in its signature."""
     inherited = {
         name for base in BASES if base is not cls and issubclass(cls, base) for name in dir(base)
     }
     for name in dir(cls):
         owner = next(base for base in cls.__mro__ if name in vars(base))
-        is_option = name in getattr(cls, "_options", ()) or name.startswith("DEFAULT_")
-        if owner.__module__.startswith("mlx_optim") and not (
+        is_option = name in getattr(cls, "_options", ())
+        if name.startswith("DEFAULT_"):
+            yield f"{name} = {getattr(cls, name)!r}"
+        elif owner.__module__.startswith("mlx_optim") and not (
             name[0] == "_" or is_option or name in inherited
         ):
             member = getattr(cls, name)
@@ -42,10 +48,7 @@ def lines(module=mlx_optim):
             yield from lines(value)
         elif inspect.isclass(value) and not hasattr(value, "__origin__"):
             yield full_name + signature(value)
-            if not name.endswith(
-                "Builder"
-            ):  # a setter for each option, as the property table checks
-                yield from (f"{full_name}.{member}" for member in members(value))
+            yield from (f"{full_name}.{member}" for member in members(value))
         else:
             yield full_name + (signature(value) if inspect.isroutine(value) else "")
 
