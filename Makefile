@@ -4,7 +4,7 @@ VENV ?= .venv$(if $(BACKEND),-$(BACKEND))
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench sanitize builders check-install
+.PHONY: demo test lint docs bench sanitize builders check-install
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/digits.py
@@ -16,6 +16,9 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/python tools/build_docs.py
 
 bench: $(VENV)/.has-bench $(if $(RIVALS),$(VENV)/.has-rivals)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
