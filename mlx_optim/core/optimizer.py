@@ -33,7 +33,7 @@ __all__ = ["Optimizer"]
 
 
 class Optimizer(Declared, Rule, Updatable):
-    """A dataclass of options, with the slots and the rule that `Rule` describes.
+    """A dataclass of options, with the class methods `slots` and `rule` that say what it does.
 
     Every option can be read and assigned, and a numeric one takes a number or a schedule.
 

@@ -1,4 +1,4 @@
-"""Each test names one thing that MLX does without promising it. A failure says which has changed."""
+"""Each test names one thing that MLX does without promising it."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -7,7 +7,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mlx_optim as optim
-from benchmarks.launches import count_launches
+from benchmarks.launches import launches
 from mlx_optim.quirks import fusion, private, tracing
 from mlx_optim.quirks.capture import Captured, next_revision
 from mlx_optim.quirks.export import arguments_of, records_of
@@ -82,21 +82,21 @@ def test_a_captured_array_of_a_new_shape_is_traced_again():
 
 
 def test_a_result_joins_the_kernel_of_one_that_depends_on_it():
-    def launches(join):
+    def kernels(join):
         def both(x):
             first = mx.exp(x) + x
             return join(mx.sin(x) * x, [first]), first
 
-        return count_launches(mx.compile(both)(mx.array([1.0, 2.0])))
+        return launches(mx.compile(both)(mx.array([1.0, 2.0]))).total()
 
-    assert (launches(lambda last, _: last), launches(fusion.together)) == (2, 1)
+    assert (kernels(lambda last, _: last), kernels(fusion.together)) == (2, 1)
 
 
 def test_a_view_ends_a_kernel():
-    def launches(between):
-        return count_launches(mx.compile(lambda x: mx.sin(between(x * x)))(mx.array([1.0, 2.0])))
+    def kernels(between):
+        return launches(mx.compile(lambda x: mx.sin(between(x * x)))(mx.array([1.0, 2.0]))).total()
 
-    assert (launches(lambda x: x), launches(fusion.boundary)) == (1, 2)
+    assert (kernels(lambda x: x), kernels(fusion.boundary)) == (1, 2)
 
 
 def test_export_hands_over_primitives_with_their_arguments():
