@@ -71,10 +71,12 @@ def save(
             index.routes()
             if inner is not None:  # averaged weights do not go with the optimizer's state
                 require_training_weights(index)
-        trained = {dotted(p) for part in (run.optimizer or Snapshot()).walk() for p in part.slots}
-        left_out = model_state.untouched(index, trained) if trainable_only else set()
-        run.model = model_state.capture(index, left_out)
-    with nullcontext(True) if inner is None else inner._writing() as writes:
+    snapshot = run.optimizer or Snapshot()
+    with nullcontext(True) if inner is None else inner._saving(snapshot) as writes:
+        if model is not None:
+            trained = {dotted(path) for part in snapshot.walk() for path in part.slots}
+            left_out = model_state.untouched(index, trained) if trainable_only else set()
+            run.model = model_state.capture(index, left_out)
         return files.save_run(path, run, background) if writes else None
 
 
@@ -97,7 +99,8 @@ def load(
         random_state: Also restore MLX's random state on this thread.
     """
     inner, drivers = _unwrap(optimizer)
-    run = files.load_run(path, model=model is not None, optimizer=inner is not None)
+    with nullcontext() if inner is None else inner._loading():
+        run = files.load_run(path, model=model is not None, optimizer=inner is not None)
     pending = _pair_states(run, drivers, _checked(helpers))
     last: list[Commit] = []
     if model is not None:
@@ -106,7 +109,13 @@ def load(
             last.append(model_state.Restoration(index, _held(run.model, "a model")))
     if random_state and run.random is not None:
         last.append(partial(mx.random.seed, seed_for(run.random)))
-    first = [] if inner is None else inner._prepare(_held(run.optimizer, "an optimizer"))
+    first = (
+        []
+        if inner is None
+        else inner._prepare(
+            _held(run.optimizer, "an optimizer").meant_for(inner._snapshot_header())
+        )
+    )
     if pending:
         _restore_or_undo(inner, first, pending)
     commit(last if pending else first + last)

@@ -16,7 +16,7 @@ from mlx_optim.precision.slots import Precision
 from mlx_optim.quirks.private import MULTI_OPTIMIZER_ROUTING
 from mlx_optim.rules import Positive, Shape, Slot, Values
 from mlx_optim.transforms import clipping
-from mlx_optim.transforms.base import Transform
+from mlx_optim.transforms.base import Transforms
 from mlx_optim.tree.paths import Tree
 
 __all__ = [
@@ -39,7 +39,7 @@ __all__ = [
 class Common(TypedDict, total=False):
     """The options that every optimizer of `mlx_optim` has."""
 
-    transforms: Sequence[Transform]
+    transforms: Transforms
     groups: Groups
     skip_nonfinite: bool
     precision: Precision

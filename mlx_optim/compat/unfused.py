@@ -14,7 +14,7 @@ from mlx_optim.engine.preprocess import Preprocessor, key_of
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
 from mlx_optim.options import checks
-from mlx_optim.options.scalars import Scalar, signed
+from mlx_optim.options.scalars import Scalar, as_schedule, signed
 from mlx_optim.options.settings import COMMON
 from mlx_optim.options.types import canonical_names
 from mlx_optim.quirks.fusion import choose
@@ -116,7 +116,7 @@ class Unfused(Updatable):
     def _maybe_schedule(self, name: str, param: Any) -> None:
         """Keep a number, or the current value of a schedule, in `state[name]`."""
         self._store.require()
-        self._state[name] = self._value_of(param)
+        self._state[name] = self._value_of(param := as_schedule(name, param))
         if callable(param) or name in self._schedulers:
             self._store.note_new_python_value()
         if callable(param):
@@ -141,6 +141,7 @@ class Unfused(Updatable):
 
     @learning_rate.setter
     def learning_rate(self, value: Scalar | mx.array) -> None:
+        value = as_schedule("learning_rate", value)
         if not (callable(value) or isinstance(value, mx.array)):
             value = checks.non_negative("learning_rate", value)
         self._maybe_schedule("learning_rate", value)

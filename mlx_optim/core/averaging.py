@@ -16,16 +16,12 @@ from mlx_optim.tree.paths import Tree, nest
 
 
 class Averaging(Updatable):
-    """Frozen weights are their own average."""
-
-    def _float32_averages(self, index: ModelIndex) -> Iterator[tuple[int, mx.array]]:
-        """Each average that there is, with its parameter's position."""
-        raise NotImplementedError
+    """A weight of which no optimizer here keeps an average is its own."""
 
     def averaged_parameters(self, model: Tree) -> Tree:
         """The model's parameters with the averages in place. Nothing is changed."""
         index = survey(model)
-        arrays = dict(enumerate(index.arrays)) | self._averages(index)
+        arrays = dict(enumerate(index.arrays)) | self._rounded_averages(index)
         return nest((path, arrays[position]) for path, position in index.routes().items())
 
     @contextmanager
@@ -35,7 +31,7 @@ class Averaging(Updatable):
         The model cannot be updated meanwhile, and gets its exact training weights back after.
         """
         index, step = survey(model), self.step
-        with swapped(index, self._averages(index)):
+        with swapped(index, self._rounded_averages(index)):
             yield
         # A step that was compiled earlier runs no Python, so it is noticed only now.
         if not is_placeholder(step) and self.step != step:
@@ -43,15 +39,12 @@ class Averaging(Updatable):
                 "A compiled step ran on the averaged weights, and its result is lost."
             )
 
-    def _averages(self, index: ModelIndex) -> dict[int, mx.array]:
+    def _rounded_averages(self, index: ModelIndex) -> dict[int, mx.array]:
         require_training_weights(index)
-        averages = {}
-        for position, exact in self._float32_averages(index):
-            if position not in index.frozen:
-                held, mask = index.arrays[position], index.tags.get(position, {}).get("mask")
-                average = exact.astype(held.dtype)
-                averages[position] = average if mask is None else mx.where(mask, held, average)
-        return averages
+        return {
+            at: mx.where(mx.isinf(held := index.arrays[at]), held, exact.astype(held.dtype))
+            for at, exact in self._averages(index).items()
+        }
 
 
 class AveragingOptimizer(Optimizer, Averaging):
@@ -62,5 +55,11 @@ class AveragingOptimizer(Optimizer, Averaging):
         """Here `s` also holds `count` and the running scalars."""
         raise NotImplementedError
 
-    def _float32_averages(self, index: ModelIndex) -> Iterator[tuple[int, mx.array]]:
-        return ((at, self.average(p, s, o)) for at, p, s, o in self._engine.inspect(index))
+    def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
+        # The slots go on under a mask, though the weight does not.
+        return {
+            at: mx.where(model.tags[at]["mask"], p, self.average(p, s, o))
+            if "mask" in model.tags.get(at, {})
+            else self.average(p, s, o)
+            for at, p, s, o in self._engine.inspect(model)
+        }

@@ -1,13 +1,12 @@
 """The base of the typed builders."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from mlx_optim.errors import suggest
 from mlx_optim.options.settings import Groups
 from mlx_optim.options.types import canonical
 from mlx_optim.precision.slots import Precision
-from mlx_optim.transforms.base import Transform
+from mlx_optim.transforms.base import Transforms
 
 __all__ = ["Builder"]
 
@@ -38,7 +37,7 @@ class Builder(Generic[Built]):
     def build(self) -> Built:
         return self._builds(**self._values)  # type: ignore[no-any-return]
 
-    def transforms(self, transforms: Sequence[Transform]) -> Self:
+    def transforms(self, transforms: Transforms) -> Self:
         return self._set("transforms", transforms)
 
     def groups(self, groups: Groups) -> Self:

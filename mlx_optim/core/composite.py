@@ -3,19 +3,23 @@
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import mlx.core as mx
 
+from mlx_optim.core.averaging import Averaging
 from mlx_optim.core.part import Part
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.errors import BuildError, CheckpointError
+from mlx_optim.errors import BuildError, CheckpointError, GradientError
 from mlx_optim.kernels.rule import Slots
+from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.types import canonical
 from mlx_optim.state.commit import Commit
 from mlx_optim.state.layout import StateDict, kind_of
 from mlx_optim.state.store import Store
 from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.model import survey
 from mlx_optim.tree.paths import Path, Tree, dotted, look_up, nest
 
 Inner = TypeVar("Inner", bound=Updatable)
@@ -29,7 +33,16 @@ def check_optimizer(value: Inner) -> Inner:
     return value
 
 
-class Holder(Updatable, Generic[Inner]):
+def _checked_weight(weight: Any) -> mx.array:
+    if isinstance(weight, mx.array) and weight.size == 1:
+        return weight.astype(mx.float32).reshape(())
+    try:
+        return mx.array(checks.non_negative("weight", weight))
+    except BuildError as error:
+        raise GradientError(*error.args) from None
+
+
+class Holder(Averaging, Generic[Inner]):
     """Holds an optimizer, whose step, rate and metrics it reports.
 
     It has no options of its own, and says so rather than ignore an assignment.
@@ -49,6 +62,52 @@ class Holder(Updatable, Generic[Inner]):
                 "fixed. Assign an optimizer's option on that optimizer."
             )
         super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:  # or mypy would accept every misspelt attribute
+
+        def __getattr__(self, name):
+            """The options of the optimizer inside can be read here too."""
+            inner = vars(self).get("optimizer")
+            while inner is not None and "optimizer" in vars(inner):
+                inner = inner.optimizer
+            if canonical(name, getattr(inner, "_options", {})):
+                return getattr(inner, name)
+            return super().__getattribute__(name)
+
+    def configure(self, **options: Any) -> None:
+        """Assign several options of the optimizer inside. If one is bad, none changes."""
+        self.optimizer.configure(**options)  # type: ignore[attr-defined]
+
+    def update(
+        self,
+        model: Tree,
+        gradients: Tree,
+        *,
+        when: mx.array | None = None,
+        weight: float | mx.array | None = None,
+    ) -> None:
+        """As any optimizer's `update`.
+
+        `weight`, such as a count of tokens, is how much these gradients count in the mean that an
+        `Accumulate` or a `Sharded` takes.
+        """
+        if weight is None:
+            return self._update(model, gradients, when)
+        if not (self._is_sharded() or any(part._accumulates() for part in self._walk())):
+            raise GradientError(
+                "`weight` is for an Accumulate or a Sharded, and there is none here."
+            )
+        return self._update(model, gradients, when, weight=_checked_weight(weight))
+
+    def flush(self, model: Tree) -> None:
+        """Apply the micro-batches that an `Accumulate` here has gathered, however few they are."""
+        index = survey(model)
+        for part in self._walk():
+            if part._accumulates():
+                part._store.require()
+                held = [at for at, p in enumerate(index.paths) if part._store.find(p, index)]
+                if zeros := [(index.paths[at], mx.zeros_like(index.arrays[at])) for at in held]:
+                    self._update(model, nest(zeros), None, flush=part)
 
     @property
     def lr(self) -> mx.array:
@@ -91,8 +150,12 @@ class Composite(Holder[Inner]):
         return {}
 
     def _settings(self) -> dict[str, Any]:
-        """JSON values that a file must agree with."""
+        """JSON values that are saved with it."""
         return {}
+
+    def _fixed_settings(self, snapshot: Snapshot) -> dict[str, Any]:
+        """Those that this snapshot must agree with."""
+        return self._settings()
 
     def _tree(self) -> dict[str, Any]:
         trees = {place: part._tree() for place, part in self._parts().items()}
@@ -133,7 +196,7 @@ class Composite(Holder[Inner]):
                 f"The state is {snapshot.kind}'s, not {self.KIND}'s. Load it into the part."
             )
         commits = [self._store.prepare(snapshot, self._first_scalars(snapshot.scalars))]
-        for name, own in self._settings().items():
+        for name, own in self._fixed_settings(snapshot).items():
             if (saved := snapshot.options.get(name, own)) != own:
                 raise CheckpointError(f"The file has {name}={saved!r}, but {self.KIND} {own!r}.")
         parts = list(self._parts().values())

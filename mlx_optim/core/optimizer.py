@@ -1,9 +1,9 @@
 """The base class of every optimizer that runs a rule."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import KW_ONLY
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import KW_ONLY, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import mlx.core as mx
@@ -21,10 +21,10 @@ from mlx_optim.options.types import canonical, canonical_names
 from mlx_optim.precision.slots import Precision
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.state.commit import Commit
-from mlx_optim.state.resuming import check_slot_names, resumed_options
+from mlx_optim.state.resuming import DRIVEN, check_slot_names, resumed_options, was_driven
 from mlx_optim.state.store import Store
 from mlx_optim.storage.snapshot import Snapshot
-from mlx_optim.transforms.base import Transform, check_transforms
+from mlx_optim.transforms.base import Transforms, check_transforms
 
 if TYPE_CHECKING:
     from mlx_optim.builders import BuilderOf
@@ -52,8 +52,14 @@ class Optimizer(Declared, Rule, Updatable):
     BUILD_ERROR: ClassVar[type[BuildError]] = BuildError
     builder: ClassVar["BuilderOf"] = FindsBuilder()  # type: ignore[assignment]
 
+    _ADDED_OPTIONS: ClassVar[tuple[str, ...]] = ()
+    """Options that the first release lacks. At their defaults files leave them out, so that it can
+    still read those files."""
+    _is_driven = False
+    """A scheduler or another driver has assigned to `groups`, so a file's numbers there count."""
+
     _: KW_ONLY
-    transforms: Annotated[Sequence[Transform], check_transforms] = DEFAULT_TRANSFORMS
+    transforms: Annotated[Transforms, check_transforms] = DEFAULT_TRANSFORMS
     groups: Groups = DEFAULT_GROUPS
     skip_nonfinite: bool = DEFAULT_SKIP_NONFINITE
     precision: Precision = DEFAULT_PRECISION
@@ -65,6 +71,7 @@ class Optimizer(Declared, Rule, Updatable):
 
     def __post_init__(self) -> None:
         settings = self._checked({name: getattr(self, name) for name in self._options})
+        settings.warn_of_fixed_rates()
         self._store = Store(self.KIND, self.RUNNING)
         self._engine = Engine(type(self), self._store, settings)
         self.__dict__.update(settings.values)
@@ -79,6 +86,8 @@ class Optimizer(Declared, Rule, Updatable):
         with self._own_errors():
             assigned = canonical_names(options, self._options, type(self).__name__)
         settings = self._checked(self._engine.settings.values | assigned)
+        if assigned.keys() & {"lr", "groups"} and not self._is_driven:
+            settings.warn_of_fixed_rates()
         self._engine.configure(settings, assigned)
         self.__dict__.update(settings.values)
 
@@ -142,6 +151,10 @@ class Optimizer(Declared, Rule, Updatable):
     def _is_guarded(self) -> bool:
         return self._engine.preprocessor.guard
 
+    def _compiled_call(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        has_clocks = self.period.__func__ is not Rule.period.__func__  # type: ignore[attr-defined]
+        return self._store.clocks_rewound() if has_clocks else nullcontext()
+
     def _is_shardable(self) -> bool:
         return type(self)._propose is Optimizer._propose
 
@@ -157,11 +170,23 @@ class Optimizer(Declared, Rule, Updatable):
         return tree
 
     def _snapshot_header(self) -> Snapshot:
-        values = self._engine.settings.values
-        return Snapshot(self.KIND, {name: describe(value) for name, value in values.items()})
+        options = {name: describe(value) for name, value in self._engine.settings.values.items()}
+        if self._is_driven:
+            options["groups"].append(DRIVEN)
+        return Snapshot(
+            self.KIND, {n: x for n, x in options.items() if (n, x) not in self._unsaid().items()}
+        )
+
+    @classmethod
+    def _unsaid(cls) -> dict[str, Any]:
+        """What a file means by leaving an option out."""
+        names = [name for base in cls.__mro__ for name in vars(base).get("_ADDED_OPTIONS", ())]
+        return {name: describe(cls._signature.parameters[name].default) for name in names}
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
         self._store.check(snapshot, has_step=False)
+        if snapshot.options:
+            snapshot = replace(snapshot, options=self._unsaid() | snapshot.options)
         try:
             settings = self._checked(resumed_options(self._engine.settings, snapshot))
         except BuildError as error:
@@ -169,7 +194,8 @@ class Optimizer(Declared, Rule, Updatable):
         if snapshot.kind is None:
             check_slot_names(type(self), settings, snapshot)
         restore = self._engine.prepare(snapshot, settings)
-        return [restore, lambda: self.__dict__.update(settings.values)]
+        is_driven = self._is_driven or was_driven(snapshot.options.get("groups"))
+        return [restore, lambda: self.__dict__.update(settings.values, _is_driven=is_driven)]
 
     def _release(self) -> None:
         self._engine.release()

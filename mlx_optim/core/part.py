@@ -6,10 +6,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import mlx.core as mx
+
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.state.commit import Commit
 from mlx_optim.state.store import Store
 from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.model import ModelIndex
 from mlx_optim.tree.paths import Path, Tree
 
 
@@ -45,6 +48,19 @@ class Part(ABC):
 
     def _is_guarded(self) -> bool:
         return any(part._is_guarded() for part in self._parts().values())
+
+    def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
+        """Each average of a weight that it keeps, in float32, by its position in the model."""
+        return {at: x for part in self._parts().values() for at, x in part._averages(model).items()}
+
+    def _accumulates(self) -> bool:
+        """Whether it gathers micro-batches, and so takes `Request.weight` and `Request.flush`."""
+        return False
+
+    @contextmanager
+    def _compiled_call(self) -> Iterator[None]:
+        """Surrounds each call of a `compile_step`, in which no other Python of ours may run."""
+        yield
 
     # Saving and restoring
 
@@ -85,8 +101,26 @@ class Part(ABC):
         for part in self._parts().values():
             part._agree(request)
 
+    def _mean_over_ranks(self, arrays: list[mx.array], weight: mx.array) -> list[mx.array]:
+        """What each process holds of these, as one weighted mean."""
+        for part in self._parts().values():
+            arrays = part._mean_over_ranks(arrays, weight)
+        return arrays
+
     @contextmanager
-    def _writing(self) -> Iterator[bool]:
-        """Surrounds the writing of a file, and says whether this process is the one to write."""
+    def _saving(self, snapshot: Snapshot) -> Iterator[bool]:
+        """Surrounds the writing of its snapshot, to which it adds what other processes hold.
+
+        It says whether this process is the one to write.
+        """
         with ExitStack() as stack:
-            yield all([stack.enter_context(part._writing()) for part in self._parts().values()])  # noqa: C419
+            parts = zip(self._parts().values(), snapshot.parts)
+            yield all([stack.enter_context(part._saving(own)) for part, own in parts])  # noqa: C419
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        """Surrounds the reading of a file."""
+        with ExitStack() as stack:
+            for part in self._parts().values():
+                stack.enter_context(part._loading())
+            yield

@@ -41,7 +41,11 @@ class Updatable(Part):
         `gradients` are nested like the model or flat with dotted keys, and may be a subset. If the
         boolean array `when` is false, the step is left out on the device.
         """
+        self._update(model, gradients, when)
+
+    def _update(self, model: Tree, gradients: Tree, when: mx.array | None, **more: Any) -> None:
         request, write = self._pairer(model, gradients)
+        request = replace(request, **more) if more else request
         if when is not None:
             request.when = mx.array(when).astype(mx.bool_).reshape(())
             self._agree(request)
@@ -177,12 +181,14 @@ class Updatable(Part):
         With `background`, the state of this moment is written on another thread.
         """
         snapshot = self._snapshot()
-        with self._writing() as writes:
+        with self._saving(snapshot) as writes:
             return files.save_optimizer(path, snapshot, format, background) if writes else None
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file that `save`, mlx-rs or MLX's own recipe wrote."""
-        commit(self._prepare(files.load_optimizer(path, self._snapshot_header(), self._read)))
+        with self._loading():
+            snapshot = files.load_optimizer(path, self._snapshot_header(), self._read)
+        commit(self._prepare(snapshot.as_file().meant_for(self._snapshot_header())))
 
     @property
     def step(self) -> mx.array:

@@ -1,5 +1,6 @@
 """A few large collectives in place of one for each tensor."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, zip_longest
@@ -7,24 +8,58 @@ from typing import Any
 
 import mlx.core as mx
 
-_BUCKET = 1 << 24
+from mlx_optim.distributed.order import ORDER, catch_up
+from mlx_optim.errors import GradientError
+
+BUCKET = 1 << 24
 
 
 class Collectives:
-    """Each collective waits for the one before it.
+    """Ranks build different graphs, so each collective is made to wait for the one before it.
 
-    Ranks build different graphs, and MLX would otherwise be free to run their collectives in
-    different orders.
+    Args:
+        is_traced: A transformation is tracing, so nothing can be evaluated.
+        is_chained: It may write to `ORDER`, which a trace must have captured for that.
     """
 
-    def __init__(self, group: mx.distributed.Group, after: Sequence[mx.array] = ()) -> None:
-        self.group = group
-        self._previous = list(after)
+    def __init__(
+        self,
+        group: mx.distributed.Group,
+        after: Sequence[mx.array] = (),
+        *,
+        is_traced: bool = False,
+        is_chained: bool = True,
+    ) -> None:
+        if not is_traced:
+            catch_up()
+        self.group, self.is_traced, self._is_chained = group, is_traced, is_chained
+        self._previous = [ORDER["last"], *after] if is_chained else list(after)
 
     def _run(self, collective: Any, array: mx.array) -> mx.array:
         ordered = mx.depends(array, self._previous) if self._previous else array
         self._previous = [collective(ordered, group=self.group)]
+        if self._is_chained:
+            ORDER["last"] = mx.depends(mx.array(0), self._previous)
         return self._previous[0]
+
+    def agree(self, call: list[str]) -> mx.array | None:
+        """Check that every rank is making this call. A trace gets the answer as an array."""
+        digest = hashlib.sha256("\n".join(call).encode(errors="replace")).digest()
+        own = mx.array(list(digest[:8]), mx.uint8)[None]
+        if self.is_traced:
+            agreed = mx.all(self._run(mx.distributed.all_gather, own) == own)
+            if self._is_chained:
+                ORDER["agreed"] = ORDER["agreed"] & agreed
+            return agreed
+        if not mx.all(self._wait(mx.distributed.all_gather, own) == own):
+            calls = self.exchange(call)
+            odd = min(set().union(*calls) - set(call).intersection(*calls))
+            ranks = [rank for rank, lines in enumerate(calls) if odd in lines]
+            raise GradientError(
+                f"The ranks must make the same calls with gradients for the same parameters, but "
+                f"only ranks {ranks} have {odd}. Pass zeros for one that a rank did not use."
+            )
+        return None
 
     def _wait(self, collective: Any, array: mx.array) -> mx.array:
         """A rank may be long in coming, and Metal gives up on a command buffer that waits."""
@@ -34,14 +69,46 @@ class Collectives:
     def total(self, values: mx.array) -> mx.array:
         return self._run(mx.distributed.all_sum, values)
 
-    def average(self, arrays: Sequence[mx.array]) -> list[mx.array]:
+    def share_of(self, weight: mx.array | None) -> mx.array | float:
+        """How much this rank counts in a mean."""
+        if weight is None:
+            return 1 / self.group.size()
+        total = self.total(weight)
+        return weight / mx.where(total == 0, 1.0, total)
+
+    def average(self, arrays: Sequence[mx.array], weight: mx.array | None = None) -> list[mx.array]:
         """Each array's mean over the ranks, in float32."""
-        averaged = []
+        averaged, share, ranks = [], self.share_of(weight), self.group.size()
         for bucket in _buckets(arrays, range(len(arrays))):
             members = [arrays[i] for i in bucket]
-            joined = mx.concatenate(members, axis=None).astype(mx.float32)
-            averaged += _separate(self.total(joined / self.group.size()), members)
+            joined = mx.concatenate(members, axis=None)
+            # A sum in float32 sends 8/ranks bytes to each other rank, and a gather the item's size.
+            if weight is None and joined.itemsize * ranks < 8:
+                mean = mx.sum(
+                    _part(self._run(mx.distributed.all_gather, joined[None]), share), axis=0
+                )
+            else:
+                mean = self.total(_part(joined, share))
+            averaged += _separate(mean, members)
         return averaged
+
+    def average_for_owners(
+        self, arrays: Sequence[mx.array], owners: Sequence[int], weight: mx.array | None
+    ) -> list[mx.array]:
+        """For two ranks: each sends only what the other owns, and has the means of its own."""
+        own = self.share_of(weight)
+        other = (
+            own
+            if weight is None
+            else self.total(mx.roll(mx.array([1.0, 0.0]), self.group.rank()) * own)[
+                1 - self.group.rank()
+            ]
+        )
+        theirs = self.gather(arrays, [1 - owner for owner in owners])
+        return [
+            _part(mine, own) + _part(sent, other) if owner == self.group.rank() else mine
+            for mine, sent, owner in zip(arrays, theirs, owners)
+        ]
 
     def gather(self, arrays: Sequence[mx.array], owners: Sequence[int]) -> list[mx.array]:
         """Each array as its owner has it."""
@@ -82,11 +149,17 @@ class Collectives:
         return received
 
 
+def _part(array: mx.array, share: mx.array | float) -> mx.array:
+    """A rank with no tokens has no share, and a gradient of 0/0."""
+    part = array.astype(mx.float32) * share
+    return part if isinstance(share, float) else mx.where(share == 0, 0.0, part)
+
+
 def _buckets(arrays: Sequence[mx.array], indices: Sequence[int]) -> Iterator[list[int]]:
     bucket: list[int] = []
     size = 0
     for index in indices:
-        if bucket and size + arrays[index].size > _BUCKET:
+        if bucket and size + arrays[index].size > BUCKET:
             yield bucket
             bucket, size = [], 0
         bucket.append(index)

@@ -1,26 +1,36 @@
 """ZeRO stage 1 on whole tensors."""
 
 import copy
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import mlx.core as mx
 
+from mlx_optim.core.averaging import AveragingOptimizer
 from mlx_optim.core.composite import Holder, Inner, check_optimizer
 from mlx_optim.distributed.collectives import Collectives
+from mlx_optim.distributed.fetching import Fetcher
+from mlx_optim.distributed.order import ORDER, catch_up_at_exit, launch, require_agreement
+from mlx_optim.distributed.ownership import Ownership, RankShare, keep_only
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError
-from mlx_optim.kernels.rule import Slots
+from mlx_optim.quirks.fusion import both
+from mlx_optim.quirks.tracing import is_transforming
 from mlx_optim.state.commit import Commit, commit
-from mlx_optim.storage import files
+from mlx_optim.storage.background import settle
 from mlx_optim.storage.snapshot import Snapshot
-from mlx_optim.tree.paths import Path, Tree, dotted, flatten, insert
+from mlx_optim.transforms.base import Builtin, steps_of
+from mlx_optim.tree.model import ModelIndex
+from mlx_optim.tree.outline import pick
+from mlx_optim.tree.paths import Tree, dotted
 
 __all__ = ["Sharded"]
+
+_SERIALS = itertools.count()
 
 
 class Sharded(Holder[Inner]):
@@ -42,11 +52,24 @@ class Sharded(Holder[Inner]):
             )
         self.optimizer = optimizer
         self.group = mx.distributed.init() if group is None else group
-        self._ownership = _Ownership({}, [0] * self.group.size())
+        self._ownership = Ownership({}, [0] * self.group.size())
+        self._serial = next(_SERIALS)
         if self._is_divided:
-            self._share_random_keys()
-            commit(self._prepare(optimizer._snapshot()))  # lets go of other ranks' shares
+            self._join_the_order()
+            snapshot = optimizer._snapshot()
+            keyed = [part.scalars for part in snapshot.walk() if "key" in part.scalars]
+            keys = Collectives(self.group).broadcast(
+                [scalars["key"] for scalars in keyed], source=0
+            )
+            for scalars, key in zip(keyed, keys):
+                scalars["key"] = key
+            commit(self._prepare(snapshot))  # also lets go of other ranks' shares
         self._is_built = True
+
+    def _join_the_order(self) -> None:
+        if self._is_divided:
+            self.optimizer._store.capture("order", ORDER)
+            catch_up_at_exit()
 
     @property
     def _is_divided(self) -> bool:
@@ -60,19 +83,26 @@ class Sharded(Holder[Inner]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, group=mx.distributed.init())
+        self._join_the_order()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))
+        memo[id(ORDER)] = ORDER
         twin.__dict__.update(copy.deepcopy(self.__getstate__(), memo), group=self.group)
         return twin
 
-    def _share_random_keys(self) -> None:
-        state = self.optimizer.state
-        keys = {path: key for path, key in flatten(state) if path[-2:] == ("_optim", "key")}
-        shared = Collectives(self.group).broadcast(list(keys.values()), source=0)
-        mx.eval(shared)
-        for path, key in zip(keys, shared):
-            insert(state, path, key)
+    def _begin(
+        self, call: str, details: Iterable[str] = (), after: Sequence[mx.array] = ()
+    ) -> tuple[Collectives, mx.array | None]:
+        """Every exchange begins by checking that all ranks are making it."""
+        is_traced = is_transforming()
+        is_chained = not is_traced or self.optimizer._store.is_captured()
+        collectives = Collectives(
+            self.group, after if is_traced else (), is_traced=is_traced, is_chained=is_chained
+        )
+        return collectives, collectives.agree(
+            [f"a call of {call} on Sharded number {self._serial}", *details]
+        )
 
     # Updates
 
@@ -81,58 +111,109 @@ class Sharded(Holder[Inner]):
 
     def _agree(self, request: Request) -> None:
         if self._is_divided and request.when is not None:
-            collectives = Collectives(self.group, after=request.parameters)
+            collectives, _ = self._begin("update(when=...)", after=request.parameters)
             request.when = collectives.total((~request.when).astype(mx.int32)) == 0
+            _launch(collectives)
 
-    def _divide(self, request: Request, collectives: Collectives) -> tuple[Request, Commit]:
+    def _owners(self, request: Request) -> tuple[Ownership, Commit]:
         request.require_whole("Sharded exchanges whole steps")
-        ownership = self._ownership.including(
-            {dotted(path): p.size for path, p in zip(request.paths, request.parameters)}
-        )
-        share = _Share(ownership, collectives)
-        return replace(request, share=share), partial(setattr, self, "_ownership", ownership)
+        sizes = {dotted(path): p.size for path, p in zip(request.paths, request.parameters)}
+        ownership = self._ownership.including(sizes)
+        return ownership, partial(setattr, self, "_ownership", ownership)
 
     def _initialize(self, request: Request) -> list[Commit]:
         if not self._is_divided:
             return self.optimizer._initialize(request)
-        request, keep_ownership = self._divide(request, Collectives(self.group))
-        return [*self.optimizer._initialize(request), keep_ownership]
+        ownership, keep_ownership = self._owners(request)
+        share = RankShare(ownership, self._no_collectives())
+        return [*self.optimizer._initialize(replace(request, share=share)), keep_ownership]
+
+    def _no_collectives(self) -> Collectives:
+        return Collectives(self.group, is_traced=True, is_chained=False)
 
     def _propose(self, request: Request) -> Proposal:
         if not self._is_divided:
             return self.optimizer._propose(request)
-        earlier = request.parameters + ([] if request.when is None else [request.when])
-        collectives = Collectives(self.group, after=earlier)
-        request, keep_ownership = self._divide(request, collectives)
-        request.gradients = collectives.average(request.gradients)
+        ownership, keep_ownership = self._owners(request)
+        names = list(map(dotted, request.paths))
+        by_path = sorted(range(len(names)), key=lambda at: (names[at], repr(request.paths[at])))
+        whole = Proposal(list(request.parameters))
+        request, names = request.subset(by_path), pick(names, by_path)
+        collectives, agreed = self._begin(
+            "update" if request.weight is None else "update(weight=...)",
+            (
+                f"{n!r} of shape {g.shape} in {g.dtype} and {p.dtype}"
+                for n, g, p in zip(names, request.gradients, request.parameters)
+            ),
+            after=request.parameters + ([] if request.when is None else [request.when]),
+        )
+        owners = [ownership.ranks[name] for name in names]
+        request.share = RankShare(ownership, collectives, self._can_scatter())
+        request.when = both(request.when, agreed)
+        if request.share.is_scattered:
+            request.gradients = collectives.average_for_owners(
+                request.gradients, owners, request.weight
+            )
+        else:
+            request.gradients = collectives.average(request.gradients, request.weight)
         proposal = self.optimizer._propose(request)
-        assert isinstance(request.share, _Share)
-        owners = [request.share.ownership.ranks[dotted(path)] for path in request.paths]
         proposal.parameters = collectives.gather(proposal.parameters, owners)
         proposal.residuals = {}  # only the owner has one, and a wrapper must act alike on all ranks
-        proposal.commits.append(keep_ownership)
-        return proposal
+        whole.absorb(proposal, by_path)
+        whole.applied = proposal.applied
+        whole.commits += [keep_ownership, partial(_launch, collectives)]
+        return whole
+
+    def _can_scatter(self) -> bool:
+        """A user's transform may look at any gradient. Ours need no more than the global norm."""
+        steps = steps_of(x for part in self.optimizer._walk() for x in vars(part)["transforms"])
+        return self.group.size() == 2 and all(isinstance(step, Builtin) for step in steps)
+
+    @contextmanager
+    def _compiled_call(self) -> Iterator[None]:
+        yield
+        if self._is_divided and not is_transforming():
+            require_agreement()  # before any exchange whose size the ranks could differ on
+            launch()
+
+    def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
+        own, ranks = self.optimizer._averages(model), self._ownership.ranks
+        if not (self._is_divided and any(isinstance(p, AveragingOptimizer) for p in self._walk())):
+            return own
+        shared = sorted(
+            (name, at) for at, path in enumerate(model.paths) if (name := dotted(path)) in ranks
+        )
+        collectives, _ = self._begin("averaged", (repr(name) for name, _ in shared))
+        arrays = [own.get(at, model.arrays[at]).astype(model.arrays[at].dtype) for _, at in shared]
+        gathered = collectives.gather(arrays, [ranks[name] for name, _ in shared])
+        _launch(collectives)
+        return {at: average for (_, at), average in zip(shared, gathered)}
+
+    def _mean_over_ranks(self, arrays: list[mx.array], weight: mx.array) -> list[mx.array]:
+        if self._is_divided:
+            collectives, _ = self._begin("save", [f"{len(arrays)} accumulated gradients"])
+            mx.eval(arrays := collectives.average(arrays, weight))
+        return arrays
 
     # State
 
     def _tree(self) -> dict[str, Any]:
-        return self.optimizer.state
+        return self.optimizer._tree()
 
     def _release(self) -> None:
         self.optimizer._release()
 
     def _read(self, state: Tree) -> Snapshot:
-        return _OwnShare(**vars(self.optimizer._read(state)))
+        return replace(self.optimizer._read(state), is_share=True)
 
     def _snapshot_header(self) -> Snapshot:
         return self.optimizer._snapshot_header()
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        whole = files.load_optimizer(path, self._snapshot_header(), self.optimizer._read)
-        commit(self._prepare(whole))
+    def _snapshot(self) -> Snapshot:
+        return replace(self.optimizer._snapshot(), is_share=True)
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        if not self._is_divided or isinstance(snapshot, _OwnShare):
+        if not self._is_divided or snapshot.is_share:
             return self.optimizer._prepare(snapshot)
         sizes = {
             dotted(path): max((array.size for array in slots.values()), default=1)
@@ -140,94 +221,47 @@ class Sharded(Holder[Inner]):
             for path, slots in part.slots.items()
         }
         ownership = self._ownership.including(sizes)
-        share = _keep_only(snapshot, _Share(ownership, Collectives(self.group)))
+        share = keep_only(snapshot, RankShare(ownership, self._no_collectives()))
         return [*self.optimizer._prepare(share), partial(setattr, self, "_ownership", ownership)]
 
-    def _snapshot(self) -> Snapshot:
-        """All the state on rank 0, and only its own share on any other."""
-        snapshot = self.optimizer._snapshot()
-        for part in snapshot.walk() if self._is_divided else ():
-            part.slots |= _collect_on_first_rank(part.slots, Collectives(self.group))
-        return snapshot
+    @contextmanager
+    def _saving(self, snapshot: Snapshot) -> Iterator[bool]:
+        if not self._is_divided:
+            yield True
+            return
+        with self._together("save", "write") as collectives:
+            fetcher = Fetcher(snapshot, collectives)
+            if self.group.rank():
+                fetcher.serve()
+                yield False
+            else:
+                try:
+                    yield True
+                finally:
+                    fetcher.finish()
 
     @contextmanager
-    def _writing(self) -> Iterator[bool]:
-        failure = None
+    def _loading(self) -> Iterator[None]:
+        settle()  # so that no rank reads before rank 0 has written
+        with self._together("load", "read") if self._is_divided else nullcontext():
+            yield
+
+    @contextmanager
+    def _together(self, call: str, verb: str) -> Iterator[Collectives]:
+        """All ranks begin at once, and if one fails they all do."""
+        collectives, failure = self._begin(call)[0], None
         try:
-            yield self.group.rank() == 0
+            yield collectives
         except Exception as error:
             failure = str(error)
             raise
         finally:
-            failures = Collectives(self.group).exchange(failure) if self._is_divided else [None]
-        if failures[0] is not None:
-            raise CheckpointError(f"Rank 0 could not write the file: {failures[0]}")
+            failures = collectives.exchange(failure)
+        for rank, failure in enumerate(failures):
+            if failure is not None:
+                raise CheckpointError(f"Rank {rank} could not {verb} the file: {failure}")
 
 
-class _OwnShare(Snapshot):
-    """Read from this rank's `state`, so there is nothing to leave out."""
-
-
-@dataclass(frozen=True)
-class _Ownership:
-    """Who owns which parameter. Every rank works out the same, and an owner never changes."""
-
-    ranks: dict[str, int]
-    loads: list[int]
-
-    def including(self, sizes: Mapping[str, int]) -> "_Ownership":
-        """New parameters go, the largest first, to the rank that has the least."""
-        new = sorted(sizes.keys() - self.ranks.keys(), key=lambda name: (-sizes[name], name))
-        if not new:
-            return self
-        ranks, loads = dict(self.ranks), list(self.loads)
-        for name in new:
-            ranks[name] = loads.index(min(loads))
-            loads[ranks[name]] += sizes[name]
-        return _Ownership(ranks, loads)
-
-
-@dataclass
-class _Share:
-    ownership: _Ownership
-    collectives: Collectives
-
-    def owns(self, path: Path) -> bool:
-        return self.ownership.ranks[dotted(path)] == self.collectives.group.rank()
-
-    def total(self, values: mx.array) -> mx.array:
-        return self.collectives.total(values)
-
-
-def _keep_only(snapshot: Snapshot, share: _Share) -> Snapshot:
-    slots = {path: entry for path, entry in snapshot.slots.items() if share.owns(path)}
-    return replace(snapshot, slots=slots, parts=[_keep_only(p, share) for p in snapshot.parts])
-
-
-def _collect_on_first_rank(own: dict[Path, Slots], collectives: Collectives) -> dict[Path, Slots]:
-    rank = collectives.group.rank()
-    contents = [
-        (path, [(name, a.shape, str(a.dtype).split(".")[-1]) for name, a in slots.items()])
-        for path, slots in own.items()
-    ]
-    collected: dict[Path, Slots] = {}
-    for source, entries in list(enumerate(collectives.exchange(contents)))[1:]:
-        theirs = (
-            own
-            if source == rank
-            else {
-                tuple(path): {
-                    name: mx.zeros(shape, getattr(mx, dtype)) for name, shape, dtype in forms
-                }
-                for path, forms in entries
-            }
-        )
-        arrays = [array for slots in theirs.values() for array in slots.values()]
-        received = collectives.broadcast(arrays, source)
-        mx.eval(received)
-        if rank == 0:
-            in_order = iter(received)
-            collected |= {
-                path: {n: next(in_order) for n in slots} for path, slots in theirs.items()
-            }
-    return collected
+def _launch(collectives: Collectives) -> None:
+    if not collectives.is_traced:
+        launch()

@@ -69,6 +69,7 @@ class Engine:
             return plan
         if not self.store.is_intact(request.paths):  # `state` was edited from outside
             commit([self.prepare(self.store.read(self.store.tree), self.settings)])
+        self.store.regroup(request.paths)
         return make_plan(self.rule, self.settings, self.store, request)
 
     def _allow_uncaptured(self, plan: Plan) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -14,6 +15,7 @@ from mlx_optim.quirks.fusion import both, boundary, choose
 from mlx_optim.transforms.base import Context, check_transforms, run, steps_of
 from mlx_optim.transforms.clipping import clip_by_global_norm, clip_factor
 from mlx_optim.transforms.noise import gradient_noise, new_key
+from mlx_optim.tree.outline import pick
 
 LARGEST_SAFE_NORM = 1e18
 """Squares overflow float32 from 1.8e19, and a second moment never recovers from that."""
@@ -59,11 +61,12 @@ class Preprocessor:
             return result
         step = signed(scalars["step"])
         context = Context(request.paths, request.parameters, step, scalars.get("key"))
-        incoming = size = global_norm(request.gradients, is_captured) if self.measures else None
+        norm = partial(_norm, request, is_captured)
+        incoming = size = norm(request.gradients) if self.measures else None
         for transform in steps:
             result.gradients, result.factor = result.clipped(), None
             if isinstance(transform, clip_by_global_norm):
-                size = global_norm(result.gradients, is_captured) if size is None else size
+                size = norm(result.gradients) if size is None else size
                 factor = clip_factor(size, context.read(transform.max_norm))
                 result.factor, size = boundary(factor), size * factor
             else:
@@ -73,12 +76,18 @@ class Preprocessor:
         result.metrics["grad_norm"] = choose(request.when, incoming, scalars["grad_norm"])
         if self.guard:
             # Clipping by value would hide an infinity, and a user's transform may make a NaN.
-            size = global_norm(result.gradients, is_captured) if size is None else size
+            size = norm(result.gradients) if size is None else size
             sound = boundary((incoming < mx.inf) & (size < LARGEST_SAFE_NORM))
             result.applied = both(request.when, sound)
             skipped = ~sound if request.when is None else request.when & ~sound
             result.metrics["skipped_steps"] = scalars["skipped_steps"] + skipped
         return result
+
+
+def _norm(request: Request, is_captured: bool, gradients: list[mx.array]) -> mx.array:
+    if request.share is None or not request.share.is_scattered:
+        return global_norm(gradients, is_captured)
+    return request.share.norm(global_norm(pick(gradients, request.owned()), is_captured))
 
 
 def key_of(scalars: Mapping[str, mx.array]) -> dict[str, mx.array]:

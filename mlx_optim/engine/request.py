@@ -18,6 +18,12 @@ from mlx_optim.tree.paths import Path
 class Share(Protocol):
     """This process's part in an update that several processes divide between them."""
 
+    is_scattered: bool
+    """Only the gradients that this process owns are the means."""
+
+    def norm(self, own: mx.array) -> mx.array:
+        """The norm of all the processes' norms."""
+
     def owns(self, path: Path) -> bool: ...
 
     def total(self, values: mx.array) -> mx.array: ...
@@ -38,6 +44,10 @@ class Request:
     """It comes from `init`: state is made, and no step is taken."""
     when: mx.array | None = None
     """A boolean on the device. If it is false, nothing may change."""
+    weight: mx.array | None = None
+    """How much these gradients count in a mean over micro-batches or ranks."""
+    flush: object = None
+    """The `Accumulate` that is to hand over what it has. The gradients are then only stand-ins."""
     share: Share | None = None
     structure: object = None
     """If not None, it is equal for requests that differ only in their arrays' values."""

@@ -112,7 +112,9 @@ class _StepBuilder:
     def _numbers(self, group: CoefficientGroup, option_sets: list[Numbers]) -> Numbers:
         numbers = merge_numbers(option_sets, group.option_ids, group.variant)
         shared = group.slots[0]
-        numbers[COUNT] = boundary(shared.get(COUNT, self._signed_step) + 1)
+        numbers[COUNT] = boundary(
+            (signed(shared[COUNT]) if COUNT in shared else self._signed_step) + 1
+        )
         numbers |= {name: shared[name] for name in self._rule.RUNNING}
         numbers |= coefficients(self._rule, group.variant, numbers)
         if group.period is not None:

@@ -11,6 +11,8 @@ from mlx_optim.options.values import Numbers
 
 _SMALL = 1 << 16
 _STACKED_ELEMENTS = 1 << 20
+# Beside matrix products the copies cost little, so only memory limits those stacks.
+_STACKED_FOR_PRODUCTS = 1 << 25
 _STACKED_TENSORS = 128
 # MLX's fusion pass is quadratic in the number of tensors that one function updates.
 _BATCH = 32
@@ -21,10 +23,14 @@ class Graph:
 
     def __init__(self, step: Step, function: Callable[[Slots, Numbers], Slots]) -> None:
         self._size = size = math.prod(step.shape)
-        self._function, self._stacks = function, step.is_stackable and size <= _SMALL
-        self._capacity = (
-            min(_STACKED_TENSORS, _STACKED_ELEMENTS // size) if self._stacks else _BATCH
+        limit = (
+            _STACKED_FOR_PRODUCTS
+            if step.multiplies_matrices and size > _SMALL
+            else _STACKED_ELEMENTS
         )
+        self._function = function
+        self._stacks = step.is_stackable and (size <= _SMALL or step.multiplies_matrices)
+        self._capacity = min(_STACKED_TENSORS, max(limit // size, 1)) if self._stacks else _BATCH
         self._compiled_each = mx.compile(self._each)
         self._compiled_sums = mx.compile(self._sums)
 
@@ -36,8 +42,9 @@ class Graph:
         return results
 
     def tensors_within(self, elements: int) -> int:
-        """How many tensors to run together, if memory is short. A stack is worth its copies."""
-        return self._capacity if self._stacks else min(max(elements // self._size, 1), _BATCH)
+        """How many tensors to run together, if memory is short. Small ones always stack."""
+        is_small_stack = self._stacks and self._size <= _SMALL
+        return self._capacity if is_small_stack else min(max(elements // self._size, 1), _BATCH)
 
     def sums(self, columns: Columns, numbers: Numbers) -> Iterator[Slots]:
         """For a function that gives scalars: their sums over each part of the batch."""

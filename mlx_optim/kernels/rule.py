@@ -22,6 +22,9 @@ class Rule:
     STACKABLE: ClassVar[bool] = True
     """False if the rule uses an operation that `mx.vmap` lacks, such as a factorization."""
 
+    _MULTIPLIES_MATRICES: ClassVar[bool] = False
+    """Matrix products are most of its work, so large tensors are worth stacking too."""
+
     EXACT_WEIGHTS: ClassVar[bool] = False
     """The rule takes differences of weights, so `p` must include a half-precision residual."""
 

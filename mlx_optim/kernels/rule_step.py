@@ -18,7 +18,7 @@ from mlx_optim.kernels.step import (
 )
 from mlx_optim.options.values import Numbers, Values, Variant
 from mlx_optim.precision import residual
-from mlx_optim.precision.residual import HALF, RESIDUAL, shifted
+from mlx_optim.precision.residual import HALF, RESIDUAL, finite_part, shifted
 from mlx_optim.precision.slots import Shape, Slot, decode, slot_of
 from mlx_optim.quirks.fusion import both, boundary, choose, together, together_with_later
 from mlx_optim.storage.snapshot import CLOCK, COUNT
@@ -39,6 +39,7 @@ class RuleStep(Step):
         self.rule, self.variant = rule, variant
         self.converts |= dtype in HALF
         self.is_stackable = rule.STACKABLE and not rule.is_elementwise(o)
+        self.multiplies_matrices = rule._MULTIPLIES_MATRICES and len(shape) > 1
         if dtype in HALF and not self.is_dithered:
             self.layout[RESIDUAL] = (shape, mx.int16)
             self.inputs.append(RESIDUAL)
@@ -58,13 +59,18 @@ class RuleStep(Step):
         gradient = arrays[GRADIENT].astype(mx.float32)
         if FACTOR in numbers:
             gradient = gradient * numbers[FACTOR]
+        slots = _GivenSlots({name: decode(arrays, name) for name in self.used})
+        return gradient, self._weight(arrays), slots, Values(self.variant, numbers)
+
+    def _weight(self, arrays: Slots) -> mx.array:
+        """As the rule sees it."""
         weight = arrays[PARAMETER]
         # Without a view of its own, a cast would be shared between kernels, and so be stored.
-        weight = (boundary(weight) if weight.dtype in HALF else weight).astype(mx.float32)
-        if self.rule.EXACT_WEIGHTS and RESIDUAL in arrays:
-            weight = weight + self._owed(arrays)
-        slots = _GivenSlots({name: decode(arrays, name) for name in self.used})
-        return gradient, weight, slots, Values(self.variant, numbers)
+        weight = finite_part(
+            (boundary(weight) if weight.dtype in HALF else weight).astype(mx.float32)
+        )
+        is_exact = self.rule.EXACT_WEIGHTS and RESIDUAL in arrays
+        return weight + self._owed(arrays) if is_exact else weight
 
     def _store(self, arrays: Slots, numbers: Numbers) -> Slots:
         new = super()._store(arrays, numbers)
@@ -79,6 +85,8 @@ class RuleStep(Step):
             for name in names
             if name not in self.factorized
         ]
+        if not self.is_stackable:
+            fused.insert(0, self._weight(arrays))
         parameter, change = arrays[PARAMETER], arrays[CHANGE]
         moves = both(applied, ~arrays[MASK] if MASK in arrays else None)
         if parameter.dtype not in HALF:

@@ -72,6 +72,7 @@ class Step(ABC):
         """Something is stored in another form than float32."""
         self.is_stackable = False
         """It has reductions, so the graph path does well to run small tensors as one stack."""
+        self.multiplies_matrices = False
 
         self.decode = Stage(self._decode, is_blockwise=True)
         self.apply = Stage(self._apply, is_blockwise=False)

@@ -1,7 +1,8 @@
 """Routes each parameter to one of several optimizers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import mlx.core as mx
@@ -9,17 +10,18 @@ import mlx.core as mx
 from mlx_optim.core.composite import Composite, check_optimizer
 from mlx_optim.core.part import Part
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.engine.preprocess import Preprocessor, key_of
+from mlx_optim.engine.preprocess import Preprocessed, Preprocessor, key_of
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, GradientError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.options import checks
-from mlx_optim.options.scalars import Scalar, Schedule
-from mlx_optim.options.types import Numeric
+from mlx_optim.options.scalars import Scalar, scaled
+from mlx_optim.options.types import Numeric, canonical_names
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.state.commit import Commit
-from mlx_optim.transforms.base import Transform, check_transforms
-from mlx_optim.tree.model import spellings, warn_of_idle
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.transforms.base import Transforms, check_transforms
+from mlx_optim.tree.model import ModelIndex, spellings, warn_of_idle
 from mlx_optim.tree.paths import Path, Selector, check_selector, selects
 
 _RATE = Numeric(checks.non_negative)
@@ -42,11 +44,11 @@ class MultiOptimizer(Composite[Updatable]):
         optimizers: Sequence[Updatable],
         filters: Sequence[Selector] = (),
         *,
-        transforms: Sequence[Transform] = (),
+        transforms: Transforms = (),
         skip_nonfinite: bool = False,
     ) -> None:
         self.optimizers = tuple(map(check_optimizer, optimizers))
-        if not self.optimizers or len(set(map(id, self.optimizers))) < len(self.optimizers):
+        if not self.optimizers or len(set(map(id, self._walk()))) < len(self._walk()):
             raise BuildError("optimizers must be one or more separate optimizers.")
         if self._is_sharded():
             raise BuildError("Put Sharded around the MultiOptimizer, not around its parts.")
@@ -68,7 +70,18 @@ class MultiOptimizer(Composite[Updatable]):
 
     @property
     def step(self) -> mx.array:
-        return self.optimizers[0].step
+        """That of the part that has made the most updates."""
+        return reduce(mx.maximum, [part.step for part in self.optimizers])
+
+    def configure(self, **options: Any) -> None:
+        """Assign `transforms` or `skip_nonfinite`. Other options belong to the parts."""
+        values = {"transforms": self.transforms, "skip_nonfinite": self.skip_nonfinite}
+        new = Preprocessor(**values | canonical_names(options, values, type(self).__name__))
+        self._store.require()
+        vars(self).update(transforms=new.transforms, skip_nonfinite=new.guard)
+        existing = self._store.scalars()
+        kept = {name: existing[name] for name in existing.keys() & {"ratios"}}
+        self._store.configure(self._preprocessor().scalars(existing) | kept, changes_code=True)
 
     @property
     def learning_rate(self) -> mx.array:
@@ -91,8 +104,7 @@ class MultiOptimizer(Composite[Updatable]):
                 )
         ratios = mx.where(rates[0] > 0, rates / rates[0], remembered)
         for index, part in enumerate(parts):
-            ratio = ratios[index]
-            part.learning_rate = _Scaled(rate, float(ratio)) if callable(rate) else rate * ratio
+            part.learning_rate = scaled(rate, ratios[index])
         if on_device or callable(rate) or rate == 0:  # rates that pass through zero lose them
             self._store.write({"ratios": ratios})
 
@@ -124,6 +136,28 @@ class MultiOptimizer(Composite[Updatable]):
             scalars["ratios"] = ratios  # the rates are still zero after `state = {}`
         return scalars
 
+    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
+        def reroute() -> None:
+            self._routed = (None, [])
+            self._adopting(snapshot)
+
+        return [*super()._prepare(snapshot), reroute]
+
+    def _adopting(self, snapshot: Snapshot) -> None:
+        """A subclass may act on a state that has just been restored."""
+
+    def _keeper(self, path: Path, model: ModelIndex) -> int | None:
+        """For filters that say `follows_state`: the part whose restored state has this path."""
+        if not any(getattr(f, "follows_state", False) for f in self.filters):
+            return None
+        stores = (
+            (i, inner._store)
+            for i, part in enumerate(self.optimizers)
+            for inner in part._walk()
+            if not inner._parts()
+        )
+        return next((i for i, store in stores if store.restored and store.find(path, model)), None)
+
     def _routes(self, request: Request) -> list[list[int]]:
         """The positions in the request that go to each optimizer."""
         if request.structure is not None and request.structure == self._routed[0]:
@@ -134,7 +168,9 @@ class MultiOptimizer(Composite[Updatable]):
         routes: list[list[int]] = [[] for _ in self.optimizers]
         for position, (path, tag) in enumerate(zip(request.paths, request.tags)):
             names, parameter = spellings(path, request.model), request.parameters[position]
-            if self.filters:
+            if (keeper := self._keeper(path, request.model)) is not None:
+                index = keeper
+            elif self.filters:
                 chosen = (
                     i
                     for i, f in enumerate(self.filters)
@@ -157,18 +193,20 @@ class MultiOptimizer(Composite[Updatable]):
 
     def _propose(self, request: Request) -> Proposal:
         uncaptured = self._store.begin_step(request.parameters, request.gradients)
-        routes, preprocessor, scalars = (
-            self._routes(request),
-            self._preprocessor(),
-            self._store.scalars(),
-        )
-        scalars = preprocessor.scalars(scalars) | {"step": self.step}
-        gradients = preprocessor(request, scalars, self._store.is_captured())
+        routes, preprocessor = self._routes(request), self._preprocessor()
+        gradients = Preprocessed(request.gradients, request.when)
+        if request.flush is None and (preprocessor.steps or preprocessor.guard):
+            scalars = preprocessor.scalars(self._store.scalars()) | {"step": self.step}
+            gradients = preprocessor(request, scalars, self._store.is_captured())
         request = replace(request, gradients=gradients.clipped(), when=gradients.applied)
-        proposal = Proposal(list(request.parameters), gradients.applied)
+        proposal, applied = Proposal(list(request.parameters)), []
         for part, positions in zip(self.optimizers, routes):
-            if positions or not request.is_single:
-                proposal.absorb(part._propose(request.subset(positions)), positions)
+            is_asked = request.flush is None or request.flush in part._walk()
+            if is_asked and (positions or not request.is_single):
+                proposal.absorb(own := part._propose(request.subset(positions)), positions)
+                applied.append(own.applied)
+        if not any(flag is None for flag in applied):  # a step counts if any part has taken it
+            proposal.applied = reduce(mx.logical_or, applied)  # type: ignore[arg-type]
         proposal.also_evaluate += gradients.metrics.values()
         if not uncaptured:
             proposal.commits.append(lambda: self._store.write(gradients.metrics))
@@ -177,12 +215,3 @@ class MultiOptimizer(Composite[Updatable]):
 
 def _has_ids(request: Request) -> bool:
     return any("optimizer_id" in tag for tag in request.model.tags.values())
-
-
-@dataclass(frozen=True)
-class _Scaled:
-    schedule: Schedule
-    factor: float
-
-    def __call__(self, step: mx.array) -> mx.array | float:
-        return self.factor * self.schedule(step)

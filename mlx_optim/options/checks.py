@@ -1,7 +1,9 @@
 """Checks that turn a value from code, YAML or JSON into a clean one, or raise `BuildError`."""
 
+import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +47,8 @@ class Integer:
 
     def __call__(self, name: str, value: Any) -> int:
         number = _as_float(value)
+        if math.isfinite(number) and math.isclose(number, round(number), rel_tol=1e-13):
+            number = float(round(number))  # as 0.07 * 100 is meant
         if not (number.is_integer() and self.low <= number <= self.high):
             end = f"{self.high}]" if number > self.high else "inf)"
             raise BuildError(f"{name} must be an integer in [{self.low}, {end}, but is {value!r}.")
@@ -95,14 +99,36 @@ def checked(values: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str,
     return {name: checks[name](name, value) for name, value in values.items()}
 
 
-def reject_unknown(owner: str, names: Iterable[str], known: Mapping[str, Check]) -> None:
+def reject_unknown(owner: str, names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise BuildError(f"{owner} has no option {name!r}. {suggest(name, known)}")
 
 
+def is_none(value: Any) -> bool:
+    """None, also as a config file spells it."""
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
+
+
+def from_data(name: str, data: Mapping[Any, Any], known: Mapping[str, Callable[..., Any]]) -> Any:
+    """What `{"name": ..., **arguments}` describes."""
+    arguments = {str(key).strip(): value for key, value in data.items()}
+    if "name" not in arguments:
+        raise BuildError(f"{name} is a dict, so it needs a 'name', but it has {list(arguments)}.")
+    spelling = str(arguments.pop("name"))
+    if (kind := re.sub(r"[\s-]+", "_", spelling.strip().lower())) not in known:
+        raise BuildError(f"{name} cannot be called {spelling!r}. {suggest(spelling, known)}")
+    signature = inspect.signature(known[kind])
+    reject_unknown(kind, arguments, signature.parameters)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise BuildError(f"{kind}, given as {name}, is {error}.") from None
+    return known[kind](**arguments)
+
+
 def optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
+    return lambda name, value: None if is_none(value) else check(name, value)
 
 
 def list_of(check: Check) -> Check:

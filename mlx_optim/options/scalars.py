@@ -1,14 +1,44 @@
 """A numeric option is a number or a schedule."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import mlx.core as mx
+
+from mlx_optim.options.checks import MAX_STEP, from_data
 
 Schedule: TypeAlias = Callable[[mx.array], mx.array | float]
 """Any function from the number of updates made so far to a value."""
 
-Scalar = float | Schedule
+Scalar = float | Schedule | Mapping[str, Any]
+"""A number, a schedule, or a schedule as data: `{"name": "cosine_decay", "init": 0.1, ...}`."""
+
+SCHEDULES: dict[str, Callable[..., Schedule]] = {}
+"""The built-in schedules by name. Each enters itself as it is defined."""
+
+
+def as_schedule(name: str, value: Any) -> Any:
+    """The schedule that a dict describes. Anything else is returned as it is."""
+    return from_data(name, value, SCHEDULES) if isinstance(value, Mapping) else value
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    schedule: Schedule
+    factor: float
+
+    def __call__(self, step: mx.array) -> mx.array | float:
+        return self.factor * self.schedule(step)
+
+
+def scaled(value: Any, factor: Any) -> Any:
+    """A number or a schedule, times a number."""
+    return _Scaled(value, float(factor)) if callable(value) else value * factor
+
+
+def is_scaled(value: Any) -> bool:
+    return isinstance(value, _Scaled)
 
 
 def read(schedule: Schedule, step: mx.array | float) -> mx.array:
@@ -26,5 +56,5 @@ def read(schedule: Schedule, step: mx.array | float) -> mx.array:
 
 
 def signed(step: mx.array) -> mx.array:
-    """MLX's counter is unsigned, so `step - 5` would wrap in a schedule."""
-    return step.astype(mx.int32)
+    """MLX's counter is unsigned, so `step - 5` would wrap. This one stops short of wrapping too."""
+    return mx.minimum(step, MAX_STEP - 1).astype(mx.int32)

@@ -1,6 +1,7 @@
 """One optimizer's checked options, with the groups that override them for some parameters."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -30,6 +31,9 @@ class ReadOnly(dict[Any, Any]):
         raise TypeError("Groups cannot be edited in place. Assign new ones: opt.groups = {...}.")
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReadOnly, (dict(self),)
@@ -64,6 +68,20 @@ class Settings:
             options = {n: allowed[n].clean(f"{n} in group {raw!r}", v) for n, v in named.items()}
             clean[selector] = ReadOnly(clean.pop(selector, {}) | options)
         return ReadOnly(clean)
+
+    def warn_of_fixed_rates(self) -> None:
+        fixed = [
+            s
+            for s, group in self.values["groups"].items()
+            if isinstance(group.get("lr"), float) and group["lr"]
+        ]
+        if fixed and (0, "lr") in self.scheduled:
+            warnings.warn(
+                f"lr is a schedule, but the group {fixed[0]!r} has a number, so it skips the "
+                "schedule and any warm-up. Give the group an `lr_scale` to follow it, or "
+                "`schedules.constant(...)` as its lr if that is meant.",
+                stacklevel=4,
+            )
 
     def match(self, names: Sequence[str], parameter: mx.array) -> OptionIds:
         groups = enumerate(self.selectors, start=1)
@@ -101,9 +119,18 @@ class Settings:
 
 def variant_of(declared: Mapping[str, Option], values: Mapping[str, Any]) -> Variant:
     return Variant(
-        static=tuple((n, v) for n, v in values.items() if not declared[n].is_numeric(v)),
+        static=tuple((n, _hashable(v)) for n, v in values.items() if not declared[n].is_numeric(v)),
         off=frozenset(n for n, v in values.items() if declared[n].is_off(v)),
     )
+
+
+def _hashable(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return ReadOnly({key: _hashable(item) for key, item in value.items()})
+    if isinstance(value, set):
+        return frozenset(value)
+    return tuple(map(_hashable, value)) if type(value) in (list, tuple) else value
 
 
 def _is_group(pair: Any) -> bool:

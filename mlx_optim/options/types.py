@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_optim.errors import BuildError, suggest
 from mlx_optim.options import checks
-from mlx_optim.options.scalars import Scalar, read
+from mlx_optim.options.scalars import Scalar, as_schedule, read
 from mlx_optim.quirks.fusion import boundary
 
 ALIASES = (("lr", "learning_rate"), ("beta1", "beta_1"), ("eps", "epsilon"))
@@ -26,12 +26,12 @@ class Numeric:
     """Zero switches its term off, which the rule asks with `o.uses`."""
 
     def __call__(self, name: str, value: Any) -> Scalar:
-        if not callable(value):
+        if not callable(value := as_schedule(name, value)):
             return self.range(name, value)
         self.range(f"The schedule for {name} at step 0", value(mx.array(0, mx.int32)))
         return value  # type: ignore[no-any-return]
 
-    def on_device(self, value: Scalar, step: mx.array) -> Any:
+    def on_device(self, value: Any, step: mx.array) -> Any:
         number = read(value, step) if callable(value) else value
         if not self.decay:
             return _scalar(number)
@@ -50,6 +50,7 @@ class Several:
 
     def __call__(self, name: str, value: Any) -> tuple[Scalar, ...]:
         items = value.strip("()[] ").split(",") if isinstance(value, str) else value
+        items = items.tolist() if hasattr(items, "tolist") else items
         if not isinstance(items, list | tuple) or len(items) != len(self.each):
             raise BuildError(f"{name} must be {len(self.each)} numbers, but is {value!r}.")
         return tuple(check(f"{name}[{i}]", items[i]) for i, check in enumerate(self.each))
@@ -95,7 +96,7 @@ class Option:
         return cls(Numeric(checks.finite) if annotation == Scalar else plain.get(annotation))
 
     def clean(self, name: str, value: Any) -> Any:
-        if self.optional and str(value).strip().lower() in ("none", "null"):
+        if self.optional and checks.is_none(value):
             return None
         return value if self.check is None else self.check(name, value)
 

@@ -39,6 +39,11 @@ def exact_weight(parameter: mx.array, residual: mx.array | None) -> mx.array:
     return weight if residual is None else weight + remainder(parameter, residual)
 
 
+def finite_part(weight: mx.array) -> mx.array:
+    """An infinite weight, as in an attention mask, counts as 0, so that no step of it is NaN."""
+    return mx.where(mx.abs(weight) == mx.inf, 0.0, weight)
+
+
 def shifted(
     parameter: mx.array, change: mx.array, dither: Dither | None = None
 ) -> tuple[mx.array, mx.array | None]:

@@ -8,6 +8,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_optim.quirks.random import current_key, seed_for
+
 
 class Captured(dict[str, Any]):
     """Arrays that `mx.compile` captures, but that `tree_flatten` and `tree_map` pass over.
@@ -26,3 +28,29 @@ class Captured(dict[str, Any]):
 def next_revision(revision: mx.array | None = None) -> mx.array:
     """An array of a new shape. Captured in place of the last, it makes a step trace again."""
     return mx.array([0] * (1 if revision is None else revision.size + 1), mx.uint8)
+
+
+class Rollback:
+    """Called, it puts back what the containers of a tree held, and the random state.
+
+    An exception that passes through `mx.compile` leaves placeholders in all that it has captured.
+    """
+
+    def __init__(self, tree: list[Any]) -> None:
+        self._key = current_key()
+        self._contents: dict[int, tuple[Any, list[Any]]] = {}
+        pending = list(tree)
+        for node in pending:
+            if isinstance(node, dict | list | tuple) and id(node) not in self._contents:
+                contents = list(dict.items(node)) if isinstance(node, dict) else list(node)
+                self._contents[id(node)] = (node, contents)
+                pending += dict.values(node) if isinstance(node, dict) else node
+
+    def __call__(self) -> None:
+        for node, contents in self._contents.values():
+            if isinstance(node, dict):
+                dict.clear(node)
+                dict.update(node, contents)
+            elif isinstance(node, list):
+                node[:] = contents
+        mx.random.seed(seed_for(self._key))

@@ -98,6 +98,7 @@ def _are_sound(claims_to_compile: bool) -> bool:
         return array
 
     compiled = mx.compile(watch, inputs=captured)
-    for _ in range(2):
+    for _ in range(3):
         compiled(mx.array(0))
-    return verdicts == ([(True, True, False)] if claims_to_compile else [(False,) * 3] * 2)
+    compiles = len(verdicts) < 3  # as a process's first compiled function, it is traced twice
+    return compiles == claims_to_compile and set(verdicts) == {(compiles, compiles, False)}

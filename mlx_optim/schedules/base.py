@@ -8,7 +8,7 @@ from typing import Any, ParamSpec
 import mlx.core as mx
 
 from mlx_optim.options.checks import Check, checked, reject_unknown
-from mlx_optim.options.scalars import Schedule, read
+from mlx_optim.options.scalars import SCHEDULES, Schedule, read
 
 __all__ = ["Curve", "Schedule"]
 
@@ -63,6 +63,7 @@ def curve(**checks: Check) -> Callable[[Callable[P, Schedule]], Callable[P, Curv
             call.arguments.update(checked(call.arguments, checks))
             return Curve(factory, dict(call.arguments), make_formula(*call.args, **call.kwargs))
 
+        SCHEDULES[make_formula.__name__] = factory
         return factory
 
     return decorate

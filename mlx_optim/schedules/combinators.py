@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_optim.errors import BuildError
 from mlx_optim.options.checks import count, finite, list_of
-from mlx_optim.options.scalars import Schedule, read
+from mlx_optim.options.scalars import Schedule, as_schedule, read
 from mlx_optim.schedules.base import curve
 from mlx_optim.schedules.shapes import phase_of, rise
 
@@ -15,7 +15,7 @@ __all__ = ["join_schedules", "piecewise", "with_warmup"]
 
 
 def _function(name: str, value: Any) -> Any:
-    if not callable(value):
+    if not callable(value := as_schedule(name, value)):
         raise BuildError(
             f"{name} must be a function of the step, but is {value!r}. "
             "For a fixed value, use constant(value)."

@@ -1,12 +1,13 @@
 """The base of the schedulers that assign to an optimizer from the host, once an epoch."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_optim.errors import BuildError, suggest
 from mlx_optim.options.checks import Check, count, non_negative, optional
+from mlx_optim.schedules.rates import RATE, Rates
 from mlx_optim.schedules.stateful import Stateful
 
 __all__ = ["EpochScheduler"]
@@ -27,6 +28,10 @@ class EpochScheduler(Stateful, ABC):
         self.epoch = 0
         self._has_assigned = False
 
+    @cached_property
+    def _rates(self) -> Rates:
+        return Rates(self.optimizer, self.option)
+
     @abstractmethod
     def step(self, metric: mx.array | float | None = None) -> None:
         """Ends an epoch. Only `ReduceOnPlateau` looks at `metric`."""
@@ -37,19 +42,13 @@ class EpochScheduler(Stateful, ABC):
         return self._read() if self._has_assigned else None
 
     def _read(self) -> float:
-        if not hasattr(self.optimizer, self.option):
-            public = [name for name in dir(self.optimizer) if not name.startswith("_")]
-            raise BuildError(
-                f"{type(self.optimizer).__name__} has no option {self.option!r}. "
-                + suggest(self.option, public)
-            )
-        value = getattr(self.optimizer, self.option)
-        if isinstance(value, mx.array) and value.size == 1:
-            value = value.item()
-        return non_negative(f"{self.option}, for {type(self).__name__} to drive it,", value)
+        return self._rates.first()
 
     def _assign(self, value: float) -> None:
-        setattr(self.optimizer, self.option, value)
+        if self.option == RATE:
+            self._rates.assign(value)
+        else:
+            setattr(self._rates.parts()[0], self.option, value)
         self._has_assigned = True
 
     def _restore(self, fields: dict[str, Any]) -> None:

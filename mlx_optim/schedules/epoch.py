@@ -49,6 +49,7 @@ class _ScaledRate(EpochScheduler):
         # As in PyTorch, a rate that something else assigned is carried forward.
         if scale and not math.isclose(rate, base_rate * scale, rel_tol=1e-6, abs_tol=1e-37):
             base_rate = rate / scale
+        self._rates.warn_of_running_schedules(type(self).__name__)
         self._assign(base_rate * self._scale(self.epoch + 1))
         self.base_rate = base_rate
         self.epoch += 1

@@ -119,10 +119,13 @@ class ReduceOnPlateau(EpochScheduler):
         return metric < self.best - margin if self.mode == "min" else metric > self.best + margin
 
     def _reduce(self) -> None:
-        old = self._read()
-        new = max(old * self.factor, self.min_lr)
-        if old - new > self.eps:
-            self._assign(new)
+        def lowered(old: float) -> float:
+            new = max(old * self.factor, self.min_lr)
+            return new if old - new > self.eps else old
+
+        if lowered(first := self._read()) != first:
+            self._rates.warn_of_running_schedules(type(self).__name__)
+        self._has_assigned |= self._rates.lower(lowered)
 
     def _restore(self, fields: dict[str, Any]) -> None:
         if fields["option"] != self.option:

@@ -65,8 +65,12 @@ class SharedCounters:
 # position is 0 before the first update and then cycles from 1 to the period.
 
 
-def new_clock(period: int) -> mx.array:
-    return mx.zeros((period, 1), mx.uint8)
+def new_clock(period: int, position: int = 0) -> mx.array:
+    return mx.zeros((period, position + 1), mx.uint8)
+
+
+def is_idle(clock: mx.array) -> bool:
+    return clock.ndim == 2 and 0 < clock.shape[1] - 1 < clock.shape[0]
 
 
 def read_clock(clock: mx.array, period: int, skippable: bool) -> tuple[dict[str, bool], mx.array]:

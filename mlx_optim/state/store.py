@@ -6,7 +6,8 @@ start anew if it changes anything that they have baked in.
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import getitem, is_
@@ -18,9 +19,14 @@ from mlx_optim.errors import CheckpointError, GradientError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import Columns
 from mlx_optim.quirks.capture import Captured, next_revision
-from mlx_optim.quirks.tracing import is_placeholder, is_traced, require_sound_probes
+from mlx_optim.quirks.tracing import (
+    is_placeholder,
+    is_traced,
+    is_transforming,
+    require_sound_probes,
+)
 from mlx_optim.state.commit import Commit
-from mlx_optim.state.counters import SharedCounters
+from mlx_optim.state.counters import SharedCounters, is_idle, new_clock
 from mlx_optim.state.layout import (
     CAPTURED,
     EXTRAS,
@@ -30,7 +36,7 @@ from mlx_optim.state.layout import (
     location_of,
     read_state,
 )
-from mlx_optim.storage.snapshot import COUNT, Snapshot
+from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.tree.model import ModelIndex
 from mlx_optim.tree.paths import Path, Tree, dotted, insert, look_up, remove
 
@@ -39,6 +45,7 @@ UNCAPTURED = (
     "first step. Add `optimizer.state` to the `inputs` and `outputs` of `mx.compile`, or use "
     "`training.compile_step`."
 )
+_MANY_GROUPS = 16
 METRICS = ("grad_norm", "skipped_steps")
 
 
@@ -53,6 +60,8 @@ class Change:
     """Whole entries, each with the path of the one that it replaces."""
     dropped: Iterable[Path] = ()
     counters: SharedCounters | None = None
+    changes_code: bool = False
+    """The next update will not be built as this one was."""
 
 
 class Store:
@@ -65,7 +74,9 @@ class Store:
         self.counters = SharedCounters()
         self.generation = 0
         """It rises whenever a plan could be out of date."""
-        self.restored = self.released = self._compiled_against = False
+        self.restored = self.released = self._compiled_against = self._was_compiled = False
+        self._is_local = is_transforming()
+        """It was made inside the function that is being traced, so there is nothing to capture."""
         self._by_name: dict[str, Path] = {}
         self._parked: weakref.ref[StateDict] | None = None
         self.captured = Captured(revision=next_revision())
@@ -158,10 +169,11 @@ class Store:
         self.require()
         # A state that is passed as an argument after `tree_map` has no revision, but has scalars.
         if self.is_captured() or any(map(is_traced, list(self.scalars().values())[:1])):
-            self._compiled_against = True
+            self._compiled_against = self._was_compiled = True
             return False
         # `mx.grad` clears the mark of the parameters that it has seen, but not of the gradients.
-        return any(is_placeholder(arrays[0]) for arrays in inputs if arrays)
+        self._is_local = self._is_local and is_transforming()
+        return not self._is_local and any(is_placeholder(arrays[0]) for arrays in inputs if arrays)
 
     def is_captured(self) -> bool:
         """Whether `mx.compile` is tracing this step. No other transformation sees the revision."""
@@ -177,7 +189,8 @@ class Store:
 
     def apply(self, change: Change) -> None:
         counters = change.counters or self.counters
-        if change.entries or change.dropped or counters.labels is not self.counters.labels:
+        is_regrouped = counters.labels is not self.counters.labels
+        if change.entries or change.dropped or change.changes_code or is_regrouped:
             self._invalidate()
         for path in change.dropped:
             self._drop(path)
@@ -193,6 +206,18 @@ class Store:
                     slots[name] = array
         self.counters = counters
         self.write(change.scalars)
+
+    def regroup(self, paths: Iterable[Path]) -> None:
+        """Let counters that have drifted apart, and are equal again, be shared again.
+
+        Otherwise parameters that take turns, as experts do, end with a call each.
+        """
+        labels = self.counters.labels
+        if len(set(map(labels.get, paths))) > _MANY_GROUPS and not (
+            self._was_compiled or is_transforming()
+        ):
+            counters = SharedCounters.by_value(self.entries, self._running, self.counters.is_fresh)
+            self.apply(Change(counters=counters))
 
     def write(self, scalars: Mapping[str, mx.array]) -> None:
         for name, value in scalars.items():
@@ -210,6 +235,24 @@ class Store:
         for name in unwanted:
             del extras[name]
         self.captured["options"] = options
+
+    def capture(self, name: str, arrays: Captured) -> None:
+        """Have compiled steps capture these too."""
+        self._invalidate()
+        self.captured[name] = arrays
+
+    @contextmanager
+    def clocks_rewound(self) -> Iterator[None]:
+        """All times at which no periodic work is due look alike, and so share one trace."""
+        clocks = [(s, s[CLOCK]) for s in self.entries.values() if CLOCK in s and is_idle(s[CLOCK])]
+        shown = {clock.shape: new_clock(clock.shape[0], 1) for _, clock in clocks}
+        for slots, clock in clocks:
+            slots[CLOCK] = shown[clock.shape]
+        yield
+        for slots, clock in clocks:
+            if slots[CLOCK].shape[:1] == clock.shape[:1]:
+                ticks = slots[CLOCK].shape[1] - 2
+                slots[CLOCK] = new_clock(clock.shape[0], clock.shape[1] - 1 + ticks)
 
     def _put(self, path: Path, slots: Slots) -> None:
         insert(self.tree, location_of(path), slots)

@@ -13,6 +13,7 @@ import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
 from mlx_optim.storage.limits import MAX_AXES, MAX_HEADER_BYTES, dump_json, expect, parse_json
+from mlx_optim.storage.snapshot import Remote
 
 Tensors = dict[str, mx.array]
 
@@ -52,17 +53,19 @@ _SIGNATURES = {
 class Writer:
     """Checks at once, and writes later. It lets go of each array as soon as that is written."""
 
-    def __init__(self, tensors: Mapping[str, mx.array], metadata: Mapping[str, str]) -> None:
+    def __init__(
+        self, tensors: Mapping[str, mx.array | Remote], metadata: Mapping[str, str]
+    ) -> None:
         if _METADATA in tensors:
             raise CheckpointError(f"safetensors cannot hold a tensor called {_METADATA!r}.")
         header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
-        self.arrays: list[mx.array] = []
+        self.arrays: list[mx.array | Remote] = []
         end = 0
         # With the widest elements first, every tensor is aligned for a reader that maps the file.
-        for name, array in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        for name, array in sorted(tensors.items(), key=lambda item: -item[1].dtype.size):
             if array.ndim > MAX_AXES:
                 raise CheckpointError(f"{name!r} has over {MAX_AXES} axes.")
-            start, end = end, end + array.nbytes
+            start, end = end, end + math.prod(array.shape) * array.dtype.size
             dtype = _DTYPE_NAMES[array.dtype]
             header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
             self.arrays.append(array)
@@ -77,10 +80,12 @@ class Writer:
         file.write(self._head)
         self.arrays.reverse()
         while self.arrays:
-            view = memoryview(self.arrays.pop())  # type: ignore[arg-type]
-            data = view if view.c_contiguous else view.tobytes()
-            digest.update(data)
-            file.write(data)
+            array = self.arrays.pop()
+            for piece in array.pieces() if isinstance(array, Remote) else [array]:
+                view = memoryview(piece)  # type: ignore[arg-type]
+                data = view if view.c_contiguous else view.tobytes()
+                digest.update(data)
+                file.write(data)
         if self._is_summed:
             file.seek(self._head.index(BLANK_CHECKSUM.encode()))
             file.write(digest.hexdigest().encode())

@@ -14,7 +14,7 @@ from mlx_optim.storage.atomic import Location, destination, replacing
 from mlx_optim.storage.background import settle, submit
 from mlx_optim.storage.container import Reader, Writer
 from mlx_optim.storage.native import Checkpoint
-from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.storage.snapshot import Remote, Snapshot
 from mlx_optim.tree.paths import Tree
 
 _PACKERS: dict[str, Callable[[Snapshot], Writer]] = {
@@ -29,6 +29,9 @@ def save_optimizer(
 ) -> Future[None] | None:
     if format not in _PACKERS:
         raise CheckpointError(f"There is no format {format!r}. {suggest(format, _PACKERS)}")
+    for part in snapshot.walk() if format != "mlx_optim" else ():
+        for slots in part.slots.values():
+            slots |= {name: x.whole() for name, x in slots.items() if isinstance(x, Remote)}
     writer = _PACKERS[format](snapshot)
     if format == "mlx_optim":  # the others decode compact slots, which is best done one at a time
         mx.eval(writer.arrays)
@@ -49,6 +52,9 @@ def _save(location: Location, writer: Writer, background: bool) -> Future[None] 
             writer.write(file)
 
     settle()  # keeps the order, and keeps a slow disk from piling up old states in memory
+    if background and any(isinstance(array, Remote) for array in writer.arrays):
+        write()  # the other processes are waiting to be asked for theirs
+        return submit(lambda: None, path)
     if background:
         mx.eval(writer.arrays)  # a lazy array belongs to the thread that made it
         return submit(write, path)

@@ -121,7 +121,7 @@ class _Packer:
 
     def named(self, prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            key: self.tensor(f"{prefix}.{key}", value) if isinstance(value, mx.array) else value
+            key: value if isinstance(value, int) else self.tensor(f"{prefix}.{key}", value)
             for key, value in values.items()
         }
 

@@ -1,14 +1,32 @@
 """An optimizer's state as plain data: what `state` is read into, and what a file holds."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_optim.errors import CheckpointError
 from mlx_optim.tree.paths import Path
 
 COUNT, CLOCK = "count", "clock"
 """Kept among a parameter's slots by the engine; see `core.counters`."""
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Stands in a snapshot for an array of another process's, which is fetched as it is written."""
+
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+    pieces: Callable[[], Iterator[mx.array]]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def whole(self) -> mx.array:
+        return mx.concatenate(list(self.pieces())).reshape(self.shape)
 
 
 @dataclass
@@ -27,6 +45,24 @@ class Snapshot:
 
     parts: list["Snapshot"] = field(default_factory=list)
     """The snapshots of the optimizers inside this one."""
+
+    is_share: bool = False
+    """It holds what one rank owns, where a file holds everything."""
+
+    def as_file(self) -> "Snapshot":
+        return replace(self, is_share=False, parts=[part.as_file() for part in self.parts])
+
+    def meant_for(self, header: "Snapshot") -> "Snapshot":
+        """Between batches an `Accumulate` holds nothing, so one that is not wanted is left out."""
+        if self.kind == "Accumulate" != header.kind and len(self.parts) == 1:
+            if mx.any(self.scalars.get("position", mx.array(0))):
+                raise CheckpointError(
+                    f"The state is Accumulate's, not {header.kind}'s, and was saved within a batch."
+                )
+            return self.parts[0].meant_for(header)
+        if len(self.parts) != len(header.parts):
+            return self
+        return replace(self, parts=[a.meant_for(b) for a, b in zip(self.parts, header.parts)])
 
     def walk(self) -> list["Snapshot"]:
         """This snapshot and all those inside it."""

@@ -1,5 +1,7 @@
 """Gradient accumulation."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +17,8 @@ from mlx_optim.options import checks
 from mlx_optim.options.scalars import signed
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.residual import HALF
-from mlx_optim.precision.slots import Precision
+from mlx_optim.precision.slots import Precision, decode
+from mlx_optim.quirks.fusion import choose
 from mlx_optim.state.commit import Commit
 from mlx_optim.state.store import Change
 from mlx_optim.storage.snapshot import COUNT, Snapshot
@@ -25,12 +28,18 @@ from mlx_optim.tree.paths import Path, dotted
 __all__ = ["Accumulate"]
 
 
+_MEAN_WEIGHT = "mean_weight"
+
+
 class Accumulate(Wrapper[Inner]):
     """Hands `optimizer` the mean of every `steps` micro-batches, summed in float32.
 
-    Transforms, the guard and schedules see only that mean, as they would one large batch. Inside
-    `mx.compile` the optimizer's kernels run for every micro-batch, and their results are kept on
-    the last. The micro-batches of one batch need gradients for the same parameters.
+    Transforms, the guard and schedules see only that mean, as they would one large batch. Give
+    `update` a `weight` if micro-batches differ in size, and `flush` a last batch that is short.
+    The micro-batches of one batch need gradients for the same parameters.
+
+    A compiled step cannot branch, so there the optimizer's work is done for every micro-batch, and
+    thrown away for all but the last.
 
     Args:
         precision: How the sum is stored. With any but "float32", the mean for half-precision
@@ -38,6 +47,7 @@ class Accumulate(Wrapper[Inner]):
     """
 
     _slot = "sum"
+    """The mean of the micro-batches so far, times the share of `steps` that they are."""
 
     def __init__(self, optimizer: Inner, steps: int, *, precision: Precision = "float32") -> None:
         self.steps = checks.Integer(1)("steps", steps)
@@ -47,8 +57,28 @@ class Accumulate(Wrapper[Inner]):
     def _settings(self) -> dict[str, Any]:
         return {"steps": self.steps}
 
+    def _fixed_settings(self, snapshot: Snapshot) -> dict[str, Any]:
+        return self._settings() if mx.any(snapshot.scalars.get("position", mx.array(0))) else {}
+
     def _first_scalars(self, at_hand: Slots) -> Slots:
-        return {"position": mx.array(0, mx.int32)}
+        weighted = {_MEAN_WEIGHT: mx.array(1.0)} if _MEAN_WEIGHT in at_hand else {}
+        return {"position": mx.array(0, mx.int32), **weighted}
+
+    def _accumulates(self) -> bool:
+        return True
+
+    @contextmanager
+    def _saving(self, snapshot: Snapshot) -> Iterator[bool]:
+        """Each rank has its own sums. Given their mean, all will hand over what they would have."""
+        if self._is_sharded() and snapshot.scalars["position"]:
+            paths, scalars = sorted(snapshot.slots, key=dotted), snapshot.scalars
+            weight = scalars.get(_MEAN_WEIGHT, mx.array(1.0))
+            sums = self._mean_over_ranks([decode(snapshot.slots[p], "sum") for p in paths], weight)
+            snapshot.slots = {path: {"sum": mean} for path, mean in zip(paths, sums)}
+            if _MEAN_WEIGHT in scalars:
+                scalars[_MEAN_WEIGHT] = self._mean_over_ranks([weight], mx.array(1.0))[0]
+        with super()._saving(snapshot) as writes:
+            yield writes
 
     def _read_position(self) -> None:
         position = self._store.scalars()["position"]
@@ -58,20 +88,61 @@ class Accumulate(Wrapper[Inner]):
         return [*super()._prepare(snapshot), self._read_position]
 
     def _propose(self, request: Request) -> Proposal:
-        old = self._kept(request)
+        if request.flush is not None and request.flush is not self:
+            return self.optimizer._propose(request)
+        old, position = self._kept(request), self._store.scalars()["position"]
         # The host knows the position for as long as the state holds the array that it put there.
-        is_known = self._store.scalars()["position"] is self._known[0]
-        finished = self._finished(request, is_between_batches=is_known and self._known[1] == 0)
-        if is_known and request.when is None:
-            proposal = self._decide_on_host(request, old)
+        known = self._known[1] if position is self._known[0] and request.when is None else None
+        is_between_batches = position is self._known[0] and self._known[1] == 0
+        finished = self._finished(request, is_between_batches or request.flush is self)
+        due, following = self._next(request, known)
+        numbers, scalars, weight = self._shares(request, position)
+        sums, means = self._added(request, old, due=due, **numbers)
+        if due is False:
+            proposal = Proposal(list(request.parameters), applied=mx.array(False))
         else:
-            due, following = self._tick(self.steps, request.when)
-            counts = {} if request.when is None else {APPLIED: request.when}
-            sums, means = self._added(request, old, due=due, **counts)
-            proposal = self.optimizer._propose(replace(request, gradients=means, when=due))
-            self._add_to(proposal, request, sums, position=following)
+            when = None if due is True else due
+            batch = replace(request, gradients=means, when=when, weight=weight, flush=None)
+            proposal = self.optimizer._propose(batch)
+        if due is True:
+            sums = [self._zeros(parameter.shape) for parameter in request.parameters]
+        if isinstance(following, int):
+            remembered = (mx.array(following, mx.int32), following)
+            proposal.commits.append(partial(setattr, self, "_known", remembered))
+            following = remembered[0]
+        self._add_to(proposal, request, sums, position=following, **scalars)
         proposal.commits.append(partial(self._store.apply, Change(dropped=finished)))
         return proposal
+
+    def _next(self, request: Request, known: int | None) -> tuple[bool | mx.array, int | mx.array]:
+        """Whether the batch ends here, and the next position: on the host, if it knows this."""
+        if request.flush is self:
+            position = self._store.scalars()["position"]
+            return (position > 0, position * 0) if known is None else (known > 0, 0)
+        if known is None:
+            return self._tick(self.steps, request.when)
+        return known + 1 == self.steps, (known + 1) % self.steps
+
+    def _shares(
+        self, request: Request, position: mx.array
+    ) -> tuple[Numbers, Slots, mx.array | None]:
+        """The factors of the old sum and of the gradient, new scalars, and the batch's weight."""
+        mean_weight = self._store.scalars().get(_MEAN_WEIGHT)
+        if request.flush is self:
+            weight = position / self.steps if mean_weight is None else position * mean_weight
+            is_weighed = mean_weight is not None or any(p._accumulates() for p in self._walk()[1:])
+            numbers = {"keep": self.steps / mx.maximum(position, 1), "gain": mx.array(0.0)}
+            return numbers, {}, weight if is_weighed else None
+        counts = {} if request.when is None else {APPLIED: request.when}
+        if request.weight is None and mean_weight is None:
+            return {"gain": mx.array(1 / self.steps), **counts}, {}, None
+        mean_weight = mx.array(1.0) if mean_weight is None else mean_weight
+        own = mx.array(1.0) if request.weight is None else request.weight
+        total = position * mean_weight + own
+        new_mean = total / (position + 1)
+        divisor = mx.where(total == 0, 1.0, new_mean)
+        numbers = {"keep": mean_weight / divisor, "gain": own / divisor / self.steps, **counts}
+        return numbers, {_MEAN_WEIGHT: choose(request.when, new_mean, mean_weight)}, total
 
     def _finished(self, request: Request, is_between_batches: bool) -> set[Path]:
         """The sums of parameters that no longer get gradients, which must never be applied."""
@@ -86,22 +157,10 @@ class Accumulate(Wrapper[Inner]):
                 )
         return absent
 
-    def _decide_on_host(self, request: Request, old: list[Slots]) -> Proposal:
-        following = (self._known[1] + 1) % self.steps
-        sums, means = self._added(request, old, due=not following)
-        if following:
-            proposal = Proposal(list(request.parameters), applied=mx.array(False))
-        else:
-            proposal = self.optimizer._propose(replace(request, gradients=means))
-            sums = [self._zeros(parameter.shape) for parameter in request.parameters]
-        position = mx.array(following, mx.int32)
-        proposal.commits.append(lambda: setattr(self, "_known", (position, following)))
-        return self._add_to(proposal, request, sums, position=position)
-
     def _added(
         self, request: Request, old: list[Slots], **numbers: Any
     ) -> tuple[list[Slots], list[mx.array]]:
-        numbers |= {"weight": mx.array(1 / self.steps), "is_compact": self._is_compact}
+        numbers |= {"is_compact": self._is_compact}
         numbers[COUNT] = signed(self.step) * self.steps + self._store.scalars()["position"]
         given = ({GRADIENT: g, PARAMETER: p} for g, p in zip(request.gradients, request.parameters))
         return self._follow(_add, request, old, given, numbers)
@@ -109,7 +168,10 @@ class Accumulate(Wrapper[Inner]):
 
 def _add(old: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array | None, mx.array | None]:
     """The sum to keep and the mean to hand over. The host may know that only one is needed."""
-    total, due = old + numbers["weight"] * arrays[GRADIENT].astype(mx.float32), numbers["due"]
+    added, due = numbers["gain"] * arrays[GRADIENT].astype(mx.float32), numbers["due"]
+    if "keep" in numbers:  # a micro-batch of no tokens has no weight, and a gradient of 0/0
+        old, added = numbers["keep"] * old, mx.where(numbers["gain"] == 0, 0.0, added)
+    total = old + added
     is_halved = numbers["is_compact"] and arrays[PARAMETER].dtype in HALF
     mean = total.astype(mx.bfloat16) if is_halved else total
     if isinstance(due, bool):

@@ -1,11 +1,11 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.core.averaging import Averaging
 from mlx_optim.core.composite import Inner
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.kernels.rule import Slots
@@ -13,18 +13,21 @@ from mlx_optim.kernels.step import APPLIED, GRADIENT, PARAMETER
 from mlx_optim.options.scalars import Scalar, signed
 from mlx_optim.options.types import BETA
 from mlx_optim.options.values import Numbers
-from mlx_optim.precision.residual import RESIDUAL, exact_weight, remainder
+from mlx_optim.precision.residual import RESIDUAL, exact_weight, finite_part, remainder
 from mlx_optim.precision.slots import Precision, decode, slot_of
-from mlx_optim.storage.snapshot import COUNT
+from mlx_optim.state.commit import Commit
+from mlx_optim.state.store import Change
+from mlx_optim.storage.snapshot import COUNT, Snapshot
 from mlx_optim.training.wrapper import Wrapper
 from mlx_optim.tree.model import ModelIndex
+from mlx_optim.tree.paths import Path
 
 __all__ = ["Ema"]
 
 _AVERAGE, _LAG = "average", "lag"
 
 
-class Ema(Wrapper[Inner], Averaging):
+class Ema(Wrapper[Inner]):
     """Trains as `optimizer` does, and keeps `average += (1 − decay)·(weights − average)`.
 
     The average starts at the first weights, and stands still on a skipped step. `decay` may be a
@@ -40,6 +43,8 @@ class Ema(Wrapper[Inner], Averaging):
         self, optimizer: Inner, decay: Scalar = 0.999, *, precision: Precision = "float32"
     ) -> None:
         self.decay = BETA("decay", decay)
+        self._unstarted: frozenset[Path] = frozenset()
+        """Made by `init`. The weights may yet be replaced, so their first update starts them."""
         super().__init__(optimizer, precision)
 
     def _settings(self) -> dict[str, Any]:
@@ -56,19 +61,44 @@ class Ema(Wrapper[Inner], Averaging):
         if not self._is_compact:
             return _average(stored, parameter)
         if _AVERAGE in stored:
-            return _average(stored, parameter) - parameter.astype(mx.float32)
+            return _average(stored, parameter) - finite_part(parameter.astype(mx.float32))
         return super()._value(stored, parameter)
 
-    def _float32_averages(self, index: ModelIndex) -> Iterator[tuple[int, mx.array]]:
+    def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
         self._store.require()
-        for position, path in enumerate(index.paths):
-            if home := self._store.find(path, index):
-                yield position, _average(self._store.entries[home], index.arrays[position])
+        return {
+            at: _average(self._store.entries[home], model.arrays[at])
+            for at, path in enumerate(model.paths)
+            if (home := self._store.find(path, model)) and home not in self._unstarted
+        }
+
+    def _initialize(self, request: Request) -> list[Commit]:
+        new = [path for path in request.paths if not self._store.find(path, request.model)]
+        unstarted = self._unstarted.union(() if self._is_compact else new)
+        return [*super()._initialize(request), partial(setattr, self, "_unstarted", unstarted)]
+
+    def _snapshot(self) -> Snapshot:
+        snapshot = super()._snapshot()
+        return replace(
+            snapshot, slots={p: s for p, s in snapshot.slots.items() if p not in self._unstarted}
+        )
+
+    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
+        return [*super()._prepare(snapshot), partial(setattr, self, "_unstarted", frozenset())]
 
     def _propose(self, request: Request) -> Proposal:
         kept = self._kept(request)
+        if starting := self._unstarted.intersection(request.paths):
+            for at, path in enumerate(request.paths):
+                if path in starting:
+                    kept[at] = {_AVERAGE: _average({}, request.parameters[at])}
         numbers = {"rate": BETA.on_device(self.decay, self.step)["complement"]}
         proposal = self.optimizer._propose(request)
+        if starting:
+            proposal.commits.append(
+                partial(setattr, self, "_unstarted", self._unstarted - starting)
+            )
+            proposal.commits.append(partial(self._store.apply, Change(changes_code=True)))
         if proposal.applied is not None:
             numbers[APPLIED] = proposal.applied
         given = [{GRADIENT: weight} for weight in proposal.parameters]
@@ -87,7 +117,7 @@ class Ema(Wrapper[Inner], Averaging):
 def _average(stored: Slots, parameter: mx.array) -> mx.array:
     if _AVERAGE in stored:
         return decode(stored, _AVERAGE)
-    weight = parameter.astype(mx.float32)
+    weight = finite_part(parameter.astype(mx.float32))
     return weight + decode(stored, _LAG, parameter.shape) if stored else weight
 
 
@@ -95,12 +125,12 @@ def _average(stored: Slots, parameter: mx.array) -> mx.array:
 
 
 def _approach(average: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array, None]:
-    weight = exact_weight(arrays[GRADIENT], arrays.get(RESIDUAL))
+    weight = finite_part(exact_weight(arrays[GRADIENT], arrays.get(RESIDUAL)))
     return average + numbers["rate"] * (weight - average), None
 
 
 def _shorten_lag(lag: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array, None]:
     new, old = arrays[GRADIENT], arrays[PARAMETER]
-    lag = lag + (old.astype(mx.float32) - new.astype(mx.float32))
+    lag = lag + (finite_part(old.astype(mx.float32)) - finite_part(new.astype(mx.float32)))
     owed = remainder(new, arrays[RESIDUAL]) if RESIDUAL in arrays else 0.0
     return lag + numbers["rate"] * (owed - lag), None

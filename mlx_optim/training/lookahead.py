@@ -9,7 +9,7 @@ from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.options import checks
-from mlx_optim.precision.residual import exact_weight, remainder, shifted
+from mlx_optim.precision.residual import exact_weight, finite_part, remainder, shifted
 from mlx_optim.precision.rounding import Dither
 from mlx_optim.training.ema import Ema
 from mlx_optim.training.wrapper import Wrapper
@@ -64,7 +64,7 @@ class Lookahead(Wrapper[Inner]):
 
 @mx.compile
 def _lengthened(lead: mx.array, before: _Weight, after: _Weight) -> mx.array:
-    return lead + (exact_weight(*after) - exact_weight(*before))
+    return lead + (finite_part(exact_weight(*after)) - finite_part(exact_weight(*before)))
 
 
 @mx.compile

@@ -1,6 +1,8 @@
 """Dynamic loss scaling, for gradients that would underflow in float16."""
 
+import copy
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -11,6 +13,7 @@ from mlx_optim.options import checks
 from mlx_optim.options.checks import checked, count, positive_count
 from mlx_optim.quirks.tracing import is_placeholder, is_traced
 from mlx_optim.schedules.stateful import Stateful
+from mlx_optim.state.commit import commit
 from mlx_optim.transforms.base import floating
 from mlx_optim.tree.paths import Tree, flatten, replace_leaves
 
@@ -52,6 +55,8 @@ class LossScaler(Stateful):
         scale = self._PROGRESS["loss_scale"]("init_scale", init_scale)
         self._state: dict[str, mx.array] = {}
         self._restore(checked(settings, self._SETTINGS) | {"loss_scale": scale, "finite_steps": 0})
+        self._served: set[int] = set()
+        """The optimizers that have stepped since one of them last came round again."""
 
     @property
     def state(self) -> dict[str, mx.array]:
@@ -64,6 +69,7 @@ class LossScaler(Stateful):
 
     def scale(self, loss: mx.array) -> mx.array:
         """The loss to differentiate, in float32."""
+        self._state["scale_of_loss"] = copy.copy(self._state["loss_scale"])
         return loss.astype(mx.float32) * self._state["loss_scale"]
 
     def step(self, optimizer: Updatable, model: Tree, gradients: Tree) -> mx.array:
@@ -73,7 +79,9 @@ class LossScaler(Stateful):
         so counts among its skipped steps, only once the scale can shrink no further.
         """
         state, leaves = self._state, flatten(gradients)
-        scale, scaled = state["loss_scale"], floating(leaves)
+        # One loss may feed several optimizers, and the first one's step may have moved the scale.
+        is_later = bool(self._served) and id(optimizer) not in self._served
+        scale, scaled = state["scale_of_loss" if is_later else "loss_scale"], floating(leaves)
         # The counter is the one to ask: `mx.grad` clears the mark of the arrays that it has seen.
         inputs = [optimizer.step, *list(scaled.values())[:1]]
         if not is_traced(state["finite_steps"]) and any(map(is_placeholder, inputs)):
@@ -86,13 +94,16 @@ class LossScaler(Stateful):
         when = finite | (scale <= _SMALLEST_SCALE) if optimizer._is_guarded() else finite
         gradients = replace_leaves(gradients, (unscaled.get(path, g) for path, g in leaves))
         optimizer.update(model, gradients, when=when)
-        state.update(_adjusted(state, finite))
+        adjusted = _adjusted(state, scale, finite) | {"scale_of_loss": copy.copy(scale)}
+        served = (self._served if is_later else set()) | {id(optimizer)}
+        commit([partial(state.update, adjusted), partial(setattr, self, "_served", served)])
         return finite
 
     def _values(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: self._state[name].item() for name in names}
 
     def _restore(self, fields: dict[str, Any]) -> None:
+        fields["scale_of_loss"] = fields["loss_scale"]
         self._state.update({name: mx.array(value) for name, value in fields.items()})
 
 
@@ -101,11 +112,12 @@ def _divided(gradient: mx.array, scale: mx.array) -> mx.array:
     return gradient.astype(mx.float32) / scale
 
 
-def _adjusted(state: dict[str, mx.array], finite: mx.array) -> dict[str, mx.array]:
+def _adjusted(state: dict[str, mx.array], used: mx.array, finite: mx.array) -> dict[str, mx.array]:
     streak = mx.where(finite, state["finite_steps"] + 1, 0)
     grows = streak >= state["growth_interval"]
-    factor = mx.where(finite, mx.where(grows, state["growth_factor"], 1), state["backoff_factor"])
+    grown = state["loss_scale"] * mx.where(grows, state["growth_factor"], 1)
+    scale = mx.where(finite, grown, mx.minimum(state["loss_scale"], used * state["backoff_factor"]))
     return {
-        "loss_scale": mx.clip(state["loss_scale"] * factor, _SMALLEST_SCALE, _LARGEST_SCALE),
+        "loss_scale": mx.clip(scale, _SMALLEST_SCALE, _LARGEST_SCALE),
         "finite_steps": mx.where(grows, 0, streak),
     }

@@ -12,11 +12,12 @@ from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
 from mlx_optim.options import checks
 from mlx_optim.options.checks import count, optional, positive_count
-from mlx_optim.options.scalars import Schedule
+from mlx_optim.options.scalars import Schedule, as_schedule, is_scaled
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.schedules import EpochScheduler, ReduceOnPlateau
+from mlx_optim.schedules.rates import Rates
 from mlx_optim.schedules.stateful import Stateful
-from mlx_optim.training.screened import screened
+from mlx_optim.training.screened import Screening
 from mlx_optim.transforms import clip_by_global_norm
 from mlx_optim.tree.paths import Tree
 
@@ -34,6 +35,11 @@ class _Window:
     def __call__(self, step: mx.array) -> mx.array | float:
         last = None if self.period is None else self.period - 1
         return self.schedule(mx.clip(step - self.start, 0, last))
+
+
+def _is_window(rate: Any) -> bool:
+    """Whether a ScheduledOptimizer, perhaps an earlier one, has assigned this."""
+    return _is_window(rate.schedule) if is_scaled(rate) else isinstance(rate, _Window)
 
 
 class ScheduledOptimizer(Stateful):
@@ -64,9 +70,11 @@ class ScheduledOptimizer(Stateful):
         max_grad_norm: float = 0,
     ) -> None:
         limit = checks.non_negative("max_grad_norm", max_grad_norm)
+        scheduler = as_schedule("scheduler", scheduler)
         _checked_period(scheduler, scheduler_period)
-        self.optimizer = screened(
-            check_optimizer(optim), [clip_by_global_norm(limit)] * (limit > 0)
+        self.optimizer, self._rates = check_optimizer(optim), Rates(optim)
+        self._screening = Screening(
+            "ScheduledOptimizer", optim, [clip_by_global_norm(limit)] * (limit > 0)
         )
         self._scheduler: Schedule | EpochScheduler | None = None
         self.set_scheduler(scheduler, scheduler_period)
@@ -81,6 +89,7 @@ class ScheduledOptimizer(Stateful):
         """Update with `gradients`, or with `closure() -> (loss, gradients)` and return the loss."""
         if (gradients is None) == (closure is None):
             raise GradientError("step takes either the gradients or a closure.")
+        self._screening.apply()
         scheduler = self._scheduler
         if not isinstance(scheduler, EpochScheduler) or isinstance(scheduler, ReduceOnPlateau):
             return self.optimizer.minimize(model, closure or (lambda: (None, gradients)))
@@ -104,11 +113,12 @@ class ScheduledOptimizer(Stateful):
         self, scheduler: Schedule | EpochScheduler | None, scheduler_period: int | None = None
     ) -> None:
         """Start another scheduler from its beginning. With None, the present rate stays."""
+        scheduler = as_schedule("scheduler", scheduler)
         period, start = _checked_period(scheduler, scheduler_period), int(self.optimizer.step)
         if callable(scheduler):
-            self.optimizer.learning_rate = _Window(scheduler, start, period)
-        elif callable(self._scheduler):
-            self.optimizer.learning_rate = self.get_lr()
+            self._rates.assign(_Window(scheduler, start, period))
+        elif callable(self._scheduler) or _is_window(getattr(self._rates.parts()[0], "lr", None)):
+            self._rates.assign(self.get_lr())
         self._scheduler, self._start, self._period = scheduler, start, period
 
     def get_lr(self) -> float:
@@ -117,7 +127,7 @@ class ScheduledOptimizer(Stateful):
 
     def set_lr(self, lr: float) -> None:
         """Assign the rate. That ends a schedule; a host-side scheduler goes on from it."""
-        self.optimizer.learning_rate = lr
+        self._rates.assign(lr)
         if callable(self._scheduler):
             self._scheduler = None
 
@@ -137,11 +147,11 @@ class ScheduledOptimizer(Stateful):
         (saved, start, period, lr), scheduler = itemgetter(*self._PROGRESS)(fields), self._scheduler
         if saved is None:
             if callable(scheduler):
-                self.optimizer.learning_rate = lr
+                self._rates.assign(lr)
             self._scheduler = None
         elif saved == "schedule" and callable(scheduler):
             if (start, period) != (self._start, self._period):
-                self.optimizer.learning_rate = _Window(scheduler, start, period)
+                self._rates.assign(_Window(scheduler, start, period))
         elif saved != "schedule" and isinstance(scheduler, EpochScheduler):
             scheduler.load_state_dict(saved)
         else:

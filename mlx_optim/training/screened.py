@@ -1,36 +1,37 @@
-"""Gives an optimizer that is already built more transforms, and the non-finite guard."""
+"""Gives an optimizer that is already built a driver's transforms, and the non-finite guard."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from mlx_optim.core.composite import Holder
-from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError
-from mlx_optim.multi import MultiOptimizer
 from mlx_optim.transforms.base import Transform
 
 
-def screened(
-    optimizer: Updatable, transforms: Sequence[Transform], guard: bool = False
-) -> Updatable:
-    """The same optimizer, changed in place; for a `MultiOptimizer`, a new one around its parts."""
-    if not (transforms or guard):
-        return optimizer
-    inner = optimizer
-    while isinstance(inner, Holder) and not isinstance(inner, MultiOptimizer):
-        inner = inner.optimizer
-    if isinstance(inner, Optimizer | MultiOptimizer):
-        chain = (*(own for own in inner.transforms if own not in transforms), *transforms)
-        guard = guard or inner.skip_nonfinite
-        if (chain, guard) == (inner.transforms, inner.skip_nonfinite):
-            return optimizer
-        if isinstance(inner, Optimizer):
-            inner.configure(transforms=chain, skip_nonfinite=guard)
-            return optimizer
-        if inner is optimizer:
-            parts, filters = inner.optimizers, inner.filters
-            return MultiOptimizer(parts, filters, transforms=chain, skip_nonfinite=guard)
-    raise BuildError(
-        f"The {type(inner).__name__} in this {type(optimizer).__name__} cannot be changed. "
-        f"Build it with transforms={list(transforms)} and skip_nonfinite={guard}."
-    )
+class Screening:
+    """What one driver asks for. It takes the place of what another of its kind has added."""
+
+    def __init__(
+        self, kind: str, optimizer: Updatable, transforms: Sequence[Transform], guard: bool = False
+    ) -> None:
+        self._kind, self._asked = kind, (tuple(transforms), guard)
+        self._inner: Any = next(
+            (part for part in optimizer._walk() if "transforms" in vars(part)), None
+        )
+        if self._inner is None and (transforms or guard):
+            raise BuildError(f"This {type(optimizer).__name__} takes no transforms and no guard.")
+        self.apply()
+
+    def apply(self) -> None:
+        """Call it before each step, since two drivers may take turns with one optimizer."""
+        inner, (transforms, guard) = self._inner, self._asked
+        added = getattr(inner, "_added_by_drivers", {})
+        asked, surplus, added_guard = added.get(self._kind, (((), False), (), False))
+        if asked == self._asked:
+            return
+        own = [transform for transform in inner.transforms if transform not in surplus]
+        own_guard = inner.skip_nonfinite and not added_guard
+        chain = (*(transform for transform in own if transform not in transforms), *transforms)
+        inner.configure(transforms=chain, skip_nonfinite=guard or own_guard)
+        record = (self._asked, [x for x in transforms if x not in own], guard and not own_guard)
+        inner._added_by_drivers = added | {self._kind: record}

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import mlx.core as mx
@@ -9,6 +10,8 @@ from mlx.nn.layers.base import Module
 from mlx.nn.utils import value_and_grad
 
 from mlx_optim.core.updatable import Updatable
+from mlx_optim.quirks.capture import Rollback
+from mlx_optim.state.commit import commit
 from mlx_optim.tree.model import ModelIndex, require_training_weights, survey
 from mlx_optim.tree.paths import Tree
 
@@ -26,22 +29,28 @@ def compile_step(
     `freeze`, `unfreeze`, `train` or `eval`. `loss_fn` may return `(loss, *extras)`, and may leave
     out its `model` parameter if it closes over a module.
     """
-    compilations: dict[object, _Compilation] = {}
+    compilations: dict[object, tuple[Callable[..., Any], object]] = {}
 
     def step(*batch: Any, **options: Any) -> Any:
         index = survey(model)
         require_training_weights(index)
-        key = _mode(index)
-        if key not in compilations:
+        if (key := _mode(index)) not in compilations:
             if len(compilations) == _KEPT_COMPILATIONS:
                 del compilations[next(iter(compilations))]
             optimizer.init(model)  # a state that grew in the first call would be traced twice
-            compilations[key] = _Compilation(model, optimizer, loss_fn, index)
-        compilation = compilations[key]
-        result = compilation.run(*batch[bool(batch) and batch[0] is model :], **options)
-        if compilation.errors:
-            raise compilations.pop(key).errors[0]
-        return result
+            # The modules are held, so that no other can take one's id.
+            compilations[key] = (_compiled(model, optimizer, loss_fn), index.modules)
+        rollback = Rollback([model, optimizer.state])
+        try:
+            with ExitStack() as stack:
+                for part in optimizer._walk():
+                    stack.enter_context(part._compiled_call())
+                return compilations[key][0](*batch[bool(batch) and batch[0] is model :], **options)
+        except BaseException:
+            rollback()
+            compilations.pop(key, None)
+            commit(optimizer._prepare(optimizer._snapshot()))  # the host's view follows the arrays
+            raise
 
     return step
 
@@ -56,31 +65,18 @@ def _mode(index: ModelIndex) -> object:
     )
 
 
-class _Compilation:
-    def __init__(
-        self, model: Tree, optimizer: Updatable, loss_fn: Callable[..., Any], index: ModelIndex
-    ):
-        self._modules = index.modules  # held, so that no other module can take one's id
-        errors: list[BaseException] = []
+def _compiled(model: Tree, optimizer: Updatable, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+    def traced(*batch: Any, **options: Any) -> Any:
+        before = survey(model)
+        loss, gradients = _differentiate(before, model, loss_fn, batch, options)
+        skipped = optimizer.metrics.get("skipped_steps")
+        optimizer.update(model, gradients)
+        if skipped is not None:
+            _guard_statistics(before, optimizer.metrics["skipped_steps"] == skipped)
+        return loss
 
-        def traced(*batch: Any, **options: Any) -> Any:
-            before = survey(model)
-            try:
-                loss, gradients = _differentiate(model, loss_fn, batch, options)
-                skipped = optimizer.metrics.get("skipped_steps")
-                optimizer.update(model, gradients)
-                if skipped is not None:
-                    _guard_statistics(before, optimizer.metrics["skipped_steps"] == skipped)
-            except BaseException as error:
-                # Raised through `mx.compile`, it would leave placeholders where the weights were.
-                before.put_back()
-                errors.append(error)
-                return mx.array(0)
-            return loss
-
-        captured = [model, optimizer.state, mx.random.state]
-        self.errors = errors
-        self.run = mx.compile(traced, inputs=captured, outputs=captured)
+    captured = [model, optimizer.state, mx.random.state]
+    return mx.compile(traced, inputs=captured, outputs=captured)
 
 
 def _guard_statistics(before: ModelIndex, applied: mx.array) -> None:
@@ -92,22 +88,41 @@ def _guard_statistics(before: ModelIndex, applied: mx.array) -> None:
 
 
 def _differentiate(
-    model: Tree, loss_fn: Callable[..., Any], batch: tuple[Any, ...], options: dict[str, Any]
+    index: ModelIndex,
+    model: Tree,
+    loss_fn: Callable[..., Any],
+    batch: tuple[Any, ...],
+    options: dict[str, Any],
 ) -> Any:
     if not isinstance(model, Module):
         return mx.value_and_grad(lambda weights: loss_fn(weights, *batch, **options))(model)
-    arguments = (model, *batch) if _takes_model(loss_fn, batch, options) else batch
-    return value_and_grad(model, lambda: loss_fn(*arguments, **options))()
+    with_model = value_and_grad(model, lambda: loss_fn(model, *batch, **options))
+    if _takes_model(loss_fn, batch, options):
+        return with_model()
+    try:
+        return value_and_grad(model, lambda: loss_fn(*batch, **options))()
+    except (TypeError, AttributeError) as error:
+        # `loss(net, x, mask=None)` also accepts `(x, mask)`, and then uses an array as the model.
+        is_misbound = batch and type(batch[0]).__name__ in str(error)
+        if not (is_misbound and _accepts(loss_fn, (model, *batch), options)):
+            raise
+    index.put_back()
+    return with_model()
+
+
+def _accepts(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **options)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _takes_model(
     loss_fn: Callable[..., Any], batch: tuple[Any, ...], options: dict[str, Any]
 ) -> bool:
-    try:
-        signature = inspect.signature(loss_fn)
-        signature.bind(*batch, **options)
-    except (TypeError, ValueError):
+    if not _accepts(loss_fn, batch, options):
         return True
-    parameters = list(signature.parameters.values())
+    parameters = list(inspect.signature(loss_fn).parameters.values())
     is_open_ended = any(p.kind == p.VAR_POSITIONAL for p in parameters)
     return is_open_ended or any(p.name == "model" for p in parameters[:1])

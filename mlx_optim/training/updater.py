@@ -12,10 +12,11 @@ from mlx_optim.options.checks import checked, optional
 from mlx_optim.options.types import canonical
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.registry import get_optimizer
+from mlx_optim.schedules.rates import Rates
 from mlx_optim.schedules.stateful import Stateful
 from mlx_optim.training.config import BLACKLIST, Config, Undecayed
 from mlx_optim.training.loss_scaler import LossScaler
-from mlx_optim.training.screened import screened
+from mlx_optim.training.screened import Screening
 from mlx_optim.transforms import gradient_noise
 from mlx_optim.tree.model import survey
 from mlx_optim.tree.paths import Tree, dotted
@@ -72,12 +73,12 @@ class Updater(Stateful):
         built = config.optimizer if isinstance(config.optimizer, Updatable) else self._build()
         rate = self.learning_rate if self._has_rate else _rate_of(built)
         effective = self._effective(learning_rate=rate)
-        self.optimizer = screened(
-            built, config.transforms, config.allowed_invalid_steps is not None
-        )
+        guard = config.allowed_invalid_steps is not None
+        self._screening = Screening("Updater", built, config.transforms, guard)
+        self.optimizer, self._rates = built, Rates(built)
         self.learning_rate = rate
         if self._has_rate or config.dynamic_learning_rate:  # or a schedule would be replaced
-            self.optimizer.learning_rate = effective
+            self._rates.assign(effective)
         self.updates, self.skipped_before_last_update = self._counts()
 
     def _build(self) -> Updatable:
@@ -123,6 +124,7 @@ class Updater(Stateful):
 
         Inside `mx.compile`, invalid steps are counted by the next `set_current_train_step`.
         """
+        self._screening.apply()
         if grad_scaler is None:
             self.optimizer.update(self.network, gradients)
         else:
@@ -143,7 +145,7 @@ class Updater(Stateful):
     def _move(self, **progress: Any) -> None:
         progress = checked(progress, self._PROGRESS)
         if "learning_rate" in progress or self._config.dynamic_learning_rate:
-            self.optimizer.learning_rate = self._effective(**progress)
+            self._rates.assign(self._effective(**progress))
         vars(self).update(progress)
 
     def _effective(self, **changes: Any) -> float:
@@ -156,7 +158,7 @@ class Updater(Stateful):
     def _restore(self, fields: dict[str, Any]) -> None:
         rate = fields.pop("effective_learning_rate")
         if rate != _rate_of(self.optimizer) and not callable(getattr(self.optimizer, "lr", None)):
-            self.optimizer.learning_rate = rate
+            self._rates.assign(rate)
         super()._restore(fields)
 
     def _counts(self) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """How built-in transforms and plain functions are called and chained."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,19 @@ import mlx.core as mx
 
 from mlx_optim.errors import BuildError, GradientError
 from mlx_optim.options import checks
-from mlx_optim.options.scalars import Scalar, read
+from mlx_optim.options.checks import from_data
+from mlx_optim.options.scalars import as_schedule, read
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten, nest, replace_leaves
 
 Transform = Callable[[Tree], Tree]
+"""Any function from a tree of gradients to one of the same structure."""
+
+Transforms = Sequence[Transform | Mapping[str, Any]]
+"""Transforms, or the same as data: `{"name": "clip_by_global_norm", "max_norm": 1.0}`."""
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "chain": lambda steps: chain(*check_transforms("steps", steps))
+}
 
 
 @dataclass(frozen=True)
@@ -24,12 +33,15 @@ class Context:
     step: mx.array
     key: mx.array | None
 
-    def read(self, value: Scalar) -> mx.array:
+    def read(self, value: Any) -> mx.array:
         return read(value, self.step) if callable(value) else mx.array(value)
 
 
 class Builtin(ABC):
     """A transform that works on flat lists, so that an optimizer need not build a tree for it."""
+
+    def __init_subclass__(cls) -> None:
+        _BY_NAME.setdefault(cls.__name__, cls)
 
     @abstractmethod
     def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
@@ -47,8 +59,9 @@ class Builtin(ABC):
         )
 
     def _check(self, **ranges: checks.Number) -> None:
-        numbers = {name: x for name in ranges if not callable(x := getattr(self, name))}
-        vars(self).update(checks.checked(numbers, ranges))
+        values = {name: as_schedule(name, getattr(self, name)) for name in ranges}
+        numbers = {name: value for name, value in values.items() if not callable(value)}
+        vars(self).update(values | checks.checked(numbers, ranges))
 
 
 def floating(leaves: Iterable[tuple[Path, Any]]) -> dict[Path, mx.array]:
@@ -110,7 +123,7 @@ class chain(Builtin):
 
     steps: tuple[Transform, ...]
 
-    def __init__(self, *transforms: Transform) -> None:
+    def __init__(self, *transforms: Transform | Mapping[str, Any]) -> None:
         object.__setattr__(self, "steps", check_transforms("chain", transforms))
 
     def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
@@ -121,6 +134,9 @@ class chain(Builtin):
 
 def check_transforms(name: str, value: Any) -> tuple[Transform, ...]:
     transforms = tuple(value) if isinstance(value, list | tuple) else (value,) * (value is not None)
+    transforms = tuple(
+        from_data(name, x, _BY_NAME) if isinstance(x, Mapping) else x for x in transforms
+    )
     for transform in transforms:
         if isinstance(transform, type):
             raise BuildError(f"{name} needs {transform.__name__}(...), with the parentheses.")

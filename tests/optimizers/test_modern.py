@@ -101,7 +101,7 @@ def test_the_average_is_the_weights_until_they_move():
     assert_identical(optimizer.averaged_parameters(model), tensors(0))
 
 
-def test_the_average_of_a_module_keeps_what_is_frozen():
+def test_the_average_keeps_masked_elements_and_ignores_later_freezing():
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 1))
     optimizer, mask = optim.ScheduleFreeSgd(0.1), [[True, False], [False, True]]
     freeze_weights(model, "layers.0.weight", {"layers.0.weight": mask})
@@ -115,7 +115,7 @@ def test_the_average_of_a_module_keeps_what_is_frozen():
         "layers.0.weight": mask,
         "layers.0.bias": [False, False],
         "layers.2.weight": [[False, False]],
-        "layers.2.bias": [True],
+        "layers.2.bias": [False],
     }
 
 

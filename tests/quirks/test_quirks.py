@@ -1,5 +1,8 @@
 """Each test names one thing that MLX does without promising it."""
 
+import subprocess
+import sys
+
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers
@@ -54,6 +57,11 @@ def test_probes_that_no_longer_work_stop_the_first_optimizer(verdict, monkeypatc
     monkeypatch.setattr(tracing, "_are_sound", tracing._are_sound.__wrapped__)
     with pytest.raises(RuntimeError, match="cannot tell when this version of MLX is compiling"):
         optim.Sgd(0.1)
+
+
+def test_the_probes_work_as_the_first_thing_that_a_process_does():
+    program = "import mlx_optim; print(mlx_optim.Sgd(0.5).lr)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "0.5\n"
 
 
 def test_compile_reads_a_dict_directly_and_tree_flatten_asks_for_its_items():
@@ -119,7 +127,7 @@ def test_a_module_keeps_its_frozen_names_in_a_set():
 
 
 def test_we_know_every_private_method_of_mlx_s_optimizers():
-    classes = [x for x in vars(mlx.optimizers).values() if isinstance(x, type)]
+    classes = [x for x in vars(mlx.optimizers).values() if hasattr(x, "apply_gradients")]
     names = {n for cls in classes for n, x in vars(cls).items() if callable(x) and n[0] == "_"}
     known = {*private.OPTIMIZER_ARITHMETIC, private.MULTI_OPTIMIZER_ROUTING, "_maybe_schedule"}
     assert {name for name in names if not name.startswith("__")} == known

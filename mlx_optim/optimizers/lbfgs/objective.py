@@ -10,7 +10,7 @@ from mlx_optim.engine.pairing import locate, pair
 from mlx_optim.engine.request import Request
 from mlx_optim.errors import GradientError
 from mlx_optim.quirks.tracing import is_placeholder
-from mlx_optim.tree.model import ModelIndex
+from mlx_optim.tree.model import ModelIndex, Tag
 from mlx_optim.tree.paths import Tree, flatten
 
 Closure = Callable[[], tuple[Any, Tree]]
@@ -23,7 +23,7 @@ class Objective:
         self._index, self._closure = index, closure
         self.first_loss, self.request, self._positions = self._call()
         index.require_writable(self._positions)
-        self._masks = [(tag or {}).get("mask") for tag in self.request.tags]
+        self._masks = list(map(_fixed, self.request.parameters, self.request.tags))
 
     def __call__(self, x: mx.array) -> tuple[float, mx.array]:
         """The loss and the gradient at `x`, where the model is left."""
@@ -72,3 +72,11 @@ class Objective:
                 "Compile the closure instead."
             )
         return loss, request, positions
+
+
+def _fixed(parameter: mx.array, tag: Tag | None) -> mx.array | None:
+    """The elements that must not move: those that are frozen, or infinite."""
+    mask, infinite = (tag or {}).get("mask"), mx.isinf(parameter)
+    if is_placeholder(infinite) or not infinite.any():
+        return mask
+    return infinite if mask is None else mask | infinite
