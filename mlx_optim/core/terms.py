@@ -18,7 +18,7 @@ def with_decay(descent: mx.array, p: mx.array, o: Values) -> mx.array:
     """The change `−descent − lr·weight_decay·p`. A coefficient `decay` replaces that product."""
     if not o.uses("weight_decay"):
         return -descent
-    return -(descent + (o.decay if hasattr(o, "decay") else boundary(o.lr * o.weight_decay)) * p)
+    return -descent - (o.decay if hasattr(o, "decay") else boundary(o.lr * o.weight_decay)) * p
 
 
 def cautious(direction: mx.array, g: mx.array, o: Values) -> mx.array:

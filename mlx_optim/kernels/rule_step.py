@@ -66,11 +66,9 @@ class RuleStep(Step):
         """As the rule sees it."""
         weight = arrays[PARAMETER]
         # Without a view of its own, a cast would be shared between kernels, and so be stored.
-        weight = finite_part(
-            (boundary(weight) if weight.dtype in HALF else weight).astype(mx.float32)
-        )
+        weight = (boundary(weight) if weight.dtype in HALF else weight).astype(mx.float32)
         is_exact = self.rule.EXACT_WEIGHTS and RESIDUAL in arrays
-        return weight + self._owed(arrays) if is_exact else weight
+        return finite_part(weight + self._owed(arrays) if is_exact else weight)
 
     def _store(self, arrays: Slots, numbers: Numbers) -> Slots:
         new = super()._store(arrays, numbers)
@@ -85,8 +83,6 @@ class RuleStep(Step):
             for name in names
             if name not in self.factorized
         ]
-        if not self.is_stackable:
-            fused.insert(0, self._weight(arrays))
         parameter, change = arrays[PARAMETER], arrays[CHANGE]
         moves = both(applied, ~arrays[MASK] if MASK in arrays else None)
         if parameter.dtype not in HALF:
