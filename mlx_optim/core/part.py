@@ -101,6 +101,11 @@ class Part(ABC):
         for part in self._parts().values():
             part._agree(request)
 
+    def _launch(self) -> None:
+        """Begin the exchanges of a compiled step, which other processes are waiting for."""
+        for part in self._parts().values():
+            part._launch()
+
     def _mean_over_ranks(self, arrays: list[mx.array], weight: mx.array) -> list[mx.array]:
         """What each process holds of these, as one weighted mean."""
         for part in self._parts().values():

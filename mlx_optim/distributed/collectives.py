@@ -69,26 +69,25 @@ class Collectives:
     def total(self, values: mx.array) -> mx.array:
         return self._run(mx.distributed.all_sum, values)
 
-    def share_of(self, weight: mx.array | None) -> mx.array | float:
-        """How much this rank counts in a mean."""
+    def _divisor(self, weight: mx.array | None) -> mx.array | int:
+        """What this rank's term of a mean is divided by."""
         if weight is None:
-            return 1 / self.group.size()
-        total = self.total(weight)
-        return weight / mx.where(total == 0, 1.0, total)
+            return self.group.size()
+        return mx.where(weight == 0, mx.inf, self.total(weight) / weight)
 
     def average(self, arrays: Sequence[mx.array], weight: mx.array | None = None) -> list[mx.array]:
         """Each array's mean over the ranks, in float32."""
-        averaged, share, ranks = [], self.share_of(weight), self.group.size()
+        averaged, divisor, ranks = [], self._divisor(weight), self.group.size()
         for bucket in _buckets(arrays, range(len(arrays))):
             members = [arrays[i] for i in bucket]
             joined = mx.concatenate(members, axis=None)
             # A sum in float32 sends 8/ranks bytes to each other rank, and a gather the item's size.
             if weight is None and joined.itemsize * ranks < 8:
                 mean = mx.sum(
-                    _part(self._run(mx.distributed.all_gather, joined[None]), share), axis=0
+                    _part(self._run(mx.distributed.all_gather, joined[None]), divisor), axis=0
                 )
             else:
-                mean = self.total(_part(joined, share))
+                mean = self.total(_part(joined, divisor))
             averaged += _separate(mean, members)
         return averaged
 
@@ -96,14 +95,9 @@ class Collectives:
         self, arrays: Sequence[mx.array], owners: Sequence[int], weight: mx.array | None
     ) -> list[mx.array]:
         """For two ranks: each sends only what the other owns, and has the means of its own."""
-        own = self.share_of(weight)
-        other = (
-            own
-            if weight is None
-            else self.total(mx.roll(mx.array([1.0, 0.0]), self.group.rank()) * own)[
-                1 - self.group.rank()
-            ]
-        )
+        own = other = self._divisor(weight)
+        if isinstance(own, mx.array):
+            other = self._run(mx.distributed.all_gather, own[None])[1 - self.group.rank()]
         theirs = self.gather(arrays, [1 - owner for owner in owners])
         return [
             _part(mine, own) + _part(sent, other) if owner == self.group.rank() else mine
@@ -149,10 +143,10 @@ class Collectives:
         return received
 
 
-def _part(array: mx.array, share: mx.array | float) -> mx.array:
-    """A rank with no tokens has no share, and a gradient of 0/0."""
-    part = array.astype(mx.float32) * share
-    return part if isinstance(share, float) else mx.where(share == 0, 0.0, part)
+def _part(array: mx.array, divisor: mx.array | int) -> mx.array:
+    """A rank with no tokens has no part in a mean, and a gradient of 0/0."""
+    part = array.astype(mx.float32) / divisor
+    return part if isinstance(divisor, int) else mx.where(divisor == mx.inf, 0.0, part)
 
 
 def _buckets(arrays: Sequence[mx.array], indices: Sequence[int]) -> Iterator[list[int]]:

@@ -113,7 +113,7 @@ class Sharded(Holder[Inner]):
         if self._is_divided and request.when is not None:
             collectives, _ = self._begin("update(when=...)", after=request.parameters)
             request.when = collectives.total((~request.when).astype(mx.int32)) == 0
-            _launch(collectives)
+            self._launch()
 
     def _owners(self, request: Request) -> tuple[Ownership, Commit]:
         request.require_whole("Sharded exchanges whole steps")
@@ -161,7 +161,7 @@ class Sharded(Holder[Inner]):
         proposal.residuals = {}  # only the owner has one, and a wrapper must act alike on all ranks
         whole.absorb(proposal, by_path)
         whole.applied = proposal.applied
-        whole.commits += [keep_ownership, partial(_launch, collectives)]
+        whole.commits += [keep_ownership, self._launch]
         return whole
 
     def _can_scatter(self) -> bool:
@@ -174,6 +174,9 @@ class Sharded(Holder[Inner]):
         yield
         if self._is_divided and not is_transforming():
             require_agreement()  # before any exchange whose size the ranks could differ on
+
+    def _launch(self) -> None:
+        if self._is_divided and not is_transforming():
             launch()
 
     def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
@@ -186,7 +189,7 @@ class Sharded(Holder[Inner]):
         collectives, _ = self._begin("averaged", (repr(name) for name, _ in shared))
         arrays = [own.get(at, model.arrays[at]).astype(model.arrays[at].dtype) for _, at in shared]
         gathered = collectives.gather(arrays, [ranks[name] for name, _ in shared])
-        _launch(collectives)
+        self._launch()
         return {at: average for (_, at), average in zip(shared, gathered)}
 
     def _mean_over_ranks(self, arrays: list[mx.array], weight: mx.array) -> list[mx.array]:
@@ -260,8 +263,3 @@ class Sharded(Holder[Inner]):
         for rank, failure in enumerate(failures):
             if failure is not None:
                 raise CheckpointError(f"Rank {rank} could not {verb} the file: {failure}")
-
-
-def _launch(collectives: Collectives) -> None:
-    if not collectives.is_traced:
-        launch()

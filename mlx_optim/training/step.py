@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +10,7 @@ from mlx.nn.layers.base import Module
 from mlx.nn.utils import value_and_grad
 
 from mlx_optim.core.updatable import Updatable
+from mlx_optim.errors import CheckpointError
 from mlx_optim.quirks.capture import Rollback
 from mlx_optim.state.commit import commit
 from mlx_optim.tree.model import ModelIndex, require_training_weights, survey
@@ -45,12 +46,18 @@ def compile_step(
             with ExitStack() as stack:
                 for part in optimizer._walk():
                     stack.enter_context(part._compiled_call())
-                return compilations[key][0](*batch[bool(batch) and batch[0] is model :], **options)
+                result = compilations[key][0](
+                    *batch[bool(batch) and batch[0] is model :], **options
+                )
         except BaseException:
             rollback()
             compilations.pop(key, None)
-            commit(optimizer._prepare(optimizer._snapshot()))  # the host's view follows the arrays
+            with suppress(CheckpointError):  # a state that cannot be saved has no counters to mend
+                commit(optimizer._prepare(optimizer._snapshot()))
             raise
+        del rollback, index  # or the old arrays could not be reused
+        optimizer._launch()
+        return result
 
     return step
 

@@ -1,0 +1,147 @@
+"""Every driver of the rate reaches every group and every part, as PyTorch's do `param_groups`."""
+
+import warnings
+
+import mlx.core as mx
+import pytest
+
+import mlx_optim as optim
+from mlx_optim import checkpoint, schedules
+from mlx_optim.training import Accumulate, Ema, ScheduledOptimizer, Updater
+
+pytestmark = pytest.mark.usefixtures("either_path")
+
+GROUPS = {"head": {"lr": 0.5}, "tail": {"lr_scale": 0.2}}
+FIRST = {"body": 1.0, "head": 0.5, "tail": 0.2}
+SETUPS = {
+    "groups": lambda: optim.Sgd(1.0, groups=GROUPS),
+    "compat": lambda: optim.compat.SGD(1.0, groups=GROUPS),
+    "wrapped": lambda: Ema(Accumulate(optim.Sgd(1.0, groups=GROUPS), 1)),
+    "parts": lambda: optim.MultiOptimizer(
+        [optim.Sgd(lr) for lr in FIRST.values()], ["body", "head"]
+    ),
+    "groups in parts": lambda: Ema(
+        optim.MultiOptimizer(
+            [optim.Sgd(1.0), optim.Sgd(0.2, groups={"head": {"lr": 0.5}})], ["body"]
+        )
+    ),
+}
+every_setup = pytest.mark.parametrize("make", SETUPS.values(), ids=SETUPS)
+
+
+def rates(update):
+    """As SGD shows them, on a gradient of 1."""
+    model = {name: mx.zeros(()) for name in FIRST}
+    update(model, {name: mx.ones(()) for name in FIRST})
+    return pytest.approx(
+        {name: -weight.item() for name, weight in model.items()}, rel=1e-5, abs=1e-9
+    )
+
+
+def times(factor):
+    return {name: factor * rate for name, rate in FIRST.items()}
+
+
+@every_setup
+def test_a_scheduler_scales_them_all_even_through_zero(make):
+    optimizer = make()
+    scheduler = schedules.get_scheduler("cosine", optimizer, {"max_epochs": 2})
+    for factor in (0.5, 0, 0.5, 1):
+        scheduler.step()
+        assert rates(optimizer.update) == times(factor)
+
+
+@every_setup
+def test_each_stops_at_the_floor_of_a_plateau(make):
+    optimizer = make()
+    scheduler = schedules.ReduceOnPlateau(optimizer, factor=0.5, patience=0, min_lr=0.15)
+    scheduler.step(1.0)
+    for reductions in range(1, 5):
+        scheduler.step(1.0)
+        expected = {name: max(rate, 0.15) for name, rate in times(0.5**reductions).items()}
+        assert rates(optimizer.update) == expected
+
+
+def test_a_plateau_never_raises_a_rate_to_its_floor():
+    optimizer = SETUPS["groups"]()
+    scheduler = schedules.ReduceOnPlateau(optimizer, factor=0.5, patience=0, min_lr=0.3)
+    scheduler.step(1.0), scheduler.step(1.0)
+    assert rates(optimizer.update) == {"body": 0.5, "head": 0.3, "tail": 0.2}
+
+
+def test_a_plateau_reaches_another_option_inside_a_wrapper():
+    inner = optim.AdamW(
+        0.1, weight_decay=0.4, groups={"a": {"weight_decay": 0.2}, "b": {"weight_decay": 0}}
+    )
+    scheduler = schedules.ReduceOnPlateau(Ema(inner), factor=0.5, patience=0, option="weight_decay")
+    scheduler.step(1.0), scheduler.step(1.0)
+    assert [inner.weight_decay, *(g["weight_decay"] for g in inner.groups.values())] == [
+        0.2,
+        0.1,
+        0,
+    ]
+
+
+def test_a_group_s_own_schedule_composes_with_a_scheduler():
+    optimizer = optim.Sgd(1.0, groups={"head": {"lr": schedules.linear_schedule(0.2, 0.6, 2)}})
+    scheduler = schedules.get_scheduler("exponential", optimizer, {"gamma": 0.5})
+    for step, own in enumerate((0.2, 0.4, 0.6)):
+        factor = 0.5**step
+        assert rates(optimizer.update) == {"body": factor, "head": own * factor, "tail": factor}
+        scheduler.step()
+
+
+@every_setup
+def test_an_updater_s_warm_up_reaches_them_all(make):
+    def warm_up(*, global_train_step, learning_rate, **_):
+        return learning_rate * global_train_step / 2
+
+    config = {"optimizer": make(), "dynamic_learning_rate": warm_up}
+    updater = Updater(config=config, network={})
+    for step in range(3):
+        updater.set_current_train_step(global_train_step=step, epoch=1)
+        assert rates(updater.optimizer.update) == times(step / 2)
+    updater.set_learning_rate(0.1)
+    assert rates(updater.optimizer.update) == times(0.1)
+
+
+@every_setup
+def test_a_scheduled_optimizer_reaches_them_all(make):
+    driver = ScheduledOptimizer(make(), schedules.linear_schedule(0, 2, 2))
+    for factor in (0, 1, 2):
+        assert rates(driver.step) == times(factor)
+    driver.set_lr(0.25)
+    assert rates(driver.step) == times(0.25)
+
+
+@every_setup
+def test_driven_rates_survive_a_checkpoint(make, tmp_path):
+    optimizer = make()
+    scheduler = schedules.ReduceOnPlateau(optimizer, factor=0.5, patience=0, min_lr=0.15)
+    scheduler.step(1.0), scheduler.step(1.0)
+    for _ in range(2):  # and a second, saved by a run that has no scheduler
+        checkpoint.save(tmp_path / "run", optimizer=optimizer)
+        checkpoint.load(tmp_path / "run", optimizer=(optimizer := make()))
+        assert rates(optimizer.update) == {"body": 0.5, "head": 0.25, "tail": 0.15}
+
+
+def test_a_group_that_skips_the_schedule_is_warned_of():
+    warm_up = schedules.linear_schedule(0, 1, 10)
+    with pytest.warns(UserWarning, match="'head'.*lr_scale"):
+        optim.Sgd(warm_up, groups=GROUPS)
+    with pytest.warns(UserWarning, match="lr_scale"):
+        optim.Sgd(1.0, groups=GROUPS).learning_rate = warm_up
+    optim.Sgd(warm_up, groups={"a": {"lr": 0}, "b": {"lr": schedules.constant(0.5)}})
+
+
+@pytest.mark.parametrize("name", ["step", "plateau"])
+@pytest.mark.parametrize(("steps", "warns"), [(10, True), (60, False)])
+def test_a_scheduler_warns_if_it_cuts_a_warm_up_short(name, steps, warns):
+    optimizer = optim.Sgd(schedules.linear_schedule(0, 1, 50))
+    scheduler = schedules.get_scheduler(name, optimizer, {"step_size": 1, "patience": 0})
+    for _ in range(steps):
+        rates(optimizer.update)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        scheduler.step(1.0), scheduler.step(1.0)
+    assert ["replaces the schedule" in str(w.message) for w in caught] == [True] * warns
