@@ -159,6 +159,24 @@ def disagreements(rank, folder):
             optimizer.save(folder / "odd")
 
 
+def only_the_loss(rank, ranks, folder):
+    """Two compiled steps, with the program's own collective and a save between their exchanges."""
+    models = [{"w": mx.zeros(2), "b": mx.zeros(())} for _ in range(2)]
+    optimizers = [Sharded(optim.Sgd(lr, 0.5)) for lr in (1.0, 2.0)]
+    steps = [
+        compile_step(model, optimizer, lambda m, slope: slope * (m["w"].sum() + m["b"]))
+        for model, optimizer in zip(models, optimizers)
+    ]
+    for _ in range(2):
+        losses = [step(mx.array(2.0 * rank)) for step in steps]
+        mx.eval(losses[rank % 2], models[rank % 2]["b"] if rank else [])
+        assert mx.distributed.all_sum(mx.ones(2)).tolist() == [ranks] * 2
+        optimizers[1].save(folder / "between")
+    assert [m["w"][0].item() for m in models] == pytest.approx(
+        [-2.5 * (ranks - 1), -5 * (ranks - 1)]
+    )
+
+
 def saves(rank, folder):
     """In pieces, of which rank 0 holds one at a time; and a failure to write reaches every rank."""
     shapes = {f"w{i}": (64, 256) for i in range(6)}
@@ -218,6 +236,7 @@ if __name__ == "__main__":
     manual(folder)
     with compiling(True):
         disagreements(rank, folder)
+        only_the_loss(rank, group.size(), folder)
     saves(rank, folder)
     report = {"sent": [bytes_sent(dtype) for dtype in (mx.float32, mx.bfloat16)]}
     report["results"] = sequences(seeds, rank, group.size(), folder)
