@@ -1,15 +1,18 @@
-"""Optimizers by name, from configs that were written for PyTorch."""
+"""Optimizers by name, from configs that were written for PyTorch or Hugging Face."""
 
 import pkgutil
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from mlx_optim import optimizers
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.errors import BuildError, suggest
+from mlx_optim.registry import huggingface
 from mlx_optim.registry.pytorch import from_pytorch
 from mlx_optim.tree.paths import Tree
+
+NAMES = (*optimizers.__all__, *huggingface.NAMES)
 
 OptimizerName = str | type | Callable[[], type]
 
@@ -45,13 +48,17 @@ def get_optimizer(
     """An optimizer with PyTorch's defaults, its state made for `parameters` unless that is None.
 
     `optimizer_config` holds options, as Python values or as YAML spells them. PyTorch's
-    implementation switches, such as `foreach` and `fused`, are ignored.
+    implementation switches, such as `foreach` and `fused`, are ignored. A name of Hugging Face's,
+    such as "paged_adamw_8bit", brings its precision and the defaults of that library's `Trainer`,
+    which the class alone does not.
     """
     config = {} if optimizer_config is None else optimizer_config
     if not isinstance(config, Mapping):
         raise BuildError(f"optimizer_config must be a dict, but is {config!r}.")
     if isinstance(parameters, list) and any(_is_param_group(item) for item in parameters):
         raise BuildError("Pass the model, and PyTorch's parameter groups as the option `groups`.")
+    if isinstance(name, str) and (theirs := spelt_as(name, huggingface.NAMES)):
+        config = huggingface.from_huggingface(theirs, config)
     kind, options = from_pytorch(get_optimizer_class(name), config)
     optimizer = kind(**options)
     if parameters is not None:
@@ -59,12 +66,19 @@ def get_optimizer(
     return optimizer
 
 
+def spelt_as(name: str, known: Iterable[str]) -> str | None:
+    """The known name that this one is, but for letter case, spaces, hyphens and underscores."""
+    return next((each for each in known if _letters(each) == _letters(name)), None)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
 def _look_up(name: str) -> Any:
-    wanted = re.sub(r"[\s_-]", "", name).lower()
-    for known in optimizers.__all__:
-        if known.lower() == wanted:
-            return getattr(optimizers, known)
-    raise BuildError(f"There is no optimizer {name!r}. {suggest(name, optimizers.__all__)}")
+    if (known := spelt_as(name, NAMES)) is None:
+        raise BuildError(f"There is no optimizer {name!r}. {suggest(name, NAMES)}")
+    return huggingface.NAMES[known][0] if known in huggingface.NAMES else getattr(optimizers, known)
 
 
 def _import(path: str) -> Any:

@@ -1,0 +1,161 @@
+"""The values of `lr_scheduler_type` in a config for Hugging Face's `Trainer`.
+
+Each rises from 0 to `peak` over `warmup_steps`, which `total_steps` includes. Past `total_steps`,
+where that trainer never goes, each keeps its last value.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.errors import BuildError
+from mlx_optim.options import checks
+from mlx_optim.options.checks import Check, count, finite, positive, positive_count
+from mlx_optim.options.scalars import Schedule
+from mlx_optim.schedules import decays, warmups
+from mlx_optim.schedules.base import curve
+from mlx_optim.schedules.shapes import fall, rise
+
+_SPAN: dict[str, Check] = {"peak": finite, "warmup_steps": count, "total_steps": positive_count}
+_DECAYS = {"linear": "linear", "cosine": "cosine", "1-sqrt": "sqrt"}
+
+
+@curve(peak=finite, warmup_steps=count)
+def constant_with_warmup(peak: float, warmup_steps: int) -> Schedule:
+    """A warm-up, then `peak`."""
+    return lambda step: rise(step, 0.0, peak, warmup_steps)
+
+
+@curve(**_SPAN)
+def linear(peak: float, warmup_steps: int, total_steps: int) -> Schedule:
+    """A warm-up, then a line down to 0."""
+    return warmup_polynomial(peak, warmup_steps, total_steps, lr_end=0.0)
+
+
+@curve(**_SPAN, lr_end=finite, power=positive)
+def warmup_polynomial(
+    peak: float, warmup_steps: int, total_steps: int, lr_end: float = 1e-7, power: float = 1.0
+) -> Schedule:
+    """A warm-up, then `lr_end + (peak − lr_end)·(1 − x)^power`, as `x` goes from 0 to 1."""
+
+    def formula(step: mx.array) -> mx.array | float:
+        falling = fall(step, peak, lr_end, warmup_steps, total_steps, lambda left: left**power)
+        return _after_warmup(step, peak, warmup_steps, falling)
+
+    return formula
+
+
+@curve(**_SPAN, num_cycles=positive)
+def cosine(peak: float, warmup_steps: int, total_steps: int, num_cycles: float = 0.5) -> Schedule:
+    """A warm-up, then `peak·(1 + cos(2π·num_cycles·x))/2`, as `x` goes from 0 to 1."""
+    span = max(total_steps - warmup_steps, 1)
+
+    def formula(step: mx.array) -> mx.array | float:
+        done = mx.minimum(step - warmup_steps, span)
+        return _after_warmup(step, peak, warmup_steps, peak * _wave(2 * num_cycles * done, span))
+
+    return formula
+
+
+@curve(**_SPAN, num_cycles=positive_count)
+def cosine_with_restarts(
+    peak: float, warmup_steps: int, total_steps: int, num_cycles: int = 1
+) -> Schedule:
+    """A warm-up, then `num_cycles` equal half cosines, each from `peak` to 0."""
+    span = max(total_steps - warmup_steps, 1)
+
+    def formula(step: mx.array) -> mx.array | float:
+        done = step - warmup_steps
+        within = done.astype(mx.int64) * num_cycles if _is_whole(done) else done * num_cycles
+        waves = mx.where(done < span, peak * _wave(within % span, span), 0.0)
+        return _after_warmup(step, peak, warmup_steps, waves)
+
+    return formula
+
+
+@curve(peak=finite, warmup_steps=count, timescale=checks.optional(positive))
+def warmup_inverse_sqrt(peak: float, warmup_steps: int, timescale: float | None = None) -> Schedule:
+    """A warm-up, then `peak/√(1 + steps since/timescale)`.
+
+    The timescale is `warmup_steps` unless it is given, and 10,000 if there is no warm-up.
+    """
+    scale = float(timescale or warmup_steps or 10_000)
+
+    def formula(step: mx.array) -> mx.array | float:
+        falling = peak / mx.sqrt(1 + mx.maximum(step - warmup_steps, 0) / scale)
+        return _after_warmup(step, peak, warmup_steps, falling)
+
+    return formula
+
+
+def _after_warmup(step: mx.array, peak: float, warmup_steps: int, later: mx.array) -> mx.array:
+    return mx.where(step < warmup_steps, rise(step, 0.0, peak, warmup_steps), later)
+
+
+def _wave(done: mx.array, span: int) -> mx.array:
+    """(1 + cos(π·done/span))/2, in a form that does not cancel near its first zero."""
+    return mx.square(mx.sin((span - done) * (math.pi / 2 / span)))
+
+
+def _is_whole(step: mx.array) -> bool:
+    return mx.issubdtype(step.dtype, mx.integer)
+
+
+def _constant(peak: float) -> Schedule:
+    return decays.constant(peak)
+
+
+def _stable_decay(
+    peak: float,
+    warmup_steps: int,
+    total_steps: int,
+    num_decay_steps: int,
+    num_stable_steps: int | None = None,
+    decay_type: str = "cosine",
+    min_lr_ratio: float = 0.0,
+) -> Schedule:
+    decay_steps = count("num_decay_steps", num_decay_steps)
+    if num_stable_steps is None:
+        num_stable_steps = total_steps - warmup_steps - decay_steps
+        if num_stable_steps < 0:
+            raise BuildError(
+                f"{warmup_steps} steps of warm-up and {decay_steps} of decay do not fit into the "
+                f"run's {total_steps}."
+            )
+    stable_steps = count("num_stable_steps", num_stable_steps)
+    least = peak * checks.fraction("min_lr_ratio", min_lr_ratio)
+    decay = _DECAYS[checks.Choice(tuple(_DECAYS))("decay_type", decay_type)]
+    return warmups.warmup_stable_decay(
+        peak, warmup_steps, stable_steps, decay_steps, least, least, decay
+    )
+
+
+TYPES: dict[str, Callable[..., Schedule]] = {
+    "constant": _constant,
+    "constant_with_warmup": constant_with_warmup,
+    "cosine": cosine,
+    "cosine_with_restarts": cosine_with_restarts,
+    "inverse_sqrt": warmup_inverse_sqrt,
+    "linear": linear,
+    "polynomial": warmup_polynomial,
+    "warmup_stable_decay": _stable_decay,
+}
+"""Four of these names are also those of our own schedules, which take other arguments."""
+
+
+def from_scheduler_type(
+    name: str, peak: float, warmup_steps: int, total_steps: int, kwargs: Mapping[str, Any]
+) -> Schedule:
+    """The schedule that `Trainer` makes of `lr_scheduler_type` and `lr_scheduler_kwargs`."""
+    name = checks.Choice(tuple(TYPES))("lr_scheduler_type", name)
+    accepted = inspect.signature(TYPES[name]).parameters
+    of_the_run = {"peak": peak, "warmup_steps": warmup_steps, "total_steps": total_steps}
+    own: dict[str, Any] = {key: p.default for key, p in accepted.items() if key not in of_the_run}
+    checks.reject_unknown(f"lr_scheduler_type {name!r}", kwargs, own)
+    for key, default in own.items():
+        if default is inspect.Parameter.empty and key not in kwargs:
+            raise BuildError(f"lr_scheduler_type {name!r} needs {key} in lr_scheduler_kwargs.")
+    return TYPES[name](**{key: x for key, x in of_the_run.items() if key in accepted}, **kwargs)
