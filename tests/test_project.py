@@ -13,6 +13,7 @@ import mlx_optim as optim
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMAND_EXTRAS = ("matplotlib", "mlx_lm", "numpy", "tqdm", "yaml")
 every_page = pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
 
 
@@ -34,7 +35,7 @@ def test_imports_run_one_way_and_need_only_mlx():
             package, *inside = name.split(".")
             if package == "mlx_optim":
                 assert layer[inside[0]] <= layer[own], f"{path} imports {name}"
-            else:
+            elif own != "cli" or package not in COMMAND_EXTRAS:
                 assert package == "mlx" or package in sys.stdlib_module_names, f"{path}: {name}"
 
 

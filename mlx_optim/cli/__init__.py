@@ -2,21 +2,47 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
-from mlx_optim.cli import check
-from mlx_optim.errors import BuildError
+from mlx_optim.cli import check, export, inspect, lora
+from mlx_optim.errors import BuildError, CheckpointError, GradientError
+
+_COMMANDS = {"lora": lora, "inspect": inspect, "export": export, "check": check}
+"""Each has a `run` that returns the exit status, and an `add_arguments` if it takes any."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
-    parser = argparse.ArgumentParser(prog="mlx_optim", description="Optimizers for MLX.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    summary = (check.__doc__ or "").splitlines()[0]
-    commands.add_parser("check", help=summary, description=summary).set_defaults(run=check.run)
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    usual_format, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:
-        return int(arguments.run())
-    except BuildError as error:
+        return _run(words)
+    except (BuildError, CheckpointError, GradientError, OSError) as error:
         print(f"mlx_optim: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        warnings.formatwarning = usual_format
+
+
+def _run(words: list[str]) -> int:
+    if words[:1] == ["lora"]:  # its parser is mlx-lm's, which takes seconds to import
+        return lora.run(words[1:])
+    parser = argparse.ArgumentParser(prog="mlx_optim", description="Optimizers for MLX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=module.run)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
+    arguments = vars(parser.parse_args(words))
+    return int(arguments.pop("run")(**arguments))
+
+
+def _format_warning(message: Any, *_: Any, **__: Any) -> str:
+    """The line of our source that warned means nothing to someone at a terminal."""
+    return f"Warning: {message}\n"

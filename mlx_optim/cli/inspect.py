@@ -1,0 +1,138 @@
+"""Verify a checkpoint, and show its optimizers, options, sizes and non-finite values."""
+
+import argparse
+import json
+import textwrap
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim.cli.tensors import bytes_of, size_text, tensors_text
+from mlx_optim.errors import CheckpointError
+from mlx_optim.precision.slots import slot_of
+from mlx_optim.storage import native
+from mlx_optim.storage.container import Reader
+from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.paths import dotted
+
+_MOST_LISTED = 20
+_WIDEST_VALUE = 200
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a safetensors file")
+
+
+def run(file: Path) -> int:
+    """The status is 1 if weights or state hold a NaN or an infinity."""
+    contents = _read(file)
+    if isinstance(contents, native.Checkpoint):
+        verdict, arrays = "a checkpoint, and its checksum is right", dict(_arrays(contents))
+        lines = list(_describe(contents))
+    else:
+        verdict, arrays = "plain tensors, which have no checksum", contents
+        lines = [f"Tensors: {_census(contents.values())}"]
+    faults = [f"  {name}: {fault}" for name, x in arrays.items() if (fault := _nonfinite(x))]
+    lines.append(f"Non-finite values: {f'in {tensors_text(len(faults))}' if faults else 'none'}")
+    lines += faults[:_MOST_LISTED] + ["  ..."] * (len(faults) > _MOST_LISTED)
+    print(f"{file} ({size_text(file.stat().st_size)}) holds {verdict}.", *lines, sep="\n")
+    return int(bool(faults))
+
+
+def _read(path: Path) -> native.Checkpoint | dict[str, mx.array]:
+    try:
+        if path.exists() and not path.is_file():
+            raise CheckpointError("It is not a regular file.")
+        with path.open("rb") as file:
+            if native.is_native(reader := Reader(file)):
+                return native.unpack(reader, model=True, optimizer=True)
+            return reader.tensors()
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot read {str(path)!r}. {error}") from None
+
+
+def _describe(run: native.Checkpoint) -> Iterator[str]:
+    if run.model is None:
+        yield "Model: none"
+    else:
+        yield f"Model: {_census(run.model.weights.values())}"
+        if run.model.left_out:
+            yield f"  left out as frozen: {tensors_text(len(run.model.left_out))}"
+    yield from _optimizer(run.optimizer) if run.optimizer else ["Optimizer: none"]
+    yield f"Random state: {'none' if run.random is None else 'saved'}"
+    for title, value in (("Drivers", run.drivers), ("Helpers", run.helpers)):
+        if value:
+            yield f"{title}: {_shown(value)}"
+    if run.extra is not None:
+        yield f"Extra: {_shown(run.extra)}"
+
+
+def _optimizer(snapshot: Snapshot) -> Iterator[str]:
+    yield f"Optimizer: {snapshot.kind}"
+    scalars = {name: x.item() for name, x in snapshot.scalars.items() if x.shape == ()}
+    for name, value in scalars.items():
+        yield f"  {name}: {value:.6g}" if isinstance(value, float) else f"  {name}: {value}"
+    if options := [f"{name}={_shown(value)}" for name, value in snapshot.options.items()]:
+        yield f"  options: {', '.join(options)}"
+    if snapshot.slots:
+        slots: dict[str, list[mx.array]] = {}
+        for stored in snapshot.slots.values():
+            for key, array in stored.items():
+                slots.setdefault(slot_of(key), []).append(array)
+        size = size_text(sum(map(bytes_of, slots.values())))
+        yield f"  state: {size} for {tensors_text(len(snapshot.slots))}"
+        yield from (f"    {name}: {_by_dtype(arrays)}" for name, arrays in slots.items())
+    for part in snapshot.parts:
+        yield from (f"  {line}" for line in _optimizer(part))
+
+
+def _shown(value: Any) -> str:
+    return textwrap.shorten(_spelt(value), _WIDEST_VALUE, placeholder=" ...")
+
+
+def _spelt(value: Any) -> str:
+    """As JSON, but code by its description."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_spelt, value))}]"
+    if isinstance(value, Mapping):
+        if value.keys() == {"code"}:
+            return json.dumps(value["code"])[1:-1]
+        return f"{{{', '.join(f'{json.dumps(key)}: {_spelt(x)}' for key, x in value.items())}}}"
+    return json.dumps(value)
+
+
+def _census(arrays: Collection[mx.array]) -> str:
+    values = sum(array.size for array in arrays)
+    return f"{values:,} values in {tensors_text(len(arrays))}; {_by_dtype(arrays) or '0 B'}"
+
+
+def _by_dtype(arrays: Collection[mx.array]) -> str:
+    sizes: Counter[str] = Counter()
+    for array in arrays:
+        sizes[str(array.dtype).rpartition(".")[2]] += array.nbytes
+    return ", ".join(f"{size_text(size)} of {dtype}" for dtype, size in sizes.most_common())
+
+
+def _arrays(run: native.Checkpoint) -> Iterator[tuple[str, mx.array]]:
+    for path, weight in run.model.weights.items() if run.model else ():
+        yield f"weight {dotted(path)}", weight
+    for number, part in enumerate(run.optimizer.walk() if run.optimizer else (), start=1):
+        owner = f"{part.kind} (optimizer {number})"
+        # The norm of a skipped step's gradients is a record of that step, and harms no other.
+        yield from (
+            (f"{name} of {owner}", x) for name, x in part.scalars.items() if name != "grad_norm"
+        )
+        for path, stored in part.slots.items():
+            yield from ((f"{key} of {owner} for {dotted(path)}", x) for key, x in stored.items())
+
+
+def _nonfinite(array: mx.array) -> str:
+    if not mx.issubdtype(array.dtype, mx.inexact):
+        return ""
+    with mx.stream(mx.cpu):  # a GPU has no float64
+        counts = {"NaN": int(mx.isnan(array).sum()), "infinite": int(mx.isinf(array).sum())}
+    found = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    return found and f"{found} of {array.size:,}"

@@ -1,0 +1,19 @@
+"""Fine-tune a language model, with the flags and YAML keys of mlx_lm.lora and more."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from mlx_optim.errors import BuildError
+
+_NEEDED = ("mlx_lm", "numpy", "tqdm", "yaml")
+
+
+def run(words: Sequence[str]) -> int:
+    if missing := [name for name in _NEEDED if find_spec(name) is None]:
+        raise BuildError(
+            f"`mlx_optim lora` needs the lm extra, and {missing[0]} is not installed. "
+            'Run `pip install ".[lm]"` in the folder that mlx_optim came from.'
+        )
+    from mlx_optim.cli.lora.command import fine_tune
+
+    return fine_tune(words)

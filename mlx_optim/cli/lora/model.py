@@ -1,0 +1,120 @@
+"""Loads the model, and chooses what is trained."""
+
+import hashlib
+import warnings
+from typing import Any
+
+import mlx.core as mx
+import mlx_lm
+from mlx.utils import tree_flatten
+from mlx_lm.tuner.trainer import grad_checkpoint
+from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
+
+from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.errors import BuildError, suggest
+
+_SAMPLED = 256
+
+
+def load(settings: Settings) -> tuple[Any, Any]:
+    """The model and its tokenizer. No weight is read until it is used."""
+    trust = {"trust_remote_code": settings.trust_remote_code}
+    try:
+        model, tokenizer = mlx_lm.load(settings.model, tokenizer_config=trust, lazy=True, **trust)
+    except (OSError, ValueError) as error:
+        raise BuildError(f"Cannot load the model {settings.model!r}: {error}") from None
+    return model, tokenizer
+
+
+def add_trained_adapters(model: Any, folder: str) -> None:
+    try:
+        load_adapters(model, folder)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise BuildError(
+            f"Cannot load the adapters in {folder!r}: {error}\n"
+            "To test the model without any, pass --adapter-path ''."
+        ) from None
+
+
+def adapt(model: Any, settings: Settings) -> None:
+    """Freeze the model, but for its last layers or for new adapters in them."""
+    if settings.num_layers > len(model.layers):
+        raise BuildError(
+            f"num_layers is {settings.num_layers}, but the model has only {len(model.layers)}. "
+            "Use -1 for all of them."
+        )
+    mx.random.seed(settings.seed)
+    model.freeze()
+    if settings.fine_tune_type == "full":
+        for layer in (
+            model.layers[-settings.num_layers :] if settings.num_layers > 0 else model.layers
+        ):
+            layer.unfreeze()
+    else:
+        _warn_of_idle_keys(model, settings.lora_parameters.get("keys", ()))
+        is_dora = settings.fine_tune_type == "dora"
+        try:
+            linear_to_lora_layers(model, settings.num_layers, settings.lora_parameters, is_dora)
+        except ValueError as error:
+            raise BuildError(f"Cannot add the adapters: {error}") from None
+    if not trainable(model):
+        raise BuildError("Nothing would be trained: lora_parameters.keys names no layer.")
+    if settings.grad_checkpoint:
+        grad_checkpoint(model.layers[0])
+
+
+def _warn_of_idle_keys(model: Any, keys: list[str]) -> None:
+    names = dict.fromkeys(
+        name for part in (*model.layers, model) for name, _ in part.named_modules()
+    )
+    for key in keys:
+        if key not in names:
+            warnings.warn(f"The model has no layer {key!r}. {suggest(key, names)}", stacklevel=1)
+
+
+def start_from(model: Any, file: str) -> None:
+    """Take the weights of an earlier run. mlx-lm passes over those that do not fit in silence."""
+    try:
+        saved: Any = mx.load(file)
+    except (ValueError, RuntimeError) as error:
+        raise BuildError(f"Cannot read resume_adapter_file {file!r}: {error}") from None
+    own = _named(model.parameters())
+    fitting = {name: weight for name, weight in saved.items() if name in own}
+    for name, weight in fitting.items():
+        if weight.shape != own[name].shape:
+            raise BuildError(
+                f"{file} has {name} as {weight.shape}, but this run as {own[name].shape}."
+            )
+    if not fitting:
+        raise BuildError(
+            f"{file} has none of this model's weights. If it is a checkpoint, use --resume."
+        )
+    if unused := sorted(saved.keys() - own.keys()):
+        warnings.warn(
+            f"This run has no place for {len(unused)} weights of {file}, such as {unused[0]}.",
+            stacklevel=1,
+        )
+    mx.eval(fitting)  # this run may replace the file
+    model.load_weights(list(fitting.items()), strict=False)
+
+
+def trainable(model: Any) -> dict[str, mx.array]:
+    return _named(model.trainable_parameters())
+
+
+def frozen(model: Any) -> dict[str, mx.array]:
+    trained = trainable(model)
+    return {name: x for name, x in _named(model.parameters()).items() if name not in trained}
+
+
+def fingerprint(model: Any) -> str:
+    """Tells one base model from another, by the start of each weight that no checkpoint holds."""
+    digest = hashlib.sha256()
+    for name, weight in sorted(frozen(model).items()):
+        start = weight.reshape(-1)[:_SAMPLED].tolist()
+        digest.update(repr((name, weight.shape, start)).encode())
+    return digest.hexdigest()
+
+
+def _named(tree: Any) -> dict[str, mx.array]:
+    return dict(tree_flatten(tree))

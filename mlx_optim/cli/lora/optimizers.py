@@ -1,0 +1,139 @@
+"""Builds the optimizer that the settings describe, with its wrappers."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from mlx_optim import compat
+from mlx_optim.cli.lora.keys import mapping
+from mlx_optim.cli.lora.rates import learning_rate
+from mlx_optim.core.updatable import Updatable
+from mlx_optim.errors import BuildError, suggest
+from mlx_optim.multi import muon_with_adamw
+from mlx_optim.optimizers import ASGD, LBFGS, ScheduleFreeAdamW, ScheduleFreeSgd
+from mlx_optim.options.scalars import Scalar, scaled
+from mlx_optim.registry.lookup import NAMES, get_optimizer, spelt_as
+from mlx_optim.training import Accumulate, Ema
+from mlx_optim.transforms import clip_by_global_norm
+from mlx_optim.tree.paths import Tree
+
+_OF_MLX_LM: dict[str, Any] = {
+    "adam": compat.Adam,
+    "adamw": compat.AdamW,
+    "muon": compat.Muon,
+    "sgd": compat.SGD,
+    "adafactor": compat.Adafactor,
+}
+"""These keep MLX's defaults, so that a config of mlx-lm's keeps its result."""
+
+_PAIR = "muon_with_adamw"
+_NAMES = (*_OF_MLX_LM, _PAIR, *(name for name in NAMES if name.lower() not in _OF_MLX_LM))
+_AT_THE_TOP = {
+    "lr": "learning_rate",
+    "learning_rate": "learning_rate",
+    "skip_nonfinite": "skip_nonfinite",
+    "precision": "precision",
+}
+
+
+@dataclass(frozen=True)
+class Built:
+    optimizer: Updatable
+    averaging: Any
+    """The part of it whose average is the run's result, or None."""
+
+    def result(self, model: Tree) -> AbstractContextManager[None]:
+        """Within this, the model has the weights to validate and to save."""
+        return nullcontext() if self.averaging is None else self.averaging.averaged(model)
+
+
+def proper_name(name: str) -> str:
+    if "." in name:  # the path of a class of the user's
+        return name
+    if (known := spelt_as(name, _NAMES)) is None:
+        raise BuildError(f"There is no optimizer {name!r}. {suggest(name, _NAMES)}")
+    return known
+
+
+def own_options(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """This optimizer's options. mlx-lm puts them under its name; they may also stand alone."""
+    options, others = {}, []
+    for key, value in config.items():
+        is_section = isinstance(value, Mapping) and key != "groups" and "name" not in value
+        if not (is_section or spelt_as(key, _NAMES)):
+            options[key] = value
+        elif proper_name(key) == name:
+            options |= mapping(f"optimizer_config.{key}", value or {})
+        elif value:
+            others.append(key)
+    if others and not options:
+        warnings.warn(
+            f"optimizer_config has options for {others[0]}, but the optimizer is {name}.",
+            stacklevel=1,
+        )
+    return options
+
+
+def build(settings: SimpleNamespace, model: Tree) -> Built:
+    inner: Any = _bare(settings, model)
+    precision: Any = getattr(inner, "precision", settings.precision or "float32")
+    is_wrapped = settings.ema_decay or settings.grad_accumulation_steps > 1
+    if isinstance(inner, LBFGS) and is_wrapped:
+        raise BuildError(
+            "LBFGS evaluates each batch several times, so it takes neither ema_decay nor "
+            "grad_accumulation_steps."
+        )
+    if settings.ema_decay:
+        inner = Ema(inner, settings.ema_decay, precision=precision)
+    averaging = (
+        inner if isinstance(inner, Ema | ASGD | ScheduleFreeAdamW | ScheduleFreeSgd) else None
+    )
+    if settings.grad_accumulation_steps > 1:
+        inner = Accumulate(inner, settings.grad_accumulation_steps, precision=precision)
+    return Built(inner, averaging)
+
+
+def _bare(settings: SimpleNamespace, model: Tree) -> Updatable:
+    name, rate, options = settings.optimizer, learning_rate(settings), _options(settings)
+    if name == _PAIR:
+        options.setdefault("adamw_lr", _adamw_rate(rate, options))
+        return muon_with_adamw(model, rate, **options)
+    if name not in _OF_MLX_LM:
+        return get_optimizer(name, None, {"lr": rate} | options)
+    in_mlx = inspect.signature(_OF_MLX_LM[name].__init__).parameters
+    optimizer = _OF_MLX_LM[name](rate, **{key: x for key, x in options.items() if key in in_mlx})
+    optimizer.configure(**{key: x for key, x in options.items() if key not in in_mlx})
+    return optimizer  # type: ignore[no-any-return]
+
+
+def _options(settings: SimpleNamespace) -> dict[str, Any]:
+    options = dict(settings.optimizer_config)
+    for key in options.keys() & _AT_THE_TOP.keys():
+        raise BuildError(f"Move {key} out of optimizer_config, to the key {_AT_THE_TOP[key]}.")
+    options["skip_nonfinite"] = settings.skip_nonfinite
+    if settings.precision:
+        options["precision"] = settings.precision
+    if settings.max_grad_norm:
+        earlier = options.get("transforms") or []
+        listed = earlier if isinstance(earlier, list) else [earlier]
+        options["transforms"] = [*listed, clip_by_global_norm(settings.max_grad_norm)]
+    if settings.lora_plus_ratio:
+        if settings.fine_tune_type == "full":
+            raise BuildError("lora_plus_ratio needs LoRA or DoRA, but fine_tune_type is full.")
+        groups = options.get("groups") or []
+        pairs = groups if isinstance(groups, list) else mapping("groups", groups).items()
+        options["groups"] = [("*.lora_b", {"lr_scale": settings.lora_plus_ratio}), *pairs]
+    return options
+
+
+def _adamw_rate(rate: Scalar, options: Mapping[str, Any]) -> Scalar:
+    """It follows Muon's, at the ratio of their defaults, unless Muon is scaled to AdamW's rates."""
+    if options.get("scale_by") == "adamw_rms":
+        return rate
+    defaults = inspect.signature(muon_with_adamw).parameters
+    ratio = defaults["adamw_lr"].default / defaults["lr"].default
+    return scaled(rate, ratio)  # type: ignore[no-any-return]

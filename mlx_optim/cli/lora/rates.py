@@ -1,0 +1,74 @@
+"""The learning rate, from whichever of its three spellings a config uses."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from mlx_optim import schedules
+from mlx_optim.errors import BuildError, suggest
+from mlx_optim.options import checks
+from mlx_optim.options.scalars import SCHEDULES, Scalar, Schedule, as_schedule
+from mlx_optim.schedules.huggingface import from_scheduler_type
+
+_BY_POSITION = ("name", "arguments", "warmup", "warmup_init")
+_OF_HUGGING_FACE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
+
+
+def total_updates(settings: SimpleNamespace) -> int:
+    """A schedule counts these, not iterations."""
+    return int(settings.iters // settings.grad_accumulation_steps)
+
+
+def learning_rate(settings: SimpleNamespace) -> Scalar:
+    given = [name for name in _OF_HUGGING_FACE if getattr(settings, name)]
+    if settings.lr_schedule:
+        if given:
+            raise BuildError(f"lr_schedule is the whole schedule, so leave out {given[0]}.")
+        keys = settings.lr_schedule.keys()
+        if settings.lr_schedule.get("name") is None:
+            raise BuildError("lr_schedule needs a name, such as cosine_decay.")
+        if "arguments" in keys or keys <= set(_BY_POSITION):
+            return _by_position(settings.lr_schedule)
+        return _described(settings.lr_schedule)
+    if not given:
+        return float(settings.learning_rate)
+    if settings.warmup_steps and settings.warmup_ratio:
+        raise BuildError("Choose either warmup_steps or warmup_ratio.")
+    total = max(total_updates(settings), 1)
+    warmup = settings.warmup_steps or math.ceil(total * (settings.warmup_ratio or 0))
+    name = settings.lr_scheduler_type or "constant_with_warmup"
+    if warmup and name.lower() == "constant":
+        raise BuildError("lr_scheduler_type constant has no warm-up: use constant_with_warmup.")
+    kwargs = settings.lr_scheduler_kwargs or {}
+    return from_scheduler_type(name, settings.learning_rate, warmup, total, kwargs)
+
+
+def _described(data: Mapping[str, Any]) -> Schedule:
+    return as_schedule("lr_schedule", data)  # type: ignore[no-any-return]
+
+
+def _by_position(config: Mapping[str, Any]) -> Schedule:
+    """mlx-lm's form. Its warm-up ends at the first argument, and holds that for one more update."""
+    for key in config.keys() - _BY_POSITION:
+        raise BuildError(
+            f"lr_schedule with arguments has no key {key!r}. {suggest(key, _BY_POSITION)}"
+        )
+    if (name := str(config["name"]).strip().lower()) not in SCHEDULES:
+        raise BuildError(f"lr_schedule has no schedule {name!r}. {suggest(name, SCHEDULES)}")
+    accepted, arguments = (
+        list(inspect.signature(SCHEDULES[name]).parameters),
+        config.get("arguments"),
+    )
+    if not (isinstance(arguments, list) and 0 < len(arguments) <= len(accepted)):
+        raise BuildError(
+            f"lr_schedule.arguments must be a list of {name}'s {', '.join(accepted)}, "
+            f"but is {arguments!r}."
+        )
+    schedule = _described({"name": name, **dict(zip(accepted, arguments))})
+    if not (warmup := checks.count("lr_schedule.warmup", config.get("warmup") or 0)):
+        return schedule
+    start = checks.non_negative("lr_schedule.warmup_init", config.get("warmup_init") or 0)
+    rising = schedules.linear_schedule(start, arguments[0], warmup)
+    return schedules.join_schedules([rising, schedule], [warmup + 1])

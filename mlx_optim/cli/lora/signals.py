@@ -1,0 +1,32 @@
+"""Turns Ctrl-C, and a polite kill, into a request to stop after the current iteration."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+_NOTICE = b"\nStopping after this iteration, to save the run. Press Ctrl-C again to quit at once.\n"
+
+
+@contextmanager
+def deferred() -> Iterator[list[int]]:
+    """Yields the list of the signals that have come."""
+    received: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        with suppress(OSError):  # `print` cannot be entered twice, and may be what was interrupted
+            os.write(2, _NOTICE)
+
+    can_listen = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if can_listen else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,31 @@
+"""What the commands share: measuring arrays, and writing them as plain weights."""
+
+from collections.abc import Iterable, Mapping
+
+import mlx.core as mx
+
+from mlx_optim.storage.atomic import Location, destination, replacing
+from mlx_optim.storage.container import Writer
+
+
+def size_text(size: float) -> str:
+    """Bytes in decimal units, as mlx-lm gives them."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.2f} {unit}"
+    return f"{size:.0f} B"
+
+
+def tensors_text(count: int) -> str:
+    return f"{count:,} tensor{'s' * (count != 1)}"
+
+
+def bytes_of(arrays: Iterable[mx.array]) -> int:
+    return sum(array.nbytes for array in arrays)
+
+
+def save_weights(location: Location, weights: Mapping[str, mx.array]) -> None:
+    """Atomically. A lazy array is computed when its turn comes."""
+    writer = Writer(weights, {"format": "mlx"})
+    with replacing(destination(location)) as file:
+        writer.write(file)

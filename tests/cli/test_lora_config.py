@@ -1,0 +1,181 @@
+"""A config as people type it gives the same settings, or a message before the model loads."""
+
+import re
+
+import mlx_lm
+import pytest
+
+from mlx_optim.cli.lora import optimizers
+from mlx_optim.cli.lora.keys import KEYS
+from mlx_optim.cli.lora.settings import complete, given_by
+from tiny_lm import ROOT, assert_same_run, ours, sums, write_data
+
+CLEAN = """\
+train: true
+batch_size: 2
+learning_rate: 0.0001
+optimizer: adamw
+optimizer_config:
+  adamw:
+    weight_decay: 0.1
+lora_parameters: {rank: 4, scale: 20.0, dropout: 0.0}
+clear_cache_threshold: 1500000000
+"""
+
+
+@pytest.fixture
+def settings_of(tmp_path):
+    def read(config, *flags):
+        (tmp_path / "c.yaml").write_bytes(config if isinstance(config, bytes) else config.encode())
+        return complete(given_by(["-c", str(tmp_path / "c.yaml"), *flags]))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("batch_size: 2", "Batch-Size: '2'"),
+        CLEAN.replace("0.0001", "1e-4").replace("true", "'Yes'"),
+        CLEAN.replace("adamw", "AdamW"),
+        CLEAN.replace("  adamw:\n", ""),
+        CLEAN.replace("  adamw:\n", "  sgd: {momentum: 0.9}\n  muon:\n  adamw:\n"),
+        CLEAN.replace(", scale: 20.0, dropout: 0.0", ""),
+        CLEAN.replace("1500000000", "1.5 gb"),
+        CLEAN + "lr_schedule:\nseed: null\n",
+    ],
+)
+def test_other_spellings_give_the_same_settings(typed, settings_of):
+    assert settings_of(typed) == settings_of(CLEAN)
+
+
+def test_a_flag_beats_the_file_and_its_absence_does_not(settings_of):
+    config = CLEAN + "trust_remote_code: true\nskip_nonfinite: true\noverwrite: true"
+    settings = settings_of(config, "--batch-size", "8", "--no-skip-nonfinite", "--resume")
+    assert (settings.batch_size, settings.skip_nonfinite, settings.overwrite) == (8, False, False)
+    assert settings.trust_remote_code and settings.clear_cache_threshold == 1_500_000_000
+
+
+@pytest.mark.parametrize(
+    "config, message",
+    [
+        ("optimizer_config: {sgd: {momentum: 0.9}}", "for sgd, but the optimizer is adam"),
+        ("lora_parameters: {alpha: 16, scale: 2}", "alpha does nothing"),
+    ],
+)
+def test_what_mlx_lm_ignores_is_warned_of(config, message, settings_of):
+    with pytest.warns(UserWarning, match=message):
+        settings_of(config, "--train")
+
+
+@pytest.fixture
+def refusal(home, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(mlx_lm, "load", lambda *_, **__: pytest.fail("The model was loaded."))
+
+    def run(*flags):
+        words = ["--data", home / "data", "--train", "--adapter-path", tmp_path / "run", *flags]
+        assert ours(*words) == 2
+        assert not (tmp_path / "run").exists()
+        return capsys.readouterr().err
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "config, message",
+    [
+        ("learning_rte: 1", "c.yaml: There is no key 'learning_rte'. Did you mean 'learning_rate'"),
+        ("iters: 1\niters: 2", "line 2 repeats the key 'iters'"),
+        ("batch_size: 1\nbatch-size: 2", "batch_size is given twice"),
+        ("iters: [1", "is not valid YAML"),
+        ("iters:\xa01\nseed: 2", "It holds a no-break space"),
+        ("lr_schedule: {arguments: [1, 2]}", "lr_schedule needs a name"),
+        ("lr_schedule: {name: linear, peak: 1, warmup: 2}", "Did you mean 'warmup_steps'"),
+        ("- iters", "must be keys with values"),
+        ("iters: 1,000", "iters must be an integer"),
+        ("learning_rate: -1", "learning_rate must be a number in [0"),
+        ("mask_prompt: maybe", "mask_prompt must be true or false"),
+        ("fine_tune_type: qlora", "Did you mean 'lora'"),
+        ("precision: int9", "Did you mean 'int8'"),
+        ("clear_cache_threshold: 2 TB", "a size such as"),
+        ("seed: 5000000000", "below 2**32"),
+        ("report_to: wanb", "Did you mean 'wandb'"),
+        ("optimizer: muon_with_adam", "Did you mean 'muon_with_adamw'"),
+        ("optimizer_config: {adamm: {eps: 1}}", "Did you mean 'adam'"),
+        ("optimizer_config: {adam: {beta: [0.9, 0.9]}}", "Did you mean 'betas'"),
+        ("optimizer_config: {betas: [0.9, 1]}", "betas[1] must be a number"),
+        ("optimizer_config: {lr: 1}", "Move lr out of optimizer_config"),
+        ("optimizer: muon_with_adamw\noptimizer_config: {presision: int8}", "'precision'"),
+        ("optimizer: lbfgs\nema_decay: 0.5", "LBFGS evaluates each batch several times"),
+        ("lora_parameters: {rnak: 4}", "Did you mean 'rank'"),
+        ("lora_parameters: {alpha: 16}", "Set scale to alpha / rank"),
+        ("lora_parameters: {dropout: 1}", "lora_parameters.dropout must be"),
+        ("lora_plus_ratio: 16\nfine_tune_type: full", "needs LoRA or DoRA"),
+        ("lr_schedule: cosine", "use lr_scheduler_type"),
+        ("lr_schedule: {name: cosine_decy, arguments: [1, 2]}", "Did you mean 'cosine_decay'"),
+        ("lr_schedule: {name: cosine_decay, arguments: [1]}", "decay_steps"),
+        ("lr_schedule: {name: cosine_decay, warmup: 1}", "a list of cosine_decay's init,"),
+        ("lr_schedule: {name: cosine_decay, arguments: [1, 2], warmpu: 1}", "mean 'warmup'"),
+        ("lr_schedule: {name: cosine_decay, init: 1, decay_step: 2}", "mean 'decay_steps'"),
+        ("lr_schedule: {name: constant, value: 1}\nwarmup_steps: 5", "leave out warmup_steps"),
+        ("lr_scheduler_type: cosin", "Did you mean 'cosine'"),
+        ("lr_scheduler_type: constant\nwarmup_steps: 5", "use constant_with_warmup"),
+        ("warmup_steps: 5\nwarmup_ratio: 0.1", "either warmup_steps or warmup_ratio"),
+        ("hf_dataset: {path: a, train_spilt: b}", "Did you mean 'train_split'"),
+        ("resume_adapter_file: nowhere", "'nowhere', which is not a file"),
+        ("batch_size: 7", "valid.jsonl has 6 examples, too few for a batch of 7"),
+    ],
+)
+def test_a_bad_config_is_named(config, message, refusal, tmp_path):
+    (tmp_path / "c.yaml").write_text(config, "utf-8")
+    assert message in refusal("-c", tmp_path / "c.yaml")
+
+
+def test_bad_flags_are_named(refusal, home, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("mlx_optim.cli.lora.data.find_spec", lambda name: None)
+    assert ours("--resume", "--adapter-path", tmp_path / "mistyped") == 2
+    assert "There is no run in" in capsys.readouterr().err
+    assert "Did you mean '--max-grad-norm'" in refusal("--max-gradnorm=1")
+    assert "No such file" in refusal("-c", tmp_path / "missing.yaml")
+    assert "train.jsonl is missing or empty" in refusal("--data", tmp_path)
+    assert "is a file" in refusal("--data", home / "data/train.jsonl")
+    assert "There is no folder" in refusal("--data", tmp_path / "missing")
+    assert ours("--data", home / "data") == 2
+    assert "Add --train, --resume or --test" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line, message", [("{'a': 1}", "is not JSON"), ("[]", "is not an object")])
+def test_a_bad_line_of_data_is_named(line, message, refusal, tmp_path):
+    (tmp_path / "train.jsonl").write_text(f'{{"text": "a"}}\n\n{line}\n')
+    assert re.search(f"Line 3 of .*train.jsonl {message}", refusal("--data", tmp_path))
+
+
+def test_data_from_windows_gives_the_same_run(train, tmp_path):
+    file = write_data(tmp_path / "windows") / "train.jsonl"
+    file.write_bytes(file.read_text().replace("\n", "\r\n\r\n").encode("utf-8-sig"))
+    assert_same_run(train("typed", "--data", file.parent), train("clean"))
+
+
+def test_what_only_the_model_can_tell_is_named_too(train, tmp_path, capsys):
+    def error(*flags):
+        assert not train("run", *flags, status=2).exists()
+        return capsys.readouterr().err
+
+    uneven = write_data(tmp_path / "uneven", train=[*sums(range(2)), {"prompt": "1"}])
+    assert "Example 3 of the train set has no 'completion'" in error("--data", uneven)
+    unknown = write_data(tmp_path / "unknown", train=[{"question": "1"}] * 2)
+    assert "Unsupported data format" in error("--data", unknown)
+    assert "Cannot load the model" in error("--model", tmp_path)
+    with pytest.warns(UserWarning, match="Did you mean 'mlp.up_proj'"):
+        assert "Nothing would be trained" in error("--lora-parameters", "{keys: [mlp.up]}")
+    other = train("other", "--iters", 0, "--lora-parameters", "{rank: 2}") / "adapters.safetensors"
+    assert "but this run as" in error("--resume-adapter-file", other)
+
+
+def test_the_manual_has_every_key_that_is_added_and_its_config_is_valid(settings_of):
+    page = (ROOT / "docs/fine-tuning.md").read_text()
+    assert [name for name, key in KEYS.items() if key.help and f"`{name}`" not in page] == []
+    for config in re.findall(r"^```yaml\n(.*?)^```", page, flags=re.DOTALL | re.MULTILINE):
+        optimizers.build(settings_of(config, "--train"), {})
