@@ -1,7 +1,8 @@
 """A few large collectives in place of one for each tensor."""
 
-import hashlib
 import json
+import warnings
+import zlib
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, zip_longest
 from typing import Any
@@ -42,16 +43,23 @@ class Collectives:
             ORDER["last"] = mx.depends(mx.array(0), self._previous)
         return self._previous[0]
 
-    def agree(self, call: list[str]) -> mx.array | None:
+    def agree(self, call: list[str], options: list[str]) -> mx.array | None:
         """Check that every rank is making this call. A trace gets the answer as an array."""
-        digest = hashlib.sha256("\n".join(call).encode(errors="replace")).digest()
-        own = mx.array(list(digest[:8]), mx.uint8)[None]
-        if self.is_traced:
-            agreed = mx.all(self._run(mx.distributed.all_gather, own) == own)
+        own = mx.array([_digest(call), _digest(options)], mx.uint32)
+        if self.is_traced:  # and may be older than the options
+            agreed = mx.all(self._run(mx.distributed.all_gather, own[None])[:, 0] == own[0])
             if self._is_chained:
                 ORDER["agreed"] = ORDER["agreed"] & agreed
             return agreed
-        if not mx.all(self._wait(mx.distributed.all_gather, own) == own):
+        rows: Any = self._wait(mx.distributed.all_gather, own[None]).tolist()
+        is_one_call = len({row[0] for row in rows}) == 1
+        if is_one_call and len({row[1] for row in rows}) > 1:
+            warnings.warn(
+                "The ranks' optimizers have different options, so each tensor follows its owner's. "
+                f"This rank has {', '.join(options)}. A scheduler needs one metric for all ranks.",
+                stacklevel=2,
+            )
+        if not is_one_call:
             calls = self.exchange(call)
             odd = min(set().union(*calls) - set(call).intersection(*calls))
             ranks = [rank for rank, lines in enumerate(calls) if odd in lines]
@@ -141,6 +149,10 @@ class Collectives:
                 # A copy, since a view as a wider dtype must start on an aligned address.
                 received.append((piece + 0).view(arrays[i].dtype).reshape(arrays[i].shape))
         return received
+
+
+def _digest(lines: list[str]) -> int:
+    return zlib.crc32(ascii(lines).encode())
 
 
 def _part(array: mx.array, divisor: mx.array | int) -> mx.array:

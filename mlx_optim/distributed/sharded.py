@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from mlx_optim.core.averaging import AveragingOptimizer
 from mlx_optim.core.composite import Holder, Inner, check_optimizer
+from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.distributed.collectives import Collectives
 from mlx_optim.distributed.fetching import Fetcher
 from mlx_optim.distributed.order import ORDER, catch_up_at_exit, launch, require_agreement
@@ -101,8 +102,14 @@ class Sharded(Holder[Inner]):
             self.group, after if is_traced else (), is_traced=is_traced, is_chained=is_chained
         )
         return collectives, collectives.agree(
-            [f"a call of {call} on Sharded number {self._serial}", *details]
+            [f"a call of {call} on Sharded number {self._serial}", *details],
+            self._numeric_options() if call.startswith("update") else [],
         )
+
+    def _numeric_options(self) -> list[str]:
+        leaves = (part for part in self._walk() if isinstance(part, Optimizer))
+        values = (item for part in leaves for item in part._engine.settings.values.items())
+        return [f"{name}={value}" for name, value in values if isinstance(value, float)]
 
     # Updates
 

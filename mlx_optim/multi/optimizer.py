@@ -187,6 +187,15 @@ class MultiOptimizer(Composite[Updatable]):
         self._routed = (request.structure, routes)
         return routes
 
+    def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
+        """A parameter that has moved to another part by its id has left an average behind."""
+        return {
+            at: average
+            for index, part in enumerate(self.optimizers)
+            for at, average in part._averages(model).items()
+            if self.filters or model.tags.get(at, {}).get("optimizer_id", 0) == index
+        }
+
     def _initialize(self, request: Request) -> list[Commit]:
         routes = zip(self.optimizers, self._routes(request))
         return [commit for part, at in routes for commit in part._initialize(request.subset(at))]

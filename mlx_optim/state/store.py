@@ -207,17 +207,17 @@ class Store:
         self.counters = counters
         self.write(change.scalars)
 
-    def regroup(self, paths: Iterable[Path]) -> None:
+    def regroup(self, paths: Sequence[Path]) -> None:
         """Let counters that have drifted apart, and are equal again, be shared again.
 
-        Otherwise parameters that take turns, as experts do, end with a call each.
+        Otherwise parameters that take turns, as experts do, end with a call each. This reads
+        the counts on the host.
         """
-        labels = self.counters.labels
-        if len(set(map(labels.get, paths))) > _MANY_GROUPS and not (
-            self._was_compiled or is_transforming()
-        ):
+        groups = len(set(map(self.counters.labels.get, paths)))
+        if groups > _MANY_GROUPS and not (self._was_compiled or is_transforming()):
             counters = SharedCounters.by_value(self.entries, self._running, self.counters.is_fresh)
-            self.apply(Change(counters=counters))
+            if 2 * len(set(map(counters.labels.get, paths))) <= groups:  # worth new plans
+                self.apply(Change(counters=counters))
 
     def write(self, scalars: Mapping[str, mx.array]) -> None:
         for name, value in scalars.items():

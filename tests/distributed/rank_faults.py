@@ -143,6 +143,9 @@ def disagreements(rank, folder):
     with pytest.raises(optim.GradientError, match="same calls"):
         optimizer.save(folder / "odd") if rank else optimizer.update(model, experts())
 
+    with pytest.warns(UserWarning, match=f"different options.*lr={rank + 1}"):
+        Sharded(optim.Sgd(rank + 1)).update(experts(), experts())
+
     model = {"z" if rank else "x": mx.ones(2 + rank)}
     with pytest.raises(optim.GradientError, match="same call"):
         compile_step(model, Sharded(optim.Sgd(1.0)), lambda m: sum(m.values()).sum())()

@@ -47,6 +47,18 @@ def test_the_average_reaches_through_anything(hold):
     assert_identical(hold(optim.Sgd(0.1)).averaged_parameters(model), model)
 
 
+def test_a_parameter_that_changes_parts_leaves_its_average_behind():
+    model, optimizer = (
+        nn.Module(),
+        optim.MultiOptimizer([optim.ScheduleFreeSgd(0.1), optim.Sgd(1.0)]),
+    )
+    model.w = mx.zeros(())
+    for part in (0, 1):
+        optim.parameters.set_optimizer_id(model, "w", part)
+        train(optimizer, model, [gradient(1)] * 4)
+    assert_identical(optimizer.averaged_parameters(model), model.parameters())
+
+
 def test_options_can_be_read_and_configured_through_wrappers():
     optimizer = Ema(Accumulate(Sharded(inner := optim.AdamW(0.1)), 2))
     optimizer.configure(weight_decay=0.3)
