@@ -40,9 +40,8 @@ def build_updater(config, model):
     if config["frozen"]:
         optim.parameters.disable_optimization(model, config["frozen"])
     rate = warm_then_cool(config["warmup_epochs"], config["num_epochs"])
-    updater = optim.training.Updater(config=config | {"dynamic_learning_rate": rate}, network=model)
-    updater.set_learning_rate(config["learning_rate"])
-    return updater
+    rest = {key: value for key, value in config.items() if key != "warmup_epochs"}
+    return optim.training.Updater(config=rest | {"dynamic_learning_rate": rate}, network=model)
 
 
 def main(argv=None):

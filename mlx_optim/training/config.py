@@ -6,19 +6,14 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, Self
 
-import mlx.core as mx
-from mlx.nn import layers
-from mlx.nn.layers.base import Module
-
-from mlx_optim.errors import BuildError, suggest
+from mlx_optim.errors import BuildError
 from mlx_optim.options import checks
-from mlx_optim.options.types import Option
+from mlx_optim.options.types import Numeric, Option
+from mlx_optim.training.blacklist import BLACKLIST
+from mlx_optim.training.unapplied import spelt_out
 from mlx_optim.transforms import clip_by_global_norm, clip_by_value, gradient_noise
 from mlx_optim.transforms.base import Transform
-from mlx_optim.tree.model import survey
-from mlx_optim.tree.paths import Tree, dotted
 
-BLACKLIST = "weight_decay_modules_blacklist"
 _ALLOWED = "num_allowed_consec_invalid_gradient_steps"
 _TRANSFORMS: dict[str, Callable[[float], Transform]] = {
     "gradient_noise": gradient_noise,
@@ -26,9 +21,7 @@ _TRANSFORMS: dict[str, Callable[[float], Transform]] = {
     "gradient_clip_global_norm": clip_by_global_norm,
 }
 _KEYS = ("optimizer", "dynamic_learning_rate", BLACKLIST, _ALLOWED, *_TRANSFORMS)
-_ABBREVIATIONS = {"grad": "gradient", "lr": "learning_rate", "optim": "optimizer"}
-
-_UNDECAYED = ("BatchNorm", "Embedding", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm")
+_RATE = Numeric(checks.non_negative)
 
 
 @dataclass(frozen=True)
@@ -38,13 +31,17 @@ class Config:
     transforms: list[Transform]
     allowed_invalid_steps: int | None
     blacklist: Any
+    rates: dict[str, Any]
+    """The number or schedule under `learning_rate`, and under other spellings of it."""
+    bad_rates: list[str]
+    """Why those that are neither cannot be used. The training loop may have its own use for one."""
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
         if not isinstance(config, Mapping):
             raise BuildError(f"config must be a mapping, but is {config!r}.")
-        for key in config:
-            if key not in _KEYS and (meant := _nearly(str(key))):
+        for key in other_keys(config):
+            if meant := _nearly(key):
                 raise BuildError(f"Updater does not read the key {key!r}. Did you mean {meant!r}?")
         if config.get("optimizer") is None:
             raise BuildError("The config needs an 'optimizer', such as {'class': 'adamw'}.")
@@ -55,52 +52,34 @@ class Config:
         amounts = {key: amount.clean(key, config.get(key)) for key in _TRANSFORMS}
         transforms = [make(amounts[key]) for key, make in _TRANSFORMS.items() if amounts[key]]
         allowed = Option(checks.Integer(), optional=True).clean(_ALLOWED, config.get(_ALLOWED))
-        return cls(config["optimizer"], dynamic, transforms, allowed, config.get(BLACKLIST))
+        blacklist = config.get(BLACKLIST)
+        return cls(config["optimizer"], dynamic, transforms, allowed, blacklist, *_rates(config))
 
 
-def _nearly(key: str) -> str | None:
+def other_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """All that `Config` does not read."""
+    return {key: x for key, x in config.items() if key not in _KEYS and not _is_rate(key)}
+
+
+def _is_rate(key: Any) -> bool:
+    return spelt_out(key) in ("learning_rate", "learningrate") and not str(key).startswith("_")
+
+
+def _rates(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    rates, problems = {}, []
+    for key in sorted(filter(_is_rate, config), key=lambda key: key != "learning_rate"):
+        try:
+            if not checks.is_none(config[key]):
+                rates[key] = _RATE(key, config[key])
+        except Exception as error:  # a function that is no schedule may fail in any way
+            problems.append(f"{key!r} ({str(error).rstrip('.')})")
+    return rates, problems
+
+
+def _nearly(key: Any) -> str | None:
     """The key that this one may have been meant for. Left alone, it would silently do nothing."""
-    words = [_ABBREVIATIONS.get(word, word) for word in re.findall(r"[a-z]+", key.lower())]
+    # Not split at capitals: a config's class `GradClipper` is no slip.
+    words = spelt_out(re.sub(r"\d", " ", str(key).lower())).split("_")
     if {"gradient", "clip"} <= set(words) or words == ["max", "gradient", "norm"]:
         return "gradient_clip_global_norm" if "norm" in words else "gradient_clip"
     return next(iter(get_close_matches("_".join(words), _KEYS, n=1, cutoff=0.85)), None)
-
-
-@dataclass(frozen=True, repr=False)
-class Undecayed:
-    """Selects the biases, and the parameters that the blacklisted layers hold themselves."""
-
-    paths: frozenset[str]
-
-    @classmethod
-    def within(cls, network: Tree, blacklist: Any) -> Self:
-        index = survey(network)
-        known = {name for name, value in vars(layers).items() if isinstance(value, type)}
-        known |= {name for module in index.modules.values() for name in _class_names(module)}
-        listed = _UNDECAYED if blacklist is None else blacklist
-        names = {
-            _layer(x, known) for x in (listed if isinstance(listed, list | tuple) else [listed])
-        }
-        owners = {dotted(path): index.owner(at) for path, at in index.routes().items()}
-        return cls(frozenset(p for p, o in owners.items() if o and names & _class_names(o[0])))
-
-    def __call__(self, path: str, _: mx.array | None = None) -> bool:
-        return path.endswith("bias") or path in self.paths
-
-    def __repr__(self) -> str:
-        return f"Undecayed({['*bias', *sorted(self.paths)]})"
-
-
-def _class_names(module: Any) -> set[str]:
-    return {kind.__name__ for kind in type(module).__mro__}
-
-
-def _layer(entry: Any, known: set[str]) -> str:
-    """A class's name, from the class or from a path such as "torch.nn.BatchNorm1d"."""
-    if isinstance(entry, type) and issubclass(entry, Module):
-        return entry.__name__
-    name = str(getattr(entry, "__name__", entry)).strip().rpartition(".")[2]
-    name = re.sub(r"(?<=Norm)\dd$", "", name)
-    if name not in known:
-        raise BuildError(f"{BLACKLIST} names no layer with {entry!r}. {suggest(name, known)}")
-    return name

@@ -1,6 +1,8 @@
 """RETURNN's `Updater`: an optimizer, its rate and its gradient treatment, all from one config."""
 
+import math
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -14,9 +16,11 @@ from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.registry import get_optimizer
 from mlx_optim.schedules.rates import Rates
 from mlx_optim.schedules.stateful import Stateful
-from mlx_optim.training.config import BLACKLIST, Config, Undecayed
+from mlx_optim.training.blacklist import BLACKLIST, Undecayed
+from mlx_optim.training.config import Config, other_keys
 from mlx_optim.training.loss_scaler import LossScaler
 from mlx_optim.training.screened import Screening
+from mlx_optim.training.unapplied import unapplied_keys
 from mlx_optim.transforms import gradient_noise
 from mlx_optim.tree.model import survey
 from mlx_optim.tree.paths import Tree, dotted
@@ -32,13 +36,15 @@ class Updater(Stateful):
             `optimizer`: an instance, or for `get_optimizer` a name, a class or
             `{"class": name, **options}`. Unless it is an instance, biases and the layers of
             `weight_decay_modules_blacklist` (norms and embeddings) get no weight decay.
+            `learning_rate`: the rate, unless `initial_learning_rate` or `optimizer` gives one.
             `dynamic_learning_rate`: gives the effective rate from the keywords
             `global_train_step`, `epoch`, `epoch_continuous` and `learning_rate`.
             `gradient_noise`, `gradient_clip`, `gradient_clip_global_norm`: applied in this order.
             `num_allowed_consec_invalid_gradient_steps`: skip non-finite steps, and raise
             `RuntimeError` after more than this many in a row. Counting them synchronises.
+            One warning names the other keys that ask for something of the update.
         device: Ignored, since MLX's arrays belong to no device.
-        initial_learning_rate: Left at 1.0, it gives way to a rate in the `optimizer` entry.
+        initial_learning_rate: Left at 1.0, it gives way to a rate in the config.
     """
 
     _PROGRESS: ClassVar[dict[str, checks.Check]] = {
@@ -65,7 +71,42 @@ class Updater(Stateful):
         self.global_train_step, self.epoch = 0, 1
         self.epoch_continuous: float | None = 0.0
         self._has_rate = self.learning_rate != 1.0
+        self._schedule: Any = None
+        if not self._has_rate and self._config.rates:
+            if callable(rate := next(iter(self._config.rates.values()))):
+                self._schedule = rate
+            else:
+                self.learning_rate = rate
+        self._unknown_layers: list[str] = []
         self.create_optimizer()
+        if unapplied := self._unapplied(config):
+            warnings.warn(
+                f"Updater does not apply {', '.join(unapplied)}. Options belong in the config's "
+                "optimizer entry, and a schedule in dynamic_learning_rate; for accumulation or an "
+                "average, wrap the optimizer. Leave out the keys that your own loop applies.",
+                stacklevel=2,
+            )
+
+    def _unapplied(self, config: Mapping[str, Any]) -> list[str]:
+        """Each key that bears on the update and has had no effect on it."""
+        entry, blacklist = self._config.optimizer, self._config.blacklist
+        first = self._rates.parts()[0]
+        in_use = first.lr if callable(getattr(first, "lr", None)) else self.learning_rate
+        found = [repr(key) for key in unapplied_keys(other_keys(config), first)]
+        found += self._config.bad_rates
+        found += [
+            f"{key!r} (the rate is {in_use!r})"
+            for key, rate in self._config.rates.items()
+            if not _is_same_rate(rate, in_use)
+        ]
+        if blacklist is not None and (
+            isinstance(entry, Updatable)
+            or (isinstance(entry, Mapping) and entry.get(BLACKLIST, blacklist) != blacklist)
+        ):
+            found.append(f"{BLACKLIST!r} (the optimizer entry decides what decays)")
+        return found + [
+            f"{layer!r} in {BLACKLIST} (no such layer is known)" for layer in self._unknown_layers
+        ]
 
     def create_optimizer(self) -> None:
         """Build the optimizer anew, at the present rate. An instance in the config is kept."""
@@ -87,11 +128,13 @@ class Updater(Stateful):
         if "class" not in options:
             raise BuildError(f"The config's optimizer needs a 'class', but has {list(options)}.")
         name, blacklist = options.pop("class"), options.pop(BLACKLIST, self._config.blacklist)
-        undecayed = Undecayed.within(self.network, blacklist)
+        index = survey(self.network)
+        undecayed, self._unknown_layers = Undecayed.within(index, blacklist)
         if not any(canonical(str(key).strip(), {"lr": None}) for key in options):
-            options["lr"] = self.learning_rate
+            is_scheduled = self._schedule is not None and not self._has_rate
+            options["lr"] = self._schedule if is_scheduled else self.learning_rate
         optimizer = get_optimizer(name, None, options)
-        paths = map(dotted, survey(self.network).paths)
+        paths = map(dotted, index.paths)
         if hasattr(optimizer, "weight_decay") and any(map(undecayed, paths)):
             optimizer.groups = [(undecayed, {"weight_decay": 0.0}), *dict(optimizer.groups).items()]
         return optimizer
@@ -176,6 +219,13 @@ class Updater(Stateful):
                 f"The gradients were not finite in {in_a_row} steps in a row, but "
                 f"num_allowed_consec_invalid_gradient_steps is {allowed}. None of them was applied."
             )
+
+
+def _is_same_rate(one: Any, other: Any) -> bool:
+    """A wrapper reports its rate in float32."""
+    if callable(one) or callable(other):
+        return bool(one == other)
+    return math.isclose(one, other, rel_tol=1e-6)
 
 
 def _rate_of(optimizer: Updatable) -> float:

@@ -183,7 +183,7 @@ def test_a_bad_config_is_named(config, message):
 
 
 def test_the_rest_of_a_config_is_left_alone():
-    keys = ["learning_rate", "min_learning_rate", "grad_scaler", "gradient_checkpointing", 7]
+    keys = ["batch_size", "learning_rate_file", "dropout", "gradient_checkpointing", 7]
     updater = make(gradient_clip=0, gradient_noise=None)
     other = Updater(config=dict.fromkeys(keys, 0.1) | {"optimizer": "sgd"}, network=weight())
     assert repr(other) == repr(updater)
