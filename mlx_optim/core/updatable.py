@@ -117,6 +117,8 @@ class Updatable(Part):
 
     def _finish(self, request: Request) -> Proposal:
         proposal = self._propose(request)
+        if not self._is_sharded() and self._store.may_be_mapped():
+            return proposal
         if proposal.parameters and proposal.also_evaluate:
             # Many loops evaluate only the parameters, and would pile up a graph behind the rest.
             first = proposal.parameters[0]

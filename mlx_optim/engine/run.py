@@ -89,10 +89,11 @@ class _StepBuilder:
             totals = self._totals(plan, numbers)
             for group, own in zip(plan.groups, numbers):
                 own |= concluded(self._rule, group.variant, totals, own)
+        is_mapped = isinstance(path, str) and self._store.may_be_mapped()
         for group, own in zip(plan.groups, numbers):
             self._advance_counters(group, own)
             target = None if isinstance(path, str) else Target(path, own)
-            queue = Queue(self._request.parameters)
+            queue = Queue(self._request.parameters, is_mapped)
             for batch in reversed(group.batches):
                 self._update(batch, own, target, queue)
 

@@ -42,8 +42,8 @@ def in_spans(parameters: Iterable[mx.array]) -> Iterator[int]:
 class Queue:
     """Orders the updates of one step. Give it the last layers first, as the backward pass does."""
 
-    def __init__(self, parameters: list[mx.array]) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: list[mx.array], may_be_mapped: bool) -> None:
+        self._parameters, self._may_be_mapped = parameters, may_be_mapped
         self._ahead: list[mx.array] = []
 
     @cached_property
@@ -85,7 +85,7 @@ class Queue:
         # They wait apart from the rest, or `mx.grad` would take them to depend on the gradient.
         given = [name for name in columns if name != SALT and not is_stored(name)]
         for names in [waiting] if waiting else [given, list(filter(is_stored, columns))]:
-            if self._ahead and names:
+            if self._ahead and names and not self._may_be_mapped:
                 gated = iter(after([x for n in names for x in columns[n][:_GATED]], self._ahead))
                 columns = columns | {
                     name: [next(gated) if at < _GATED else x for at, x in enumerate(columns[name])]

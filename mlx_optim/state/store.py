@@ -179,6 +179,12 @@ class Store:
         """Whether `mx.compile` is tracing this step. No other transformation sees the revision."""
         return is_traced(self.captured["revision"])
 
+    def may_be_mapped(self) -> bool:
+        """Whether `mx.vmap`, which has no rule for `mx.depends`, may be what traces this step."""
+        if not is_transforming() or self.is_captured():
+            return False
+        return self._is_local or not self._compiled_against
+
     def _invalidate(self) -> None:
         self.generation += 1
         if self._compiled_against:

@@ -13,6 +13,7 @@ from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import GRADIENT, NEW, Step
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.slots import Precision, Shape, Slot
+from mlx_optim.quirks.tracing import is_transforming
 
 RESULT = "<result>"
 
@@ -49,7 +50,8 @@ def follow(
 ) -> list[Slots]:
     """For each tensor's arrays, among which is a `GRADIENT` of its shape: those that are new."""
     path, inputs = choose_path(is_captured), [arrays[GRADIENT] for arrays in tensors]
-    target, queue = None if isinstance(path, str) else Target(path, numbers), Queue(inputs)
+    target = None if isinstance(path, str) else Target(path, numbers)
+    queue = Queue(inputs, may_be_mapped=target is None and not is_captured and is_transforming())
     batches: dict[object, list[int]] = {}
     for position, (arrays, span) in enumerate(zip(tensors, in_spans(inputs))):
         forms = tuple((key, array.dtype) for key, array in arrays.items())
