@@ -62,7 +62,7 @@ def builder_source(optimizer):
     )
     lines = [
         f"class {name}Builder(Builder[{name}], builds={name}):",
-        f'    """Builds `{name}`."""',
+        f'    """Builds `{name}`, with a setter for each of its options."""',
         f"    def __init__(self, {signature}) -> None:",
         f"        super().__init__({', '.join(names)})",
         "    @classmethod",
@@ -70,7 +70,7 @@ def builder_source(optimizer):
         f"        return cls({', '.join(names)})",
     ]
     for option, parameter in typed.items():
-        lines += [f"    def {option}(self, {parameter}) -> Self:"]
+        lines += ["    @setter", f"    def {option}(self, {parameter}) -> Self:"]
         lines += [f'        return self._set("{option}", {option})']
     return "\n".join(lines)
 
@@ -84,6 +84,7 @@ def builders_source(optimizers):
         "from typing import TYPE_CHECKING, Any, Literal, Self, overload",
         "from mlx_optim.core.builder import Builder",
         "from mlx_optim.options.scalars import Scalar",
+        "from mlx_optim.options.field import setter",
         f"from mlx_optim.optimizers import {', '.join(o.__name__ for o in optimizers)}",
         f"__all__ = {[f'{o.__name__}Builder' for o in optimizers]}",
         *map(builder_source, optimizers),

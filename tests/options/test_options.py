@@ -157,6 +157,8 @@ def test_mypy_catches_misspelt_setters_and_wrong_types(tmp_path):
         "optim.Adafactor.builder().betta1(0.9)",
         "optim.AdamW(0.1, amsgrad='yes')",
         "optim.AdamW(optim.schedules.constant(0.1), betas=(0.9, 0.99), skip_nonfinite=True)",
+        "same: optim.SgdBuilder = optim.SgdBuilder(0.1).clone().momentum(momentum=0.9)",
+        "print(float(same.lr), same.momentum.value, same.nesterov == True)",
     ]
     (tmp_path / "user.py").write_text("\n".join(program))
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(tmp_path / "user.py")]
