@@ -15,7 +15,7 @@ from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, suggest
 from mlx_optim.kernels.rule import Rule
 from mlx_optim.options.declaration import Declared
-from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.scalars import Scalar, kept_live
 from mlx_optim.options.settings import COMMON, Groups, Settings, describe
 from mlx_optim.options.types import canonical, canonical_names
 from mlx_optim.precision.slots import Precision
@@ -70,7 +70,9 @@ class Optimizer(Declared, Rule, Updatable):
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        settings = self._checked({name: getattr(self, name) for name in self._options})
+        values = {name: getattr(self, name) for name in self._options}
+        numeric = [name for name, value in values.items() if self._options[name].is_numeric(value)]
+        settings = self._checked(values | {name: kept_live(values[name]) for name in numeric})
         settings.warn_of_fixed_rates()
         self._store = Store(self.KIND, self.RUNNING)
         self._engine = Engine(type(self), self._store, settings)

@@ -16,7 +16,7 @@ from mlx_optim.engine.pairing import Pairer, is_trainable, locate, pair
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import CheckpointError, GradientError
 from mlx_optim.options.scalars import Scalar
-from mlx_optim.quirks.tracing import is_placeholder, is_traced
+from mlx_optim.quirks.tracing import is_traced, is_transforming
 from mlx_optim.state.commit import commit
 from mlx_optim.storage import files
 from mlx_optim.storage.snapshot import CLOCK
@@ -94,7 +94,7 @@ class Updatable(Part):
     def init(self, parameters: Tree) -> None:
         """Create the state for these parameters now, rather than in their first update."""
         self._init_lazily(parameters)
-        if not is_placeholder(self.step):
+        if not is_transforming():
             mx.eval(self.state)  # so that any thread can go on from here
 
     def memory(self, parameters: Tree) -> int:

@@ -101,8 +101,9 @@ class Engine:
         scalars = self._scalars(settings, preprocessor, existing)
         if "lr" not in assigned:
             scalars["learning_rate"] = existing["learning_rate"]
-        if not is_placeholder(scalars["step"]):
-            mx.eval(scalars)  # so that any thread can go on from here
+        if not any(is_placeholder(scalars[name]) for name in ("step", "learning_rate")):
+            # So that any thread can go on from here. The old ones may be what a trace has left.
+            mx.eval([array for name, array in scalars.items() if array is not existing.get(name)])
         # A schedule that is assigned again may be one object whose insides have changed.
         changes_code = any(at == 0 and name in assigned for at, name in settings.scheduled)
         changes_code |= settings.structure() != self.settings.structure()

@@ -91,7 +91,7 @@ class MultiOptimizer(Composite[Updatable]):
     def learning_rate(self, value: Scalar | mx.array) -> None:
         parts = self._rated()
         on_device = isinstance(value, mx.array) and is_placeholder(value)
-        rate: Any = value if on_device else _RATE("learning_rate", value)
+        rate: Any = value if on_device else self._checked_rate(value)
         rates = mx.stack([part.learning_rate for part in parts])
         remembered = self._store.scalars().get("ratios")
         if remembered is None:
@@ -102,11 +102,14 @@ class MultiOptimizer(Composite[Updatable]):
                     "The first optimizer's rate is 0 now, so its ratio to the others is unknown. "
                     "Assign each optimizer's own learning_rate."
                 )
-        ratios = mx.where(rates[0] > 0, rates / rates[0], remembered)
+        ratios = mx.where(rates[0] != 0, rates / rates[0], remembered)
         for index, part in enumerate(parts):
             part.learning_rate = scaled(rate, ratios[index])
         if on_device or callable(rate) or rate == 0:  # rates that pass through zero lose them
             self._store.write({"ratios": ratios})
+
+    def _checked_rate(self, value: Any) -> Scalar:
+        return _RATE("learning_rate", value)
 
     def _rated(self) -> Sequence[Updatable]:
         """The optimizers that take their rate from outside, which Adafactor need not."""

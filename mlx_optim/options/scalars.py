@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import mlx.core as mx
 
 from mlx_optim.options.checks import MAX_STEP, from_data
+from mlx_optim.options.field import plain
+from mlx_optim.quirks.tracing import is_traced
 
 Schedule: TypeAlias = Callable[[mx.array], mx.array | float]
 """Any function from the number of updates made so far to a value."""
@@ -20,6 +22,7 @@ SCHEDULES: dict[str, Callable[..., Schedule]] = {}
 
 def as_schedule(name: str, value: Any) -> Any:
     """The schedule that a dict describes. Anything else is returned as it is."""
+    value = plain(value)
     return from_data(name, value, SCHEDULES) if isinstance(value, Mapping) else value
 
 
@@ -30,6 +33,24 @@ class _Scaled:
 
     def __call__(self, step: mx.array) -> mx.array | float:
         return self.factor * self.schedule(step)
+
+
+@dataclass(frozen=True, eq=False)
+class _Traced:
+    value: mx.array
+
+    def __call__(self, step: mx.array) -> mx.array:
+        return self.value
+
+    def __repr__(self) -> str:
+        return "<traced>"
+
+
+def kept_live(value: Any) -> Any:
+    """An array that `mx.vmap` or `mx.grad` follows, as a schedule: a float would lose the trace."""
+    if type(value) in (list, tuple):
+        return type(value)(map(kept_live, value))
+    return _Traced(value) if isinstance(value, mx.array) and is_traced(value) else value
 
 
 def scaled(value: Any, factor: Any) -> Any:
@@ -52,6 +73,8 @@ def read(schedule: Schedule, step: mx.array | float) -> mx.array:
     value = schedule(step)
     if not isinstance(value, mx.array):
         value = mx.array(float(value))
+    elif value.ndim > step.ndim and value.size == 1:
+        value = value.reshape(())
     return mx.broadcast_to(value.astype(mx.float32), step.shape)
 
 

@@ -9,8 +9,10 @@ import mlx.core as mx
 
 from mlx_optim.errors import BuildError, suggest
 from mlx_optim.options import checks
+from mlx_optim.options.field import plain
 from mlx_optim.options.scalars import Scalar, as_schedule, read
 from mlx_optim.quirks.fusion import boundary
+from mlx_optim.quirks.tracing import is_placeholder
 
 ALIASES = (("lr", "learning_rate"), ("beta1", "beta_1"), ("eps", "epsilon"))
 
@@ -28,7 +30,9 @@ class Numeric:
     def __call__(self, name: str, value: Any) -> Scalar:
         if not callable(value := as_schedule(name, value)):
             return self.range(name, value)
-        self.range(f"The schedule for {name} at step 0", value(mx.array(0, mx.int32)))
+        first = value(mx.array(0, mx.int32))
+        if not (isinstance(first, mx.array) and is_placeholder(first)):
+            self.range(f"The schedule for {name} at step 0", first)
         return value  # type: ignore[no-any-return]
 
     def on_device(self, value: Any, step: mx.array) -> Any:
@@ -91,11 +95,12 @@ class Option:
             return cls(arguments[1])
         if origin is Literal:
             return cls(checks.Choice(arguments))
-        plain: dict[Any, checks.Check]
-        plain = {bool: checks.flag, int: checks.Integer(), float: Numeric(checks.finite)}
-        return cls(Numeric(checks.finite) if annotation == Scalar else plain.get(annotation))
+        bare: dict[Any, checks.Check]
+        bare = {bool: checks.flag, int: checks.Integer(), float: Numeric(checks.finite)}
+        return cls(Numeric(checks.finite) if annotation == Scalar else bare.get(annotation))
 
     def clean(self, name: str, value: Any) -> Any:
+        value = plain(value)
         if self.optional and checks.is_none(value):
             return None
         return value if self.check is None else self.check(name, value)
