@@ -35,6 +35,8 @@ class ModelState:
     left_out: list[Path]
     """The frozen weights that the file does without."""
     modules: dict[Path, ModuleMarks]
+    values: dict[Path, Any] = field(default_factory=dict)
+    """What a dict or list holds beside MLX's arrays: JSON values, and copies of NumPy's arrays."""
 
 
 @dataclass
@@ -138,11 +140,17 @@ class _Packer:
         }
 
     def model(self, model: ModelState) -> dict[str, Any]:
-        return {
+        record: dict[str, Any] = {
             "weights": [[p, self.tensor(_in_model(p), w)] for p, w in model.weights.items()],
             "left_out": model.left_out,
             "modules": [[path, self._marks(path, marks)] for path, marks in model.modules.items()],
         }
+        if model.values:
+            record["values"] = [
+                [p, {"tensor": self.tensor(_in_model(p), x)} if isinstance(x, mx.array) else x]
+                for p, x in model.values.items()
+            ]
+        return record
 
     def _marks(self, path: Path, marks: ModuleMarks) -> dict[str, Any]:
         tags = {name: self.named(_in_model((*path, name)), tag) for name, tag in marks.tags.items()}
@@ -183,6 +191,10 @@ class _Unpacker:
             weights={path: self.tensor(name) for path, name in _by_path(record, "weights")},
             left_out=[_path(path) for path in _get(record, "left_out", list)],
             modules={path: self._marks(marks) for path, marks in _by_path(record, "modules")},
+            values={
+                path: self.tensor(value.get("tensor")) if isinstance(value, dict) else value
+                for path, value in (_by_path(record, "values") if "values" in record else ())
+            },
         )
 
     def _marks(self, record: Any) -> ModuleMarks:
