@@ -14,7 +14,7 @@ from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import CheckpointError, GradientError, suggest
 from mlx_optim.quirks.random import current_key, seed_for
 from mlx_optim.state.commit import Commit, commit
-from mlx_optim.storage import files, model_state
+from mlx_optim.storage import files, host_values, model_state
 from mlx_optim.storage.limits import dump_json
 from mlx_optim.storage.native import Checkpoint
 from mlx_optim.storage.snapshot import Snapshot
@@ -48,7 +48,8 @@ def save(
     This evaluates what it saves, so call it outside `mx.compile`.
 
     Args:
-        model: A module, dict or list. Its frozen sets, masks and optimizer ids are saved too.
+        model: A module, dict or list. Its frozen sets, masks and optimizer ids are saved too,
+            and outside modules its NumPy arrays, numbers and strings.
         optimizer: An optimizer, or an `Updater` or `ScheduledOptimizer` around one.
         extra: Any JSON value, such as the epoch. `load` returns it.
         helpers: Objects with `state_dict()` and `load_state_dict(state)`, by name.
@@ -77,6 +78,7 @@ def save(
             trained = {dotted(path) for part in snapshot.walk() for path in part.slots}
             left_out = model_state.untouched(index, trained) if trainable_only else set()
             run.model = model_state.capture(index, left_out)
+            run.model.values = host_values.capture(model)
         return files.save_run(path, run, background) if writes else None
 
 
@@ -106,7 +108,8 @@ def load(
     if model is not None:
         with _as_checkpoint_errors():
             require_training_weights(index := survey(model))
-            last.append(model_state.Restoration(index, _held(run.model, "a model")))
+            last.append(model_state.Restoration(index, saved := _held(run.model, "a model")))
+            last.append(host_values.Restoration(model, saved.values))
     if random_state and run.random is not None:
         last.append(partial(mx.random.seed, seed_for(run.random)))
     first = (

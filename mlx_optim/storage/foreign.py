@@ -60,11 +60,25 @@ def _mlx_tensors(snapshot: Snapshot) -> _Named:
 
 
 def pack_rust(snapshot: Snapshot) -> Writer:
-    kind = _rust_kind(snapshot) or _refuse("mlx-rs", f"{snapshot.kind}, which mlx-rs lacks")
+    tensors, kind = rust_tensors(snapshot), _rust_kind(snapshot)
     losses = _losses(snapshot, keeps_counts=True)
     if kind != "adafactor" and _reads_step(snapshot):
         losses.add("the step, which a schedule or bias correction reads")
-    return _pack("mlx-rs", _rust_tensors(snapshot, kind), losses)
+    writer = _pack("mlx-rs", tensors, losses)
+    nested = [name for name in map(dotted, snapshot.slots) if "." in name]
+    if kind == "adafactor" and nested:
+        warnings.warn(
+            f"mlx-rs's Adafactor keeps only the last part of a key such as {nested[0]!r} when it "
+            "loads, so there those parameters start again. Here the file loads whole.",
+            stacklevel=4,
+        )
+    return writer
+
+
+def rust_tensors(snapshot: Snapshot) -> list[tuple[str, mx.array]]:
+    """What `state.flatten()` gives in mlx-rs."""
+    kind = _rust_kind(snapshot) or _refuse("mlx-rs", f"{snapshot.kind}, which mlx-rs lacks")
+    return list(_rust_tensors(snapshot, kind))
 
 
 def _rust_tensors(snapshot: Snapshot, kind: str) -> _Named:
@@ -117,18 +131,20 @@ def _refuse(format: str, what: str) -> NoReturn:
 
 def unpack(reader: Reader, header: Snapshot, read: Callable[[Tree], Snapshot]) -> Snapshot:
     """`header` describes the optimizer that is loading, and `read` understands its state tree."""
-    if not reader.names:
+    kind = None if "format" in reader.metadata else _rust_kind(header)
+    if not reader.names and kind is None:  # in mlx-rs, a fresh optimizer's state is empty
         raise CheckpointError("It holds no tensors.")
-    step = "step" if not header.parts else next(filter(_is_step, reader.names), None)
-    if step in reader.names:
-        leaves = [(undotted(name), array) for name, array in reader.tensors().items()]
+    tensors = reader.tensors()
+    step = "step" if not header.parts else next(filter(_is_step, tensors), None)
+    if step in tensors and not _is_rusts_own(step, tensors, kind):
+        leaves = [(undotted(name), array) for name, array in tensors.items()]
         check_tree([path for path, _ in leaves])
         return read(nest(leaves))
-    if "states.0.step" in reader.names:
+    if "states.0.step" in tensors and not _is_rusts_own("states.0.step", tensors, kind):
         raise CheckpointError(f"It holds the state of a MultiOptimizer, not of {header.kind}.")
-    if (kind := _rust_kind(header)) is None or "format" in reader.metadata:
+    if kind is None:
         raise _not_state(header, "it has no 'step'")
-    snapshot = _unpack_rust(reader, header, kind)
+    snapshot = _unpack_rust(tensors, header, kind)
     _warn_of_guesses(snapshot, header, kind)
     return snapshot
 
@@ -137,11 +153,25 @@ def _is_step(name: str) -> bool:
     return name.rpartition(".")[2] == "step"
 
 
-def _unpack_rust(reader: Reader, header: Snapshot, kind: str) -> Snapshot:
-    places = {name: _rust_place(name, header, kind) for name in reader.names}
+def _is_rusts_own(name: str, tensors: Tensors, kind: str | None) -> bool:
+    """Whether a key that MLX has for its counter is here mlx-rs's key for a parameter's slot."""
+    prefix = name.removesuffix("step")
+    if kind == "adafactor":
+        return bool(prefix) and any(prefix + factor in tensors for factor in _FACTORS)
+    slot = _RUST_SLOTS[kind].get("") if kind else None
+    if slot is None or not mx.issubdtype(tensors[name].dtype, mx.floating):
+        return False
+    # A cast of MLX's whole state has made a float of its counter too.
+    others = tensors.keys() - {name, rate := f"{prefix}learning_rate"}
+    is_cast = rate in tensors and others and all(key.endswith(f".{slot}") for key in others)
+    return not is_cast or tensors[name].ndim > 0
+
+
+def _unpack_rust(tensors: Tensors, header: Snapshot, kind: str) -> Snapshot:
+    places = {name: _rust_place(name, header, kind) for name in tensors}
     check_tree({path for path, _ in places.values()})
     slots: dict[Path, Tensors] = {}
-    for name, array in reader.tensors().items():
+    for name, array in tensors.items():
         path, slot = places[name]
         is_count = slot == COUNT
         is_signed = kind == "sgd" or slot in ("m", "exp_avg")

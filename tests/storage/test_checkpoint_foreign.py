@@ -8,7 +8,7 @@ from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 import mlx_optim as optim
 from mlx_optim import CheckpointError, checkpoint, training
-from support import assert_close, assert_identical, train
+from support import assert_close, assert_identical, gradient_stream, tensors, train
 
 ADAM = {".0": "m", ".1": "v"}
 FACTORS = {
@@ -87,6 +87,7 @@ def test_mlx_continues_from_our_file(make, path):
 
 
 @pytest.mark.filterwarnings("ignore:.*A file of weights would look the same")
+@pytest.mark.filterwarnings("ignore:.*keeps only the last part")
 @pytest.mark.parametrize(("name", "their_name", "options", "keys"), PAIRS)
 def test_the_layout_of_mlx_rs_is_read_and_written(name, their_name, options, keys, path):
     ours, mlxs = both(name, their_name, options)
@@ -105,6 +106,43 @@ def test_the_layout_of_mlx_rs_is_read_and_written(name, their_name, options, key
     written, metadata = mx.load(path, return_metadata=True)
     assert_close(written, rust)
     assert not metadata and all(written[key].dtype == rust[key].dtype for key in rust)
+
+
+@pytest.mark.filterwarnings("ignore:.*(A file of weights would look|keeps only the last part)")
+@pytest.mark.parametrize(("name", "their_name", "options", "_"), PAIRS)
+@pytest.mark.parametrize(
+    "shapes",
+    [{}, {"step": ()}, {"step": (2,), "learning_rate": (), "w": (2, 2)}, {"states.0.step": (2,)}],
+    ids=["fresh", "step", "reserved", "multi"],
+)
+def test_our_own_file_for_mlx_rs_loads_back(
+    name, their_name, options, _, shapes, path, either_path
+):
+    saved, loaded = (both(name, their_name, options)[0] for _ in range(2))
+    first, second = gradient_stream(2, shapes)
+    loaded.apply_gradients(second, tensors(0, shapes))
+    if shapes:
+        saved.apply_gradients(first, tensors(0, shapes))
+    saved.save(path, "mlx-rs")
+    loaded.load(path)
+    later = [second, tensors(0, shapes)] if shapes else [{"w": mx.ones(2)}] * 2
+    assert_identical(loaded.apply_gradients(*later), saved.apply_gradients(*later))
+
+
+def test_mlxs_file_is_known_even_if_its_step_was_cast(path):
+    ours, mlxs = both("RmsProp", "RMSprop", {})
+    model = trained(mlxs)
+    mx.save_safetensors(path, {k: x.astype(mx.float32) for k, x in tree_flatten(mlxs.state)})
+    ours.load(path)
+    assert ours.step == 3
+    assert_continue_alike(ours, mlxs, model)
+
+
+def test_keys_that_mlx_rss_adafactor_would_cut_are_warned_of(path):
+    trained(optimizer := optim.Adafactor())
+    with pytest.warns(UserWarning, match=r"last part of a key such as 'layers\.0\.") as warnings:
+        optimizer.save(path, "mlx-rs")
+    assert warnings[0].filename == __file__
 
 
 def test_adafactors_own_counts_go_through_mlx_rs(path):

@@ -117,7 +117,7 @@ CRAFTED = {
     "128 levels": lambda _: frame(b'{"a":' + b"[" * 100_000),
     "not JSON.*digits": lambda _: frame(b'{"a":' + b"9" * 10_000 + b"}"),
     "not JSON.*utf-8": lambda _: frame(b'{"\xff":1}'),
-    "no tensors": lambda _: frame(b"{}"),
+    "no tensors": lambda _: frame(b'{"__metadata__":{"format":"mlx"}}'),
     "list indices pass over": lambda path: with_slot_paths(path, ["a", 10**12]),
     "indices pass over 100,000": lambda path: with_slot_paths(
         path, *([str(i), 60_000] for i in range(100))
