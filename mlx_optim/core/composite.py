@@ -16,8 +16,9 @@ from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.types import canonical
 from mlx_optim.state.commit import Commit
-from mlx_optim.state.layout import StateDict, kind_of
+from mlx_optim.state.layout import kind_of
 from mlx_optim.state.store import Store
+from mlx_optim.state.view import StateDict
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.model import survey
 from mlx_optim.tree.paths import Path, Tree, dotted, look_up, nest

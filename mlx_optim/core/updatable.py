@@ -2,12 +2,13 @@
 
 import copy
 import os
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import mlx.core as mx
 
@@ -18,10 +19,11 @@ from mlx_optim.errors import CheckpointError, GradientError
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.quirks.tracing import is_traced, is_transforming
 from mlx_optim.state.commit import commit
+from mlx_optim.state.view import StateDict
 from mlx_optim.storage import files
 from mlx_optim.storage.snapshot import CLOCK
 from mlx_optim.tree.model import ModelIndex, survey
-from mlx_optim.tree.paths import Tree, dotted, flatten, nest, replace_leaves, undotted
+from mlx_optim.tree.paths import Tree, dotted, flatten, replace_leaves, undotted
 
 __all__ = ["Updatable"]
 
@@ -130,19 +132,22 @@ class Updatable(Part):
     # State
 
     @property
-    def state(self) -> dict[str, Any]:
+    def state(self) -> StateDict:
         """Every array that changes between steps. Capture it in `mx.compile`.
 
         Assigning a saved state restores it in place, `{}` starts again, and `[]` frees the memory
-        until a state is assigned back.
+        until a state is assigned back. As in mlx-rs, it has dotted keys, `flatten`,
+        `save_safetensors` and `load_safetensors`.
         """
-        return self._tree()
+        if isinstance(tree := self._tree(), StateDict):  # but for a draft, in the midst of a step
+            tree.holder = weakref.ref(self)
+        return cast(StateDict, tree)
 
     @state.setter
     def state(self, state: Tree) -> None:
         if isinstance(state, list) and not state:
             self._release()
-        elif any(isinstance(x, mx.array) and is_traced(x) for _, x in flatten(state)[:1]):
+        elif any(is_traced(array) for _, array in _arrays(state)[:1]):
             _overwrite(self._tree(), state)
         else:
             commit(self._prepare(self._read(state)))
@@ -150,6 +155,10 @@ class Updatable(Part):
     def updatable_states(self) -> list[mx.array]:
         """Every array of `state`, ordered by path."""
         return [array for _, array in self._sorted_state()]
+
+    def updatable_states_len(self) -> int:
+        """How many arrays `updatable_states` returns."""
+        return len(_arrays(self.state))
 
     def set_updatable_states(self, arrays: Iterable[mx.array]) -> None:
         """Replace the arrays that `updatable_states` returns."""
@@ -159,10 +168,12 @@ class Updatable(Part):
         for (path, old), new in zip(current, given):
             if not isinstance(new, mx.array) or (new.shape != old.shape and path[-1] != CLOCK):
                 raise CheckpointError(f"{dotted(path)!r} must be an array of shape {old.shape}.")
-        self.state = nest((path, new) for (path, _), new in zip(current, given))
+        replaced = {path: new for (path, _), new in zip(current, given)}
+        leaves = flatten(self.state)
+        self.state = replace_leaves(self.state, (replaced.get(*leaf) for leaf in leaves))
 
     def _sorted_state(self) -> list[Any]:
-        return sorted(flatten(self.state), key=lambda leaf: tuple(map(str, leaf[0])))
+        return sorted(_arrays(self.state), key=lambda leaf: tuple(map(str, leaf[0])))
 
     def clone(self) -> Self:
         """An independent copy, with the same options and state."""
@@ -212,10 +223,15 @@ class Updatable(Part):
         return self._store.metrics()
 
 
+def _arrays(state: Tree) -> list[Any]:
+    """Its arrays with their paths. Code that was written for MLX keeps Python values there too."""
+    return [(path, leaf) for path, leaf in flatten(state) if isinstance(leaf, mx.array)]
+
+
 def _overwrite(target: Any, source: Any) -> None:
     """Thread a compiled function's arguments into the state. Their values cannot be read yet."""
     for key, value in dict.items(source) if isinstance(source, dict) else enumerate(source):
-        if isinstance(value, mx.array):
+        if not isinstance(value, dict | list):
             target[key] = value
         elif value:
             _overwrite(target[key], value)

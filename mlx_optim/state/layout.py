@@ -1,9 +1,7 @@
 """The layout of `state`: its reserved keys, and where each parameter's slots lie."""
 
 import copy
-import weakref
 from collections.abc import Mapping
-from typing import Any
 
 import mlx.core as mx
 
@@ -16,23 +14,6 @@ TOP_LEVEL = ("step", "learning_rate")
 EXTRAS = "_optim"
 CAPTURED = "_captured"
 _RESERVED = (*TOP_LEVEL, EXTRAS, CAPTURED)
-
-
-class StateDict(dict[str, Any]):
-    """Remembers whose it is."""
-
-    kind: str | None = None
-    owner: weakref.ref[Any] | None = None
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        """Restore as assigning `state` does. Merely swapping entries could reorder the arrays."""
-        if self.owner is None or (optimizer := self.owner()) is None:
-            super().update(*args, **kwargs)
-        else:
-            optimizer.state = self | dict(*args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"kind": self.kind}
 
 
 def location_of(path: Path) -> Path:

@@ -31,11 +31,11 @@ from mlx_optim.state.layout import (
     CAPTURED,
     EXTRAS,
     TOP_LEVEL,
-    StateDict,
     copied,
     location_of,
     read_state,
 )
+from mlx_optim.state.view import StateDict
 from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.tree.model import ModelIndex
 from mlx_optim.tree.paths import Path, Tree, dotted, insert, look_up, remove
