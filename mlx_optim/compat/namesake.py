@@ -1,13 +1,18 @@
 """Gives a main class the constructor of its MLX namesake, and lets it be subclassed as that is."""
 
+import copy
 import functools
 import inspect
 from abc import ABCMeta
+from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import mlx.core as mx
+from mlx.nn.layers.base import Module
 
+from mlx_optim.compat import ranges
+from mlx_optim.compat.open_store import OpenStore
 from mlx_optim.compat.unfused import Unfused
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.errors import BuildError
@@ -15,12 +20,19 @@ from mlx_optim.kernels.coefficients import coefficients
 from mlx_optim.kernels.rule_step import RuleStep
 from mlx_optim.kernels.step import CHANGE, GRADIENT, NEW, PARAMETER
 from mlx_optim.options.declaration import Declared
-from mlx_optim.options.scalars import signed
+from mlx_optim.options.scalars import kept_live, signed
 from mlx_optim.options.settings import COMMON, variant_of
 from mlx_optim.options.types import canonical
 from mlx_optim.options.values import Values
 from mlx_optim.quirks.private import OPTIMIZER_ARITHMETIC
+from mlx_optim.quirks.tracing import is_traced
+from mlx_optim.state.layout import TOP_LEVEL
+from mlx_optim.state.view import StateDict
+from mlx_optim.tree.model import survey
+from mlx_optim.tree.paths import Tree, flatten, replace_leaves
 
+_BARE = "parameter"
+"""The path of an array that is not in a tree."""
 _HOOKS = frozenset(("init", "init_single", "update", "apply_gradients", "apply_single"))
 
 
@@ -51,6 +63,8 @@ class Namesake(Optimizer, metaclass=_Subclassable):
 
     _spellings: ClassVar[dict[str, str]]
     """The options that MLX's class has, in its order, each with its name there."""
+    _ranges: ClassVar[dict[str, ranges.Real]] = {}
+    """For those of them that take less than any finite number, or read it otherwise."""
 
     if TYPE_CHECKING:
 
@@ -67,6 +81,9 @@ class Namesake(Optimizer, metaclass=_Subclassable):
         declared = cls.__init__
         _, *names, _ = inspect.signature(declared).parameters
         cls._spellings = {canonical(name, cls._options) or name: name for name in names}
+        for name in cls._spellings:
+            accepted = cls._ranges.get(name, ranges.ANY)
+            cls._options[name] = ranges.widened(cls._options[name], accepted)
 
         # Each is tied to its class, so that `Adam.apply_single(self, ...)` is Adam's in an AdamW.
         @functools.wraps(declared)
@@ -89,6 +106,33 @@ class Namesake(Optimizer, metaclass=_Subclassable):
         for method in (__init__, init_single, apply_single):
             setattr(cls, method.__name__, method)
 
+    def _check_arguments(self, values: Mapping[str, Any]) -> None:
+        """What MLX's constructor refuses, though the options may be assigned so later."""
+
+    def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
+        """The new parameters, in a tree like `gradients`. `parameters` is not changed."""
+        if isinstance(gradients, mx.array):
+            return Namesake.apply_gradients(self, {_BARE: gradients}, {_BARE: parameters})[_BARE]
+        return super().apply_gradients(gradients, _with_arrays(parameters))
+
+    @property
+    def state(self) -> StateDict:
+        """Every array that changes between steps. As in MLX, it keeps entries of your own."""
+        return super().state
+
+    @state.setter
+    def state(self, state: Tree) -> None:
+        restore = cast(Any, Optimizer.state).fset
+        if isinstance(self._store, OpenStore) or not isinstance(state, dict):
+            return restore(self, state)  # type: ignore[no-any-return]
+        notes, rest = _notes(state), copy.copy(state)
+        for key in notes:
+            del rest[key]
+        restore(self, rest)
+        for key in _notes(tree := self._store.tree).keys() - notes.keys():
+            del tree[key]
+        dict.update(tree, notes)
+
     def _maybe_schedule(self, name: str, param: Any) -> None:
         self.configure(**{name: param})
 
@@ -102,6 +146,33 @@ class Namesake(Optimizer, metaclass=_Subclassable):
             return object.__setattr__(self, name, value)  # scripts keep their own notes here
 
 
+def _notes(state: dict[Any, Any]) -> dict[Any, Any]:
+    """What a script has put beside the optimizer's own entries, such as the epoch."""
+    return {
+        key: value
+        for key, value in state.items()
+        if key not in TOP_LEVEL and not isinstance(value, dict | list | tuple)
+    }
+
+
+def _with_arrays(parameters: Tree) -> Tree:
+    """MLX's arithmetic also takes floats and NumPy's arrays for parameters."""
+    leaves = [] if isinstance(parameters, Module) else [leaf for _, leaf in flatten(parameters)]
+    if not any(map(_is_foreign, leaves)) or survey(parameters).modules:
+        return parameters
+    return replace_leaves(parameters, (mx.array(x) if _is_foreign(x) else x for x in leaves))
+
+
+def _is_foreign(leaf: Any) -> bool:
+    return type(leaf) is not mx.array and (
+        isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", None) == "f"
+    )
+
+
+def _is_live(value: Any) -> bool:
+    return any(isinstance(leaf, mx.array) and is_traced(leaf) for _, leaf in flatten(value))
+
+
 def _construct(
     cls: type[Namesake], self: Namesake, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
@@ -109,8 +180,12 @@ def _construct(
         values = cls._bind(args, kwargs, positional=list(cls._spellings), keywords=COMMON)
     if Unfused not in type(self).__mro__:  # `isinstance` holds for all, to mirror MLX
         self.__dict__.update(values)
-        return self.__post_init__()
-    values = self._checked(values).values
+        self.__post_init__()
+        return self._check_arguments(vars(self))
+    live = {name: x for name, x in values.items() if name not in COMMON and _is_live(x)}
+    values = self._checked(values | {name: kept_live(x) for name, x in live.items()}).values
+    self._check_arguments(values)
+    values |= live
     cast(Unfused, self)._start({}, {name: values[name] for name in COMMON})
     for option, name in cls._spellings.items():
         if values[option] is not None or option != "lr":

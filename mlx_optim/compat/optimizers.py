@@ -4,20 +4,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypedDict, Unpack
 
 import mlx.core as mx
+from mlx.optimizers import optimizers as mlx_optimizers
 
 from mlx_optim import multi
 from mlx_optim import optimizers as main
+from mlx_optim.compat import ranges
 from mlx_optim.compat.namesake import Namesake
 from mlx_optim.compat.unfused import Unfused
+from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.settings import Groups
+from mlx_optim.options.types import Numeric
 from mlx_optim.precision.slots import Precision
 from mlx_optim.quirks.private import MULTI_OPTIMIZER_ROUTING
-from mlx_optim.rules import Positive, Shape, Slot, Values
+from mlx_optim.rules import Shape, Slot, Values
 from mlx_optim.transforms import clipping
 from mlx_optim.transforms.base import Transforms
-from mlx_optim.tree.paths import Tree
+from mlx_optim.tree.paths import Tree, flatten, replace_leaves
 
 __all__ = [
     "SGD",
@@ -81,11 +85,17 @@ class MultiOptimizer(multi.MultiOptimizer):
             )
         super().__init_subclass__(**kwargs)
 
+    def _checked_rate(self, value: Any) -> Scalar:
+        if all(isinstance(part, Namesake | Unfused) for part in self.optimizers):
+            return Numeric(ranges.ANY)("learning_rate", value)
+        return super()._checked_rate(value)
+
 
 class SGD(Namesake, main.Sgd):
     """`mlx_optim.Sgd`. As in MLX, the state has a `v` even without momentum."""
 
     KIND = main.Sgd.KIND
+    _ranges: ClassVar = {"momentum": ranges.FLOORED, "dampening": ranges.FLOORED}
 
     def __init__(
         self,
@@ -97,8 +107,18 @@ class SGD(Namesake, main.Sgd):
         **common: Unpack[Common],
     ) -> None: ...
 
-    @classmethod
-    def validate(cls, options: Mapping[str, Any]) -> None:
+    def _propose(self, request: Request) -> Proposal:
+        proposal = super()._propose(request)
+        # MLX's plain SGD works with its state among a compiled step's inputs alone. That leaves a
+        # placeholder as the counter, on which the weights must then not depend.
+        if self._store.is_captured() and len(proposal.also_evaluate) == 1 and not self.momentum:
+            proposal.also_evaluate.clear()
+        return proposal
+
+    def _is_shardable(self) -> bool:
+        return type(self)._propose is SGD._propose
+
+    def _check_arguments(self, options: Mapping[str, Any]) -> None:
         if options["nesterov"] and (options["momentum"] == 0 or options["dampening"] != 0):
             raise BuildError(
                 "nesterov needs a momentum above 0 and a dampening of 0, but they are "
@@ -114,8 +134,7 @@ class RMSprop(Namesake, main.RmsProp):
     """`mlx_optim.RmsProp`."""
 
     KIND = main.RmsProp.KIND
-
-    epsilon: Positive = main.RmsProp.DEFAULT_EPSILON
+    _ranges: ClassVar = {"alpha": ranges.FRACTION, "epsilon": ranges.POSITIVE}
 
     def __init__(
         self,
@@ -130,8 +149,7 @@ class Adagrad(Namesake, main.AdaGrad):
     """`mlx_optim.AdaGrad`."""
 
     KIND = main.AdaGrad.KIND
-
-    eps: Positive = main.AdaGrad.DEFAULT_EPS
+    _ranges: ClassVar = {"eps": ranges.POSITIVE}
 
     def __init__(
         self,
@@ -145,6 +163,7 @@ class AdaDelta(Namesake, main.AdaDelta):
     """`mlx_optim.AdaDelta`, with ρ = 0.9."""
 
     DEFAULT_RHO = 0.9
+    _ranges: ClassVar = {"rho": ranges.FRACTION, "eps": ranges.POSITIVE}
 
     def __init__(
         self,
@@ -157,6 +176,8 @@ class AdaDelta(Namesake, main.AdaDelta):
 
 class Adam(Namesake, main.Adam):
     """`mlx_optim.Adam`."""
+
+    _ranges: ClassVar = {"betas": ranges.BETA, "eps": ranges.NON_NEGATIVE}
 
     def __init__(
         self,
@@ -186,6 +207,8 @@ class AdamW(Adam, main.AdamW):
 class Adamax(Namesake, main.Adamax):
     """`mlx_optim.Adamax`."""
 
+    _ranges: ClassVar = Adam._ranges
+
     def __init__(
         self,
         learning_rate: Scalar,
@@ -199,6 +222,7 @@ class Lion(Namesake, main.Lion):
     """`mlx_optim.Lion`, with the paper's β₂ = 0.99."""
 
     DEFAULT_BETAS = (0.9, 0.99)
+    _ranges: ClassVar = {"betas": ranges.BETA, "weight_decay": ranges.FLOORED}
 
     def __init__(
         self,
@@ -211,6 +235,8 @@ class Lion(Namesake, main.Lion):
 
 class Adafactor(Namesake, main.Adafactor):
     """`mlx_optim.Adafactor`."""
+
+    _ranges: ClassVar = {"clip_threshold": ranges.UNBOUNDED}
 
     def __init__(
         self,
@@ -250,4 +276,12 @@ Optimizer.register(MultiOptimizer)
 
 def clip_grad_norm(grads: Tree, max_norm: float | mx.array) -> tuple[Tree, mx.array]:
     """The gradients times `min(1, max_norm / (norm + 1e-6))`, and their global norm."""
+    leaves = [leaf for _, leaf in flatten(grads)]
+    dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, mx.array)}
+    if mx.float64 in dtypes and all(isinstance(leaf, mx.array) for leaf in leaves):
+        # Ours works in float32.
+        return mlx_optimizers.clip_grad_norm(grads, max_norm)  # type: ignore[no-untyped-call,no-any-return]
+    if whole := {dtype for dtype in dtypes if not mx.issubdtype(dtype, mx.inexact)}:
+        cast = (x.astype(mx.float32) if getattr(x, "dtype", None) in whole else x for x in leaves)
+        grads = replace_leaves(grads, cast)
     return clipping.clip_grad_norm(grads, max_norm)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
+from mlx_optim.compat import ranges
 from mlx_optim.compat.open_store import Draft, OpenStore
 from mlx_optim.core.part import Part
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.engine.preprocess import Preprocessor, key_of
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
-from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar, as_schedule, signed
 from mlx_optim.options.settings import COMMON
 from mlx_optim.options.types import canonical_names
@@ -143,11 +143,8 @@ class Unfused(Updatable):
     def learning_rate(self, value: Scalar | mx.array) -> None:
         value = as_schedule("learning_rate", value)
         if not (callable(value) or isinstance(value, mx.array)):
-            value = checks.non_negative("learning_rate", value)
+            value = ranges.ANY("learning_rate", value)
         self._maybe_schedule("learning_rate", value)
-
-    def updatable_states(self) -> list[mx.array]:
-        return [leaf for leaf in super().updatable_states() if isinstance(leaf, mx.array)]
 
     def _is_guarded(self) -> bool:
         return self._preprocessor.guard
