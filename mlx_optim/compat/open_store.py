@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -56,16 +55,11 @@ class OpenStore(Store):
         self._set_aside: dict[str, mx.array] = {}
         self.write({"step": mx.array(0, mx.uint64)})
 
-    @contextmanager
-    def drafting(self) -> Iterator[Draft]:
-        """Stand a copy in for the state, so that a step that fails has changed nothing."""
-        live, self.draft = self.tree, Draft(self.tree)
-        self.tree = self.draft.tree
-        self.tree[CAPTURED] = self.captured
-        try:
-            yield self.draft
-        finally:
-            self.tree, self.draft = live, None
+    def stand_in(self, tree: Tree, draft: Draft | None) -> None:
+        """Put a draft in the state's place, so that a step that fails has changed nothing. Without
+        a draft, this puts the state back."""
+        tree[CAPTURED] = self.captured
+        self.tree, self.draft = tree, draft
 
     def note_new_python_value(self) -> None:
         """A compiled step has the old one baked in."""

@@ -1,8 +1,7 @@
 """Runs an optimizer that is written as MLX's are, with `init_single` and `apply_single`."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
@@ -93,8 +92,8 @@ class Unfused(Updatable):
 
     def init(self, parameters: Tree) -> None:
         if self._store.draft is None:
-            with self._after_overrides():
-                return super().init(parameters)
+            self._after_overrides(super().init, parameters)
+            return
         for path, parameter in flatten(parameters):
             if isinstance(parameter, mx.array):
                 self._entry(path, parameter)
@@ -102,8 +101,7 @@ class Unfused(Updatable):
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         if self._store.draft is None:
-            with self._after_overrides():
-                return super().apply_gradients(gradients, parameters)
+            return self._after_overrides(super().apply_gradients, gradients, parameters)
         leaves = [(path, g, look_up(parameters, path)) for path, g in flatten(gradients)]
         if not self._initialized:
             self.init(replace_leaves(gradients, (p for _, _, p in leaves)))
@@ -165,26 +163,31 @@ class Unfused(Updatable):
 
     # Proposals
 
-    @contextmanager
-    def _after_overrides(self) -> Iterator[None]:
+    def _after_overrides(self, method: Callable[..., Any], *trees: Tree) -> Any:
         """The user called `init` or `apply_gradients`, so an override of it is already running."""
-        self._overrides_ran = True
-        try:
-            yield
-        finally:
-            self._overrides_ran = False
+
+        def run() -> Any:
+            self._overrides_ran = True
+            return method(*trees)
+
+        return _and_then(run, lambda: setattr(self, "_overrides_ran", False))
 
     def _try(self, method: str, *trees: Tree) -> tuple[Any, Draft, Commit]:
         """Call a method on a draft. Returns its result, the draft, and the commit of the draft."""
         function: Callable[..., Any] = getattr(
             Unfused if self._overrides_ran else type(self), method
         )
-        initialized = self._initialized
-        try:
-            with self._store.drafting() as draft:
-                result = function(self, *trees)
-        finally:
-            initialized, self._initialized = self._initialized, initialized
+        live, was_initialized, draft = self._store.tree, self._initialized, Draft(self._store.tree)
+
+        def run() -> tuple[Any, bool]:
+            self._store.stand_in(draft.tree, draft)
+            return function(self, *trees), self._initialized
+
+        def put_back() -> None:
+            self._store.stand_in(live, None)
+            self._initialized = was_initialized
+
+        result, initialized = _and_then(run, put_back)
 
         def commit() -> None:
             self._store.overwrite(draft.tree)
@@ -258,6 +261,17 @@ class Unfused(Updatable):
             snapshot, self._preprocessor.scalars(key_of(self._store.scalars()))
         )
         return [restore, lambda: setattr(self, "_initialized", False)]
+
+
+def _and_then(run: Callable[[], Any], tidy: Commit) -> Any:
+    """As `try` and `finally`, but a Ctrl-C cannot cut the tidying short."""
+    try:
+        result = run()
+        tidy()
+    except BaseException:
+        tidy()
+        raise
+    return result
 
 
 def _nested(request: Request, arrays: list[mx.array]) -> Tree:
