@@ -23,7 +23,7 @@ from mlx_optim.state.view import StateDict
 from mlx_optim.storage import files
 from mlx_optim.storage.snapshot import CLOCK
 from mlx_optim.tree.model import ModelIndex, survey
-from mlx_optim.tree.paths import Tree, dotted, flatten, replace_leaves, undotted
+from mlx_optim.tree.paths import Tree, dotted, flatten, nest, replace_leaves, undotted
 
 __all__ = ["Updatable"]
 
@@ -150,7 +150,7 @@ class Updatable(Part):
         elif any(is_traced(array) for _, array in _arrays(state)[:1]):
             _overwrite(self._tree(), state)
         else:
-            commit(self._prepare(self._read(state)))
+            commit(self._prepare(self._read(_unflattened(state))))
 
     def updatable_states(self) -> list[mx.array]:
         """Every array of `state`, ordered by path."""
@@ -226,6 +226,14 @@ class Updatable(Part):
 def _arrays(state: Tree) -> list[Any]:
     """Its arrays with their paths. Code that was written for MLX keeps Python values there too."""
     return [(path, leaf) for path, leaf in flatten(state) if isinstance(leaf, mx.array)]
+
+
+def _unflattened(state: Tree) -> Tree:
+    """`dict(tree_flatten(state))` would otherwise pass for a state with no slots."""
+    is_flat = isinstance(state, dict) and all(isinstance(x, mx.array) for x in state.values())
+    if is_flat and any("." in str(key) for key in state):
+        return nest((undotted(str(key)), array) for key, array in state.items())
+    return state
 
 
 def _overwrite(target: Any, source: Any) -> None:
