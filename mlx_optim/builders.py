@@ -6,6 +6,8 @@ Written by tools/generate_builders.py; run `make builders` rather than editing i
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
+from mlx.core import Dtype
+
 from mlx_optim.core.builder import Builder
 from mlx_optim.optimizers import (
     ASGD,
@@ -25,6 +27,7 @@ from mlx_optim.optimizers import (
     Lion,
     Muon,
     NAdam,
+    NorMuon,
     Novograd,
     Prodigy,
     RAdam,
@@ -52,6 +55,7 @@ __all__ = [
     "LionBuilder",
     "MuonBuilder",
     "NAdamBuilder",
+    "NorMuonBuilder",
     "NovogradBuilder",
     "PSGLDBuilder",
     "ProdigyBuilder",
@@ -126,6 +130,9 @@ class AdafactorBuilder(Builder[Adafactor], builds=Adafactor):
 
     def warmup_init(self, warmup_init: bool) -> Self:
         return self._set("warmup_init", warmup_init)
+
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
 
 
 class AdaGradBuilder(Builder[AdaGrad], builds=AdaGrad):
@@ -249,6 +256,9 @@ class AdamPBuilder(Builder[AdamP], builds=AdamP):
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
 
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
 
 class AdamWBuilder(Builder[AdamW], builds=AdamW):
     """Builds `AdamW`."""
@@ -280,6 +290,9 @@ class AdamWBuilder(Builder[AdamW], builds=AdamW):
 
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
+
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
 
 
 class AdEMAMixBuilder(Builder[AdEMAMix], builds=AdEMAMix):
@@ -315,6 +328,9 @@ class AdEMAMixBuilder(Builder[AdEMAMix], builds=AdEMAMix):
 
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
+
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
 
 
 class ASGDBuilder(Builder[ASGD], builds=ASGD):
@@ -371,6 +387,9 @@ class LAMBBuilder(Builder[LAMB], builds=LAMB):
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
 
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
 
 class LBFGSBuilder(Builder[LBFGS], builds=LBFGS):
     """Builds `LBFGS`."""
@@ -426,6 +445,9 @@ class LionBuilder(Builder[Lion], builds=Lion):
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
 
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
 
 class MuonBuilder(Builder[Muon], builds=Muon):
     """Builds `Muon`."""
@@ -455,11 +477,29 @@ class MuonBuilder(Builder[Muon], builds=Muon):
     def decoupled_weight_decay(self, decoupled_weight_decay: bool) -> Self:
         return self._set("decoupled_weight_decay", decoupled_weight_decay)
 
-    def scale_by(self, scale_by: Literal["matrix", "last_axes"]) -> Self:
+    def scale_by(self, scale_by: Literal["matrix", "last_axes", "adamw_rms"]) -> Self:
         return self._set("scale_by", scale_by)
 
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
+
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
+    def batch_axes(self, batch_axes: int) -> Self:
+        return self._set("batch_axes", batch_axes)
+
+    def ns_coefficients(
+        self,
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] | Literal["polar_express"],
+    ) -> Self:
+        return self._set("ns_coefficients", ns_coefficients)
+
+    def ns_dtype(self, ns_dtype: str | Dtype) -> Self:
+        return self._set("ns_dtype", ns_dtype)
+
+    def eps(self, eps: Scalar) -> Self:
+        return self._set("eps", eps)
 
 
 class NAdamBuilder(Builder[NAdam], builds=NAdam):
@@ -492,6 +532,65 @@ class NAdamBuilder(Builder[NAdam], builds=NAdam):
 
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
+
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
+
+class NorMuonBuilder(Builder[NorMuon], builds=NorMuon):
+    """Builds `NorMuon`."""
+
+    def __init__(self, lr: Scalar) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar) -> Self:
+        return cls(lr)
+
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    def momentum(self, momentum: Scalar) -> Self:
+        return self._set("momentum", momentum)
+
+    def weight_decay(self, weight_decay: Scalar) -> Self:
+        return self._set("weight_decay", weight_decay)
+
+    def nesterov(self, nesterov: bool) -> Self:
+        return self._set("nesterov", nesterov)
+
+    def ns_steps(self, ns_steps: int) -> Self:
+        return self._set("ns_steps", ns_steps)
+
+    def decoupled_weight_decay(self, decoupled_weight_decay: bool) -> Self:
+        return self._set("decoupled_weight_decay", decoupled_weight_decay)
+
+    def scale_by(self, scale_by: Literal["matrix", "last_axes", "adamw_rms"]) -> Self:
+        return self._set("scale_by", scale_by)
+
+    def cautious(self, cautious: bool) -> Self:
+        return self._set("cautious", cautious)
+
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
+    def batch_axes(self, batch_axes: int) -> Self:
+        return self._set("batch_axes", batch_axes)
+
+    def ns_coefficients(
+        self,
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] | Literal["polar_express"],
+    ) -> Self:
+        return self._set("ns_coefficients", ns_coefficients)
+
+    def ns_dtype(self, ns_dtype: str | Dtype) -> Self:
+        return self._set("ns_dtype", ns_dtype)
+
+    def eps(self, eps: Scalar) -> Self:
+        return self._set("eps", eps)
+
+    def beta2(self, beta2: Scalar) -> Self:
+        return self._set("beta2", beta2)
 
 
 class NovogradBuilder(Builder[Novograd], builds=Novograd):
@@ -569,6 +668,9 @@ class ProdigyBuilder(Builder[Prodigy], builds=Prodigy):
     def growth_rate(self, growth_rate: Scalar | None) -> Self:
         return self._set("growth_rate", growth_rate)
 
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
 
 class PSGLDBuilder(Builder[PSGLD], builds=PSGLD):
     """Builds `PSGLD`."""
@@ -620,6 +722,9 @@ class RAdamBuilder(Builder[RAdam], builds=RAdam):
 
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
+
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
 
 
 class RmsPropBuilder(Builder[RmsProp], builds=RmsProp):
@@ -693,6 +798,9 @@ class ScheduleFreeAdamWBuilder(Builder[ScheduleFreeAdamW], builds=ScheduleFreeAd
     def weight_decay(self, weight_decay: Scalar) -> Self:
         return self._set("weight_decay", weight_decay)
 
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
     def warmup_steps(self, warmup_steps: int) -> Self:
         return self._set("warmup_steps", warmup_steps)
 
@@ -721,6 +829,9 @@ class ScheduleFreeSgdBuilder(Builder[ScheduleFreeSgd], builds=ScheduleFreeSgd):
 
     def weight_decay(self, weight_decay: Scalar) -> Self:
         return self._set("weight_decay", weight_decay)
+
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
 
     def warmup_steps(self, warmup_steps: int) -> Self:
         return self._set("warmup_steps", warmup_steps)
@@ -815,6 +926,9 @@ class SOAPBuilder(Builder[SOAP], builds=SOAP):
     def bias_correction(self, bias_correction: bool) -> Self:
         return self._set("bias_correction", bias_correction)
 
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
 
 class SparseAdamBuilder(Builder[SparseAdam], builds=SparseAdam):
     """Builds `SparseAdam`."""
@@ -852,15 +966,13 @@ if TYPE_CHECKING:
         @overload
         def __get__(self, instance: Any, owner: type[AdamW]) -> type[AdamWBuilder]: ...
         @overload
-        def __get__(self, instance: Any, owner: type[ASGD]) -> type[ASGDBuilder]: ...
-        @overload
-        def __get__(self, instance: Any, owner: type[Adam]) -> type[AdamBuilder]: ...
-        @overload
-        def __get__(self, instance: Any, owner: type[Adamax]) -> type[AdamaxBuilder]: ...
+        def __get__(self, instance: Any, owner: type[NorMuon]) -> type[NorMuonBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[AdamP]) -> type[AdamPBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[AdEMAMix]) -> type[AdEMAMixBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[ASGD]) -> type[ASGDBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[LAMB]) -> type[LAMBBuilder]: ...
         @overload
@@ -870,31 +982,35 @@ if TYPE_CHECKING:
         @overload
         def __get__(self, instance: Any, owner: type[NAdam]) -> type[NAdamBuilder]: ...
         @overload
+        def __get__(self, instance: Any, owner: type[RAdam]) -> type[RAdamBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[Adafactor]) -> type[AdafactorBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[Adam]) -> type[AdamBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[Adamax]) -> type[AdamaxBuilder]: ...
+        @overload
         def __get__(self, instance: Any, owner: type[Novograd]) -> type[NovogradBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[Prodigy]) -> type[ProdigyBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[PSGLD]) -> type[PSGLDBuilder]: ...
         @overload
-        def __get__(self, instance: Any, owner: type[RAdam]) -> type[RAdamBuilder]: ...
-        @overload
         def __get__(self, instance: Any, owner: type[Sgd]) -> type[SgdBuilder]: ...
         @overload
-        def __get__(self, instance: Any, owner: type[AdaDelta]) -> type[AdaDeltaBuilder]: ...
+        def __get__(self, instance: Any, owner: type[SOAP]) -> type[SOAPBuilder]: ...
         @overload
-        def __get__(self, instance: Any, owner: type[Adafactor]) -> type[AdafactorBuilder]: ...
+        def __get__(self, instance: Any, owner: type[AdaDelta]) -> type[AdaDeltaBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[AdaGrad]) -> type[AdaGradBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[LBFGS]) -> type[LBFGSBuilder]: ...
-        @overload
-        def __get__(self, instance: Any, owner: type[Prodigy]) -> type[ProdigyBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[RmsProp]) -> type[RmsPropBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[Rprop]) -> type[RpropBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[SGLD]) -> type[SGLDBuilder]: ...
-        @overload
-        def __get__(self, instance: Any, owner: type[SOAP]) -> type[SOAPBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[SparseAdam]) -> type[SparseAdamBuilder]: ...
         @overload

@@ -82,6 +82,7 @@ def builders_source(optimizers):
         f'"""A typed builder for each optimizer.\n\n{NOTICE}\n"""',
         "from collections.abc import Sequence",
         "from typing import TYPE_CHECKING, Any, Literal, Self, overload",
+        "from mlx.core import Dtype",
         "from mlx_optim.core.builder import Builder",
         "from mlx_optim.options.scalars import Scalar",
         f"from mlx_optim.optimizers import {', '.join(o.__name__ for o in optimizers)}",

@@ -1,10 +1,13 @@
 """Terms that many rules share. Each costs nothing while its option is off."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
 from mlx_optim.core.optimizer import Optimizer
+from mlx_optim.errors import BuildError
 from mlx_optim.options.values import Values
 from mlx_optim.quirks.fusion import boundary
 
@@ -15,17 +18,37 @@ def with_l2(g: mx.array, p: mx.array, o: Values) -> mx.array:
 
 
 def with_decay(descent: mx.array, p: mx.array, o: Values) -> mx.array:
-    """The change `−descent − lr·weight_decay·p`. A coefficient `decay` replaces that product."""
+    """The change `−descent − lr·weight_decay·p`. A coefficient `decay` replaces that product.
+
+    If the rule has a flag `cautious_decay` and it is set, only some elements decay.
+    """
     if not o.uses("weight_decay"):
         return -descent
-    return -descent - (o.decay if hasattr(o, "decay") else boundary(o.lr * o.weight_decay)) * p
+    decay = o.decay if hasattr(o, "decay") else boundary(o.lr * o.weight_decay)
+    if not _is_cautious_about_decay(o):
+        return -descent - decay * p
+    # In this form the step is shallow enough for one of `mx.compile`'s kernels.
+    return mx.where(_agree(descent, p), -decay * p - descent, -descent)
+
+
+def where_decaying(x: mx.array, descent: mx.array, p: mx.array, o: Values) -> mx.array:
+    """`x`, but with `o.cautious_decay` zero wherever `descent` does not have the sign of `p`."""
+    return mx.where(_agree(descent, p), x, 0.0) if _is_cautious_about_decay(o) else x
+
+
+def _is_cautious_about_decay(o: Values) -> bool:
+    return bool(getattr(o, "cautious_decay", False))
+
+
+def _agree(x: mx.array, y: mx.array) -> mx.array:
+    return x * mx.sign(y) > 0  # the product of the two themselves could underflow
 
 
 def cautious(direction: mx.array, g: mx.array, o: Values) -> mx.array:
     """With `o.cautious`, only the elements that agree with `g`, scaled up to compensate."""
     if not o.cautious:
         return direction
-    agrees = mx.sign(direction) * g > 0
+    agrees = _agree(g, direction)
     return direction * agrees / mx.maximum(mx.mean(agrees), 1e-3)
 
 
@@ -44,3 +67,26 @@ class MomentumOptimizer(Optimizer):
     @classmethod
     def is_elementwise(cls, o: Values) -> bool:
         return cls.ELEMENTWISE and not o.cautious
+
+
+class DecoupledDecay(Optimizer):
+    """An optimizer whose weight decay is, or can be, a step of its own.
+
+    Args:
+        cautious_decay: Decay only the elements that the rest of the step moves towards zero too.
+    """
+
+    DEFAULT_CAUTIOUS_DECAY = False
+    _ADDED_OPTIONS: ClassVar[tuple[str, ...]] = ("cautious_decay",)
+
+    _: KW_ONLY
+    cautious_decay: bool = DEFAULT_CAUTIOUS_DECAY
+
+    @classmethod
+    def validate(cls, options: Mapping[str, Any]) -> None:
+        super().validate(options)
+        if options["cautious_decay"] and not options.get("decoupled_weight_decay", True):
+            raise BuildError(
+                f"cautious_decay needs decoupled_weight_decay=True. Without it, {cls.__name__}'s "
+                "weight decay is an L2 penalty in the gradient."
+            )

@@ -15,7 +15,7 @@ from mlx_optim.optimizers.lamb import LAMB
 from mlx_optim.optimizers.langevin import PSGLD, SGLD
 from mlx_optim.optimizers.lbfgs import LBFGS
 from mlx_optim.optimizers.lion import Lion
-from mlx_optim.optimizers.muon import Muon
+from mlx_optim.optimizers.muon import Muon, NorMuon
 from mlx_optim.optimizers.nadam import NAdam
 from mlx_optim.optimizers.novograd import Novograd
 from mlx_optim.optimizers.prodigy import Prodigy
@@ -45,6 +45,7 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "NorMuon",
     "Novograd",
     "Prodigy",
     "RAdam",

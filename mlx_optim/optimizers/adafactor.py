@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import mlx.core as mx
 
+from mlx_optim.core.terms import DecoupledDecay, where_decaying
 from mlx_optim.errors import AdafactorBuildError
 from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
@@ -20,7 +21,7 @@ _Epsilons = Annotated[Sequence[Scalar], Several((Numeric(checks.non_negative),) 
 _Exponent = Annotated[Scalar, Numeric(checks.Number(-math.inf, 0, "(]"))]
 
 
-class Adafactor(Optimizer):
+class Adafactor(DecoupledDecay):
     """Keeps a matrix's second moment as one row and one column (Shazeer and Stern 2018,
     arXiv 1804.04235).
 
@@ -101,7 +102,9 @@ class Adafactor(Optimizer):
         u = u * boundary(a / mx.maximum(1.0, _rms(u) / o.clip_threshold))
         if o.uses("beta1"):
             u = new["exp_avg"] = o.beta1.average(s["exp_avg"], u)
-        return -(u + boundary(a * o.weight_decay) * p) if o.uses("weight_decay") else -u, new
+        if o.uses("weight_decay"):
+            u = u + boundary(a * o.weight_decay) * where_decaying(p, u, p, o)
+        return -u, new
 
 
 def _rms(x: mx.array) -> mx.array:

@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.rules import *
 
 __all__ = ["Adam", "AdamW"]
@@ -65,7 +66,7 @@ class Adam(MomentumOptimizer):
         return o.step_size * cautious(m, g, o) / (mx.sqrt(v) + o.eps), slots
 
 
-class AdamW(Adam):
+class AdamW(DecoupledDecay, Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter 2019, arXiv 1711.05101).
 
         p = p·(1 − lr·weight_decay) − lr·m / (√v + ε)

@@ -5,12 +5,13 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.rules import *
 
 __all__ = ["AdamP"]
 
 
-class AdamP(MomentumOptimizer):
+class AdamP(DecoupledDecay, MomentumOptimizer):
     """Adam without the steps that only lengthen scale-invariant weights (Heo et al. 2021,
     arXiv 2006.08217).
 

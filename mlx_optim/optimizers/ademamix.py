@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import mlx.core as mx
 
+from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.types import BETA, Several
 from mlx_optim.rules import *
@@ -14,7 +15,7 @@ __all__ = ["AdEMAMix"]
 ThreeBetas = Annotated[Sequence[Scalar], Several((BETA, BETA, BETA))]
 
 
-class AdEMAMix(MomentumOptimizer):
+class AdEMAMix(DecoupledDecay, MomentumOptimizer):
     """AdamW with a second, much slower momentum (Pagliardini et al. 2024, arXiv 2409.03137).
 
         m = β₁·m + (1 − β₁)·g

@@ -4,12 +4,13 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_optim.core.terms import DecoupledDecay, where_decaying
 from mlx_optim.rules import *
 
 __all__ = ["LAMB"]
 
 
-class LAMB(MomentumOptimizer):
+class LAMB(DecoupledDecay, MomentumOptimizer):
     """AdamW whose step for each tensor is `lr` times that tensor's norm (You et al. 2020,
     arXiv 1904.00962).
 
@@ -51,7 +52,8 @@ class LAMB(MomentumOptimizer):
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         m = o.betas[0].average(s["m"], g)
         v = o.betas[1].average(s["v"], mx.square(g))
-        u = with_l2(o.correction * cautious(m, g, o) / (mx.sqrt(v) + o.eps), p, o)
+        u = o.correction * cautious(m, g, o) / (mx.sqrt(v) + o.eps)
+        u = with_l2(u, where_decaying(p, u, p, o), o)
         p_size, u_size = mx.sum(mx.square(p)), mx.sum(mx.square(u))
         trust = mx.where(mx.minimum(p_size, u_size) > 0, mx.sqrt(p_size) / mx.sqrt(u_size), 1.0)
         return boundary(-o.lr * trust) * u, {"m": m, "v": v}

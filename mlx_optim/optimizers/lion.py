@@ -4,12 +4,13 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.rules import *
 
 __all__ = ["Lion"]
 
 
-class Lion(MomentumOptimizer):
+class Lion(DecoupledDecay, MomentumOptimizer):
     """Steps by the sign of a momentum (Chen et al. 2023, arXiv 2302.06675).
 
         c = β₁·m + (1 − β₁)·g

@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
+from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.rules import *
 
 __all__ = ["NAdam"]
 
 
-class NAdam(MomentumOptimizer):
+class NAdam(DecoupledDecay, MomentumOptimizer):
     """Adam with Nesterov momentum (Dozat 2016). `m` and `v` are Adam's.
 
         μₜ = β₁·(1 − 0.96^(t·momentum_decay) / 2);  Πₜ = μ₁·μ₂·…·μₜ

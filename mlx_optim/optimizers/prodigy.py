@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 import mlx.core as mx
 
+from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.types import Numeric
@@ -16,7 +17,7 @@ __all__ = ["Prodigy"]
 Growth = Annotated[Scalar, Numeric(checks.Number(1, math.inf, "[)"))]
 
 
-class Prodigy(Optimizer):
+class Prodigy(DecoupledDecay):
     """Adam that finds its own rate, from an estimate `d` of the distance to the solution
     (Mishchenko and Defazio 2023, arXiv 2306.06101).
 

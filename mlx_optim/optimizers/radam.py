@@ -4,12 +4,13 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.rules import *
 
 __all__ = ["RAdam"]
 
 
-class RAdam(MomentumOptimizer):
+class RAdam(DecoupledDecay, MomentumOptimizer):
     """Adam with a rectified variance, in place of a warm-up (Liu et al. 2020, arXiv 1908.03265).
 
         ρ∞ = 2/(1 − β₂) − 1;  ρ = ρ∞ − 2t·β₂ᵗ/(1 − β₂ᵗ)

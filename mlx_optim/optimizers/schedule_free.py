@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
+from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.rules import *
 
 __all__ = ["ScheduleFreeAdamW", "ScheduleFreeSgd"]
 
 
-class ScheduleFree(AveragingOptimizer):
+class ScheduleFree(DecoupledDecay, AveragingOptimizer):
     """Averaging in place of a decaying rate (Defazio et al. 2024, arXiv 2405.15682).
 
         z = z − lr·(u + weight_decay·y)

@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_optim.core.terms import DecoupledDecay, where_decaying
 from mlx_optim.rules import *
 
 __all__ = ["SOAP"]
@@ -12,7 +13,7 @@ Bases = dict[int, mx.array]
 """An orthogonal matrix for each preconditioned axis."""
 
 
-class SOAP(Optimizer):
+class SOAP(DecoupledDecay):
     """Adam in the eigenbases of Shampoo's preconditioner (Vyas et al. 2024, arXiv 2409.11321).
 
         m = β₁·m + (1 − β₁)·g
@@ -73,7 +74,7 @@ class SOAP(Optimizer):
         k = mx.maximum(t - 1, 1)
         correction = mx.sqrt(o.betas[1].bias(k)) / o.betas[0].bias(k) if o.bias_correction else 1
         return {
-            "step_size": o.lr * correction * (1 - o.lr * o.weight_decay),
+            "step_size": o.lr * correction,
             "decay": o.lr * o.weight_decay,
             "first": o.count == 1,
             "due": (o.count > 1) & ((o.count - 1) % o.precondition_frequency == 0),
@@ -86,7 +87,9 @@ class SOAP(Optimizer):
         m = o.betas[0].average(s["m"], g)
         v = o.betas[1].average(s["v"], mx.square(_rotate(g, bases)))
         u = _rotate(_rotate(m, bases) / (mx.sqrt(v) + o.eps), inverses)
-        change = with_decay(o.step_size * u, p, o)
+        change = -(descent := o.step_size * u)
+        if o.uses("weight_decay"):
+            change = change - o.decay * where_decaying(p - descent, descent, p, o)
         if o.may_be_first:
             change, m, v = (mx.where(o.first, 0.0, x) for x in (change, m, v))
 

@@ -50,5 +50,12 @@ def careful(direction, g, cautious):
     return direction * mask / max(np.mean(mask), 1e-3)
 
 
+def decaying(p, descent, cautious_decay):
+    """The weight, as weight decay sees it."""
+    return p * (np.sign(descent) == np.sign(p)) if cautious_decay else p
+
+
+CAUTIOUS_DECAY = {"weight_decay": 0.3, "cautious_decay": True}
+
 for module in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{module.name}")

@@ -1,6 +1,6 @@
 import numpy as np
 
-from reference import careful, reference
+from reference import CAUTIOUS_DECAY, careful, decaying, reference
 
 LR = {"lr": 0.01}
 
@@ -77,9 +77,15 @@ def Adam(p, g, s, t, lr, weight_decay=0, **options):
     return p - lr * adam_direction(g + weight_decay * p, s, t, **options)
 
 
-@reference(LR | {"bias_correction": True}, LR, OTHER_ADAM | {"amsgrad": True, "cautious": True})
-def AdamW(p, g, s, t, lr, weight_decay=0.01, **options):
-    return p * (1 - lr * weight_decay) - lr * adam_direction(g, s, t, **options)
+@reference(
+    LR | {"bias_correction": True},
+    LR,
+    OTHER_ADAM | {"amsgrad": True, "cautious": True},
+    LR | CAUTIOUS_DECAY,
+)
+def AdamW(p, g, s, t, lr, weight_decay=0.01, cautious_decay=False, **options):
+    u = adam_direction(g, s, t, **options)
+    return p - lr * (u + weight_decay * decaying(p, u, cautious_decay))
 
 
 @reference(LR, OTHER_ADAM | {"cautious": True})
@@ -102,11 +108,16 @@ def Adamax(
     return p - lr * careful(m, g, cautious) / (s["v"] + eps)
 
 
-@reference(LR, LR | {"betas": (0.8, 0.9), "weight_decay": 0.3, "cautious": True})
-def Lion(p, g, s, t, lr, betas=(0.9, 0.999), weight_decay=0, cautious=False):
+@reference(
+    LR,
+    LR | {"betas": (0.8, 0.9), "weight_decay": 0.3, "cautious": True},
+    LR | CAUTIOUS_DECAY | {"cautious": True},
+)
+def Lion(p, g, s, t, lr, betas=(0.9, 0.999), weight_decay=0, cautious=False, cautious_decay=False):
     c = betas[0] * s["m"] + (1 - betas[0]) * g
     s["m"] = betas[1] * s["m"] + (1 - betas[1]) * g
-    return p * (1 - lr * weight_decay) - lr * careful(np.sign(c), g, cautious)
+    u = careful(np.sign(c), g, cautious)
+    return p - lr * (u + weight_decay * decaying(p, u, cautious_decay))
 
 
 @reference(
@@ -120,10 +131,12 @@ def Lion(p, g, s, t, lr, betas=(0.9, 0.999), weight_decay=0, cautious=False):
         "decay_rate": -0.5,
         "eps": (1e-2, 1.0),
     },
+    CAUTIOUS_DECAY | {"beta1": 0.9},
 )
 def Adafactor(
     p, g, s, t, lr=None, eps=(1e-30, 1e-3), clip_threshold=1, decay_rate=-0.8, beta1=None,
     weight_decay=0, scale_parameter=True, relative_step=True, warmup_init=False,
+    cautious_decay=False,
 ):  # fmt: skip
     a = min(1e-6 * t if warmup_init else 1e-2, t**-0.5) if relative_step else lr
     if scale_parameter:
@@ -139,30 +152,4 @@ def Adafactor(
     u = a * u / max(1, rms(u) / clip_threshold)
     if beta1 is not None:
         u = s["m"] = beta1 * s["m"] + (1 - beta1) * u
-    return p * (1 - a * weight_decay) - u
-
-
-@reference(
-    LR,
-    LR | {"momentum": 0.8, "nesterov": False, "ns_steps": 3, "weight_decay": 0.2},
-    LR | {"decoupled_weight_decay": False, "scale_by": "last_axes"},
-)
-def Muon(
-    p, g, s, t, lr, momentum=0.95, weight_decay=0.01, nesterov=True, ns_steps=5,
-    decoupled_weight_decay=True, scale_by="matrix",
-):  # fmt: skip
-    if decoupled_weight_decay:
-        p = p * (1 - lr * weight_decay)
-    else:
-        g = g + weight_decay * p
-    s["v"] = momentum * s["v"] + (1 - momentum) * g
-    u = momentum * s["v"] + (1 - momentum) * g if nesterov else s["v"]
-    if p.ndim < 2:
-        return p - lr * u
-    # The iteration acts on each singular value alone.
-    left, sigma, right = np.linalg.svd(u.reshape(len(u), -1), full_matrices=False)
-    sigma = sigma / (np.linalg.norm(sigma) + 1e-7)
-    for _ in range(ns_steps):
-        sigma = 3.4445 * sigma - 4.7750 * sigma**3 + 2.0315 * sigma**5
-    rows, columns = (len(p), p[0].size) if scale_by == "matrix" else p.shape[-2:]
-    return p - lr * max(1, rows / columns) ** 0.5 * (left * sigma @ right).reshape(p.shape)
+    return p - a * weight_decay * decaying(p, u, cautious_decay) - u

@@ -1,6 +1,6 @@
 import numpy as np
 
-from reference import careful, reference
+from reference import CAUTIOUS_DECAY, careful, decaying, reference
 
 
 @reference(
@@ -8,6 +8,7 @@ from reference import careful, reference
     {},
     {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1, "momentum_decay": 0.5},
     {"lr": 0.01, "weight_decay": 0.1, "decoupled_weight_decay": True, "cautious": True},
+    {"lr": 0.01, "decoupled_weight_decay": True} | CAUTIOUS_DECAY,
 )
 def NAdam(
     p,
@@ -21,16 +22,16 @@ def NAdam(
     momentum_decay=4e-3,
     decoupled_weight_decay=False,
     cautious=False,
+    cautious_decay=False,
 ):
-    if decoupled_weight_decay:
-        p = p * (1 - lr * weight_decay)
-    else:
-        g = g + weight_decay * p
+    if not decoupled_weight_decay:
+        g, weight_decay = g + weight_decay * p, 0
     mu = betas[0] * (1 - 0.5 * 0.96 ** (np.arange(1, t + 2) * momentum_decay))
     s["m"] = betas[0] * s["m"] + (1 - betas[0]) * g
     s["v"] = betas[1] * s["v"] + (1 - betas[1]) * g**2
     u = mu[-1] * s["m"] / (1 - mu.prod()) + (1 - mu[-2]) * g / (1 - mu[:-1].prod())
-    return p - lr * careful(u, g, cautious) / (np.sqrt(s["v"] / (1 - betas[1] ** t)) + eps)
+    u = careful(u, g, cautious) / (np.sqrt(s["v"] / (1 - betas[1] ** t)) + eps)
+    return p - lr * (u + weight_decay * decaying(p, u, cautious_decay))
 
 
 @reference({"lr": 0.01, "t0": 4}, {}, {"lr": 0.1, "lambd": 0.2, "alpha": 0.5, "weight_decay": 0.1})

@@ -1,6 +1,6 @@
 import numpy as np
 
-from reference import careful, reference
+from reference import CAUTIOUS_DECAY, careful, decaying, reference
 from reference.classic import LR, moments
 
 
@@ -9,6 +9,7 @@ from reference.classic import LR, moments
     LR | {"betas": (0.8, 0.9), "eps": 1e-2, "weight_decay": 0.1, "degenerated_to_sgd": False},
     LR | {"betas": (0.0, 0.7), "cautious": True},
     LR | {"betas": (0.9, 0.0)},
+    LR | CAUTIOUS_DECAY,
 )
 def RAdam(
     p,
@@ -21,6 +22,7 @@ def RAdam(
     weight_decay=0,
     degenerated_to_sgd=True,
     cautious=False,
+    cautious_decay=False,
 ):
     m, v = moments(g, s, betas)
     m, b = careful(m, g, cautious), betas[1]
@@ -31,16 +33,17 @@ def RAdam(
         m = r * m / (np.sqrt(v) + eps)
     elif not degenerated_to_sgd:
         return p
-    return p * (1 - lr * weight_decay) - lr * m / (1 - betas[0] ** t)
+    return p - lr * weight_decay * decaying(p, m, cautious_decay) - lr * m / (1 - betas[0] ** t)
 
 
 @reference(
     LR,
     LR | {"delta": 1.2, "weight_decay": 0.3, "wd_ratio": 0.2, "nesterov": True, "cautious": True},
+    LR | CAUTIOUS_DECAY | {"delta": 1.2},
 )
 def AdamP(
     p, g, s, t, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, delta=0.1, wd_ratio=0.1,
-    nesterov=False, cautious=False,
+    nesterov=False, cautious=False, cautious_decay=False,
 ):  # fmt: skip
     m, v = moments(g, s, betas)
     if nesterov:
@@ -53,7 +56,7 @@ def AdamP(
             u = (uv - p_unit * (p_unit * uv).sum(1, keepdims=True)).reshape(p.shape)
             weight_decay *= wd_ratio
             break
-    return p * (1 - lr * weight_decay) - lr * u / (1 - betas[0] ** t)
+    return p - lr * weight_decay * decaying(p, u, cautious_decay) - lr * u / (1 - betas[0] ** t)
 
 
 @reference(

@@ -1,0 +1,5 @@
+"""Muon and NorMuon."""
+
+from mlx_optim.optimizers.muon.optimizer import Muon, NorMuon
+
+__all__ = ["Muon", "NorMuon"]
