@@ -14,7 +14,7 @@ from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.settings import Groups
 from mlx_optim.precision.slots import Precision
 from mlx_optim.quirks.private import MULTI_OPTIMIZER_ROUTING
-from mlx_optim.rules import Positive, Shape, Slot, Values
+from mlx_optim.rules import Positive, Shape, Slot, Values, boundary
 from mlx_optim.transforms import clipping
 from mlx_optim.transforms.base import Transforms
 from mlx_optim.tree.paths import Tree
@@ -242,6 +242,11 @@ class Muon(Namesake, main.Muon):
         ns_steps: int = main.Muon.DEFAULT_NS_STEPS,
         **common: Unpack[Common],
     ) -> None: ...
+
+    @classmethod
+    def _normalised(cls, u: mx.array, o: Values) -> mx.array:
+        """With MLX's constant, which shortens the step of a very small gradient."""
+        return u / boundary(mx.sqrt(mx.sum(mx.square(u), (-2, -1), keepdims=True)) + 1e-7)
 
 
 Optimizer.register(Namesake)
