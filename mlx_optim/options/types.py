@@ -14,6 +14,9 @@ from mlx_optim.quirks.fusion import boundary
 
 ALIASES = (("lr", "learning_rate"), ("beta1", "beta_1"), ("eps", "epsilon"))
 
+# Where the nearest spelling is another option altogether.
+_REASONS = {"cautious_decay": "It needs decoupled weight decay, as in AdamW, not an L2 penalty."}
+
 
 @dataclass(frozen=True)
 class Numeric:
@@ -130,7 +133,7 @@ def canonical_names(
         name = canonical(str(spelling).strip(), known)
         if name is None:
             aliases = [alias for group in ALIASES for alias in group if canonical(alias, known)]
-            hint = suggest(spelling, [*known, *aliases])
+            hint = _REASONS.get(str(spelling).strip()) or suggest(spelling, [*known, *aliases])
             raise BuildError(f"{owner} has no option {spelling!r}. {hint}")
         if name in options:
             raise BuildError(f"{owner} was given {name} twice, once as {spelling!r}.")
