@@ -16,15 +16,21 @@ NAMES = (*optimizers.__all__, *huggingface.NAMES)
 
 OptimizerName = str | type | Callable[[], type]
 
-_PORTED_PACKAGES = ("torch.optim.", "returnn.torch.optim.", "kospeech.optim.", "yamle.")
+_PORTED_PACKAGES = (
+    "torch.optim.",
+    "returnn.torch.optim.",
+    "kospeech.optim.",
+    "yamle.",
+    "prodigyopt.",
+)
 
 
 def get_optimizer_class(class_name: OptimizerName) -> type[Optimizer]:
     """The optimizer class for a name, a dotted path, a class, or a function that returns one.
 
     Letter case, spaces and underscores in a name do not matter. The classes of PyTorch, RETURNN,
-    kospeech and yamle give their counterparts here, and nothing is imported for them. Any other
-    dotted path is imported, so a config is as trusted as code.
+    kospeech, yamle and prodigyopt give their counterparts here, and nothing is imported for them.
+    Any other dotted path is imported, so a config is as trusted as code.
     """
     found: Any = class_name
     if callable(found) and not isinstance(found, type):

@@ -11,7 +11,7 @@ from mlx_optim import optimizers as ours
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.errors import BuildError
 from mlx_optim.options import checks
-from mlx_optim.options.types import Numeric, Several, canonical, canonical_names
+from mlx_optim.options.types import canonical, canonical_names
 from mlx_optim.transforms.base import Builtin, Context, check_transforms
 
 _DECOUPLED = "decoupled_weight_decay"
@@ -25,25 +25,27 @@ _DEFAULTS: dict[type[Optimizer], dict[str, Any]] = {
     ours.LBFGS: {"line_search_fn": None},
     ours.Lion: {"lr": 1e-4, "betas": (0.9, 0.99)},  # RETURNN's, since PyTorch has none
     ours.Muon: {"lr": 1e-3, "weight_decay": 0.1},
+    ours.NorMuon: {"lr": 1e-3, "weight_decay": 0.1},
     ours.RmsProp: {"lr": 1e-2},
     ours.Sgd: {"lr": 1e-3},
 }
 
 _SPELLINGS: dict[type[Optimizer], dict[str, str]] = {
     ours.Adafactor: {"beta2_decay": "decay_rate", "d": "clip_threshold"},
+    ours.Muon: {"adjust_lr_fn": "scale_by"},
+    ours.NorMuon: {"adjust_lr_fn": "scale_by"},
+    ours.Prodigy: {"decouple": _DECOUPLED, "use_bias_correction": "bias_correction"},  # prodigyopt
 }
 
+_SCALES = {"none": "matrix", "original": "matrix", "match_rms_adamw": "adamw_rms"}
+
 _FIXED: dict[type[Optimizer], dict[str, Any]] = {
-    ours.Muon: {
-        "adjust_lr_fn": "original",
-        "ns_coefficients": (3.4445, -4.775, 2.0315),
-        "eps": 1e-7,
-    },
+    ours.Prodigy: {"slice_p": 1},
     ours.RAdam: {_DECOUPLED: True},
 }
 """Options of which only one value has a counterpart."""
 
-_SWITCHES = ("foreach", "fused", "capturable", "differentiable", "use_triton")
+_SWITCHES = ("foreach", "fused", "capturable", "differentiable", "use_triton", "fsdp_in_use")
 """They choose an implementation, and change no result."""
 
 
@@ -62,8 +64,12 @@ def from_pytorch(
     accepted, spellings = inspect.signature(kind).parameters, _SPELLINGS.get(kind, {})
     extra = [*_SWITCHES, *spellings, *_FIXED.get(kind, {}), "maximize"]
     extra += [_DECOUPLED] * (kind is ours.Adam)
-    known = dict.fromkeys([*kind._options, *accepted, *extra])
+    as_adamw = ["cautious_decay"] * (kind is ours.Adam)
+    known = dict.fromkeys([*kind._options, *accepted, *extra, *as_adamw])
     given = canonical_names(config, known, kind.__name__)
+    if "adjust_lr_fn" in spellings.keys() & given.keys():
+        word = checks.Choice(tuple(_SCALES))("adjust_lr_fn", given["adjust_lr_fn"])
+        given["adjust_lr_fn"] = _SCALES[word]
 
     options = {name: value for name, value in given.items() if name not in extra}
     for theirs in spellings.keys() & given.keys():
@@ -78,6 +84,8 @@ def from_pytorch(
         kind, options = ours.AdamW, {"weight_decay": 0.0} | options
     if kind is ours.Adafactor:
         options = _adafactor(options)
+    if kind is ours.Prodigy and _is_infinity(options.get("growth_rate")):
+        options["growth_rate"] = None
 
     defaults = {"bias_correction": True} if "bias_correction" in accepted else {}
     options = defaults | _DEFAULTS.get(kind, {}) | options
@@ -86,18 +94,16 @@ def from_pytorch(
 
 def _require_fixed(kind: type[Optimizer], given: Mapping[str, Any]) -> None:
     for name, only in _FIXED.get(kind, {}).items():
-        if given.get(name) is not None and _tidy(name, given[name], like=only) != only:
+        tidy = checks.flag if isinstance(only, bool) else checks.finite
+        if given.get(name) is not None and tidy(name, given[name]) != only:
             raise BuildError(
                 f"{kind.__name__} here always has {name}={only!r}, not {given[name]!r}."
             )
 
 
-def _tidy(name: str, value: Any, like: Any) -> Any:
-    if isinstance(like, tuple):
-        return Several((Numeric(checks.finite),) * len(like))(name, value)
-    if isinstance(like, str):
-        return str(value).strip().lower()
-    return checks.flag(name, value) if isinstance(like, bool) else checks.finite(name, value)
+def _is_infinity(value: Any) -> bool:
+    """As Python, JSON or YAML spells it."""
+    return str(value).strip().lower().lstrip("+.") in ("inf", "infinity")
 
 
 def _adafactor(options: dict[str, Any]) -> dict[str, Any]:

@@ -141,6 +141,36 @@ def test_a_config_from_yaml_gives_the_same_optimizer():
     assert get_optimizer("lion").betas == (0.9, 0.99)
 
 
+@pytest.mark.parametrize("name", ["Muon", "NorMuon"])
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [(None, "matrix"), ("original", "matrix"), (" Match_RMS_AdamW", "adamw_rms")],
+)
+def test_muon_takes_pytorchs_options(name, theirs, ours):
+    config = {"adjust_lr_fn": theirs, "eps": "1e-7", "ns_coefficients": ["3", -4, 2]}
+    clean = getattr(optim, name)(
+        1e-3, weight_decay=0.1, scale_by=ours, eps=1e-7, ns_coefficients=(3, -4, 2)
+    )
+    assert repr(get_optimizer(name, None, config)) == repr(clean)
+
+
+@pytest.mark.parametrize("unlimited", [float("inf"), "inf", ".inf", None])
+def test_prodigy_takes_prodigyopts_options(unlimited):
+    config = {"decouple": "false", "use_bias_correction": False, "growth_rate": unlimited}
+    config |= {"slice_p": 1, "fsdp_in_use": False, "safeguard_warmup": True}
+    clean = optim.Prodigy(decoupled_weight_decay=False, safeguard_warmup=True)
+    assert repr(get_optimizer("prodigyopt.Prodigy", None, config)) == repr(clean)
+    config = {"optimizer": {"class": "prodigy", **config}}
+    updater = optim.training.Updater(config=config, network=dict(START))
+    updater.create_optimizer()
+    assert repr(updater.get_optimizer()) == repr(clean)
+
+
+def test_adam_with_decoupled_decay_may_be_cautious_about_it():
+    config = {"decoupled_weight_decay": True, "cautious_decay": True}
+    assert get_optimizer("adam", None, config).cautious_decay
+
+
 def test_the_state_is_made_for_the_parameters():
     assert get_optimizer("adam", START, {}).state["matrix"]["m"].shape == (4, 3)
 
@@ -158,8 +188,11 @@ def test_the_state_is_made_for_the_parameters():
         ("adam", {"lr": 0.1, "learning_rate": 0.2}, "twice"),
         ("adam", [0.1], "must be a dict"),
         ("radam", {"decoupled_weight_decay": "false"}, "always has decoupled_weight_decay=True"),
-        ("muon", {"adjust_lr_fn": "match_rms_adamw"}, "always has adjust_lr_fn"),
-        ("muon", {"ns_coefficients": [3, -4, 2]}, "always has ns_coefficients"),
+        ("muon", {"adjust_lr_fn": "match_rms"}, "Did you mean 'match_rms_adamw'"),
+        ("muon", {"adjust_lr_fn": None, "scale_by": "matrix"}, "both adjust_lr_fn and scale_by"),
+        ("adam", {"cautious_decay": True}, "needs decoupled weight decay"),
+        ("prodigy", {"slice_p": 11}, "always has slice_p=1"),
+        ("prodigy", {"decouple": 1, "decoupled_weight_decay": 1}, "both decouple and"),
         ("adafactor", {"d": 1, "clip_threshold": 2}, "both d and clip_threshold"),
         ("rprop", {"etas": [1.2, 0.5]}, r"etas\[0\] must be a number in \(0, 1\)"),
         ("rprop", {"step_sizes": [1, 0.5]}, "smallest, largest"),
