@@ -1,18 +1,26 @@
-"""Muon for the hidden matrices, and AdamW for the rest."""
+"""Muon for the hidden linear maps, and AdamW for the rest."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn.layers.embedding import Embedding
 
+from mlx_optim.errors import BuildError
 from mlx_optim.multi.optimizer import MultiOptimizer
+from mlx_optim.multi.roles import Role
+from mlx_optim.multi.routing import OUTER_LAYERS, HiddenMaps, Route, Routing, Stacks
 from mlx_optim.optimizers import AdamW, Muon
 from mlx_optim.options.scalars import Scalar
+from mlx_optim.options.settings import describe
+from mlx_optim.options.types import canonical_names
+from mlx_optim.state.commit import Commit
+from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Transform
 from mlx_optim.tree.model import spellings, survey
-from mlx_optim.tree.paths import Selector, Tree, check_selector, selects
+from mlx_optim.tree.paths import Selector, Tree, check_selector, look_up, selects
+
+_EACH_ALONE = {"batch_axes": 1}
 
 
 def muon_with_adamw(
@@ -21,35 +29,106 @@ def muon_with_adamw(
     adamw_lr: Scalar = 3e-4,
     *,
     weight_decay: Scalar = 0.01,
-    exclude: Selector = ("*head.*", "*classifier.*", "output.*", "*embed*"),
+    exclude: Selector = OUTER_LAYERS,
     transforms: Sequence[Transform] = (),
     skip_nonfinite: bool = False,
+    include: Selector = (),
+    muon: type[Muon] = Muon,
     **options: Any,
-) -> MultiOptimizer:
-    """`Muon` for the hidden matrices, and `AdamW` with bias correction for everything else.
+) -> "MuonWithAdamW":
+    """`Muon` for the hidden linear maps, and `AdamW` with bias correction for everything else.
 
-    A hidden matrix has two or more axes, is not in an `nn.Embedding`, and is not selected by
-    `exclude`, which should name the output layer. Other options go to both optimizers.
+    Muon gets linear layers, ordinary convolutions, and each of a stack of experts alone. AdamW
+    gets embeddings, output layers, depthwise filters, biases, gains and other tables.
+    `print(optimizer.routing(model))` shows which got what.
+
+    Args:
+        exclude: Further tensors for AdamW. With `()`, nothing counts as an output layer.
+        include: Further tensors for Muon, of those with two or more axes.
+        muon: `Muon`, or a subclass such as `NorMuon`.
+        options: Each goes to the optimizers that have it, also within `groups`. `eps` is AdamW's.
     """
-    index, exclude = survey(model), check_selector(exclude)
-    outer: list[str] = []
-    for position, (path, array) in enumerate(zip(index.paths, index.arrays)):
-        names, owner = spellings(path, index), index.owner(position)
-        if (owner and isinstance(owner[0], Embedding)) or any(
-            selects(exclude, n, array) for n in names
-        ):
-            outer += names
-    hidden = _HiddenMatrices(tuple(outer))
-    muon = Muon(lr, weight_decay=weight_decay, **options)
-    adamw = AdamW(adamw_lr, weight_decay=weight_decay, bias_correction=True, **options)
-    return MultiOptimizer(
-        [muon, adamw], [hidden], transforms=transforms, skip_nonfinite=skip_nonfinite
+    if not (isinstance(muon, type) and issubclass(muon, Muon)):
+        raise BuildError(f"muon must be the class Muon or a subclass, such as NorMuon: {muon!r}.")
+    maps = HiddenMaps.within(survey(model), check_selector(include), check_selector(exclude))
+    for_muon, for_adamw = _share_out(options, muon)
+    for_adamw.setdefault("bias_correction", True)
+    first = muon(lr, weight_decay=weight_decay, **for_muon)
+    second = AdamW(adamw_lr, weight_decay=weight_decay, **for_adamw)
+    if any(choice.role is Role.STACK for choice in maps.known.values()):
+        first.groups = {Stacks(maps): _EACH_ALONE, **dict(first.groups)}
+    return MuonWithAdamW(
+        [first, second], [maps], transforms=transforms, skip_nonfinite=skip_nonfinite
     )
 
 
-@dataclass(frozen=True)
-class _HiddenMatrices:
-    outer: tuple[str, ...]
+def _share_out(
+    options: Mapping[str, Any], muon: type[Muon], also: Sequence[str] = ()
+) -> list[dict[str, Any]]:
+    """Muon's options and AdamW's."""
+    takers = [{*muon._options, *also} - {"eps"}, {*AdamW._options, *also}]
+    named = canonical_names(options, dict.fromkeys(sorted(set.union(*takers))), "muon_with_adamw")
+    shares = [{name: x for name, x in named.items() if name in taken} for taken in takers]
+    groups = named.get("groups")
+    pairs = list(groups.items()) if isinstance(groups, Mapping) else groups
+    if isinstance(pairs, list | tuple) and all(map(_is_group, pairs)):  # else Muon names the fault
+        shared = [(key, _share_out(group, muon, ["lr_scale"])) for key, group in pairs]
+        for position, share in enumerate(shares):
+            share["groups"] = [(key, group[position]) for key, group in shared]
+    return shares
 
-    def __call__(self, name: str, array: mx.array) -> bool:
-        return array.ndim >= 2 and name not in self.outer
+
+def _is_group(pair: Any) -> bool:
+    return isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], Mapping)
+
+
+class MuonWithAdamW(MultiOptimizer):
+    """What `muon_with_adamw` returns. After a load, tensors go on as the file had them."""
+
+    KIND = MultiOptimizer.KIND
+
+    optimizers: tuple[Muon, AdamW]
+    filters: tuple[HiddenMaps]
+
+    def routing(self, model: Tree) -> Routing:
+        """The optimizer, the shape and the reason of each trainable tensor, by its path."""
+        index, table = survey(model), Routing()
+        states = [part.state for part in self.optimizers]
+        for position, (path, array) in enumerate(zip(index.paths, index.arrays)):
+            if position in index.frozen:
+                continue
+            names = spellings(path, index)
+            for_muon, role, reason = self.filters[0].choice(names[0], array)
+            held = [isinstance(slots := look_up(s, path), dict) and bool(slots) for s in states]
+            if any(held) and held[0] != for_muon:
+                for_muon, reason = held[0], "as in the loaded state"
+            if for_muon and role is Role.STACK:
+                reason += ", each alone" if self._batch_axes(names, array) else ", as one matrix"
+            table[names[0]] = Route(self.optimizers[not for_muon].KIND, array.shape, reason)
+        return table
+
+    def _batch_axes(self, names: list[str], array: mx.array) -> int:
+        axes = self.optimizers[0].batch_axes
+        for selector, options in dict(self.optimizers[0].groups).items():
+            if any(selects(selector, name, array) for name in names):
+                axes = options.get("batch_axes", axes)
+        return axes
+
+    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
+        """Muon gains or loses the group of stacks, as the file has it or not."""
+        muon, stacks = self.optimizers[0], Stacks(self.filters[0])
+        saved = snapshot.parts[0].options.get("groups") if snapshot.parts else None
+        (entry,) = describe({stacks: _EACH_ALONE})
+        groups = dict(muon.groups)
+        if not isinstance(saved, list) or (entry in saved) == (stacks in groups):
+            return super()._prepare(snapshot)
+        if stacks in groups:
+            del groups[stacks]
+            saved = [entry, *saved]
+        else:
+            groups = {stacks: _EACH_ALONE, **groups}
+            saved = [group for group in saved if group != entry]
+        first, *others = snapshot.parts
+        first = replace(first, options=first.options | {"groups": saved})
+        commits = super()._prepare(replace(snapshot, parts=[first, *others]))
+        return [*commits, lambda: muon.configure(groups=groups)]

@@ -1,0 +1,83 @@
+"""Tells what each of a model's tensors is, from the layer that holds it, its name and its shape.
+
+Layers of other packages, such as mlx-lm's, are known by their class names, so none is imported.
+"""
+
+import re
+from enum import Enum
+
+from mlx.nn.layers.base import Module
+
+from mlx_optim.precision.slots import Shape
+from mlx_optim.tree.model import ModelIndex, spellings
+
+_GAIN_OR_BIAS = re.compile(r"(^|_)(bias|biases|gain|gamma|scales?)($|_)")
+_WEIGHT = re.compile(r"weights?|kernel|matrix|w[a-z]{0,2}\d*|w_\w+|lora_[ab]|\w*(proj|experts)\w*")
+_TABLE = re.compile(r"(^|\.)(a_log|pos|positions|pos_emb|(\w+_)?(table|tokens?)|wte|wpe)($|\.)")
+_EXPERTS = re.compile(r"expert|switch|moe")
+_OUTPUT = re.compile(r"(\w+_)?heads?|classifier|logits|score|output(_layer|_proj\w*)?")
+
+
+class Role(Enum):
+    LINEAR = "a linear map"
+    STACK = "a stack of linear maps"
+    CONVOLUTION = "a convolution"
+    OUTPUT = "an output layer"
+    EMBEDDING = "an embedding"
+    DEPTHWISE = "a depthwise filter"
+    VECTOR = "a bias or a gain"
+    TABLE = "a table"
+
+
+MAPS = (Role.LINEAR, Role.STACK, Role.CONVOLUTION)
+
+
+def role_of(name: str, shape: Shape, owner: tuple[Module, str] | None = None) -> Role:
+    """For one tensor alone. `owner` is the layer around it, and the tensor's name in that."""
+    layer = " ".join(kind.__name__ for kind in type(owner[0]).__mro__) if owner else ""
+    name = name.lower()
+    key = next((part for part in reversed(name.split(".")) if not part.isdecimal()), "")
+    if "Embedding" in layer:
+        return Role.EMBEDDING
+    if sum(length > 1 for length in shape) < 2 or _GAIN_OR_BIAS.search(key):
+        return Role.VECTOR
+    if _TABLE.search(key if owner else name) or (owner and not _WEIGHT.fullmatch(key)):
+        return Role.TABLE
+    if "Norm" in layer and "Linear" not in layer and "Conv" not in layer:
+        return Role.VECTOR
+    if len(shape) == 2 or "Bilinear" in layer:
+        return Role.LINEAR
+    if _is_stack(name, shape, layer):
+        return Role.STACK if min(shape[-2:]) > 1 else Role.VECTOR
+    # MLX's filters are (outputs, ..., inputs of one group). Its own layers say how many groups.
+    is_whole = owner and getattr(owner[0], "groups", "ConvTranspose" in layer or "3d" in layer) == 1
+    return Role.DEPTHWISE if shape[-1] == 1 and not is_whole else Role.CONVOLUTION
+
+
+def _is_stack(name: str, shape: Shape, layer: str) -> bool:
+    if len(shape) != 3 or "Conv" in layer:
+        return False
+    return "Linear" in layer or bool(_EXPERTS.search(name)) or (bool(layer) and shape[-1] > 1)
+
+
+def output_layers(index: ModelIndex, roles: list[Role]) -> set[int]:
+    """The positions of the tensors in layers that have an output's name, or score a vocabulary."""
+    layers = {
+        position: [name.rpartition(".")[0] for name in spellings(index.paths[position], index)]
+        for position, role in enumerate(roles)
+        if role in MAPS
+    }
+    tables = [x.shape for x, role in zip(index.arrays, roles) if role is Role.EMBEDDING]
+    linear = {at: index.arrays[at] for at in layers if roles[at] is Role.LINEAR}
+    # A hidden layer may be as wide as the vocabulary too, but then another one reads its result.
+    read = {x.shape[-1] for x in linear.values()} | {shape[-1] for shape in tables if shape}
+    vocabularies = {shape[0] for shape in tables if len(shape) == 2} - read
+
+    def is_output(position: int, layer: str) -> bool:
+        outside_blocks, *inside = re.split(r"(?:^|\.)\d+(?:\.|$)", layer)
+        if not any(inside) and _OUTPUT.fullmatch(outside_blocks.rpartition(".")[2].lower()):
+            return True
+        is_placed = not inside or position == max(layers)
+        return is_placed and position in linear and len(linear[position]) in vocabularies
+
+    return {at for at, names in layers.items() if any(is_output(at, layer) for layer in names)}
