@@ -1,80 +1,167 @@
-"""Trains one small transformer with the main optimizers, each at three learning rates."""
+"""How many steps, and how much time, each optimizer needs to reach tuned AdamW's final loss.
 
+Runs are kept in the folder for the results, so a second call only measures the times again.
+"""
+
+import json
 import math
 import sys
+from bisect import bisect_left
+from functools import partial
+from statistics import mean
 
 from matplotlib.figure import Figure
 
-import mlx_optim as optim
 from benchmarks import language
+from benchmarks.entrants import BASELINES, ENTRANTS
 from benchmarks.report import parser_for, publish
 
-SWEEP = (1 / 3, 1, 3)
+SHORTER = (0.3, 0.4, 0.45, 0.5, 0.55, 0.6, 0.7, 0.8, 0.9)
+LONGER = 1.5
+"""The lengths to try, as shares of AdamW's."""
 
-# Each optimizer's rate means something else, so the one sweep is centred on a rate of its own.
-ENTRANTS = {
-    "AdamW": (4e-3, lambda lr, _: optim.AdamW(lr, bias_correction=True)),
-    "AdamW, cautious": (4e-3, lambda lr, _: optim.AdamW(lr, bias_correction=True, cautious=True)),
-    "Sgd, momentum 0.9": (0.1, lambda lr, _: optim.Sgd(lr, momentum=0.9)),
-    "Lion": (3e-3, lambda lr, _: optim.Lion(lr, betas=(0.9, 0.99))),
-    "Adafactor": (0.05, lambda lr, _: optim.Adafactor(lr, relative_step=False)),
-    "LAMB": (1e-2, lambda lr, _: optim.LAMB(lr)),
-    "AdEMAMix": (4e-3, lambda lr, _: optim.AdEMAMix(lr)),
-    "ScheduleFreeAdamW": (1e-2, lambda lr, _: optim.ScheduleFreeAdamW(lr, warmup_steps=20)),
-    "Prodigy": (1 / 3, lambda lr, _: optim.Prodigy(lr)),
-    "muon_with_adamw": (0.03, lambda lr, model: optim.muon_with_adamw(model, lr, lr)),
-    "SOAP": (1e-2, lambda lr, _: optim.SOAP(lr)),
-}
+_WIDEST_SWEEP = 12
+_TIMED_STEPS = 40
 
 
-def sweep(name, steps):
-    centre, make = ENTRANTS[name]
-    runs = {}
-    for peak in (centre * factor for factor in SWEEP):
-        print(name, f"{peak:.2g}", file=sys.stderr)
-        lr = (
-            peak
-            if "ScheduleFree" in name
-            else optim.schedules.warmup_cosine(peak, steps // 20, steps)
-        )
-        runs[f"{peak:.2g}"] = language.train(
-            lambda model, lr=lr: make(lr, model), steps, evaluations=10
-        )
-    return runs
+class Runs:
+    """Final losses, each trained once and then read from a file."""
+
+    def __init__(self, file, seeds):
+        self._file, self._seeds = file, seeds
+        lines = file.read_text().splitlines() if file.exists() else []
+        self._losses = dict(map(json.loads, lines))
+
+    def losses(self, entrant, rate, steps):
+        return [self._loss(entrant, rate, steps, seed) for seed in range(self._seeds)]
+
+    def _loss(self, entrant, rate, steps, seed):
+        key = f"{entrant.kind} {entrant.options}, rate {rate:g}, {steps} steps, seed {seed}"
+        if key not in self._losses:
+            make = partial(entrant.build, peak=rate, steps=steps)
+            loss = language.train(make, steps, seed)["curve"][steps]
+            self._losses[key] = math.inf if math.isnan(loss) else loss
+            print(f"{key}: {loss:.3f}", file=sys.stderr)
+            with self._file.open("a") as file:
+                print(json.dumps([key, self._losses[key]]), file=file)
+        return self._losses[key]
 
 
-def final_loss(run):
-    loss = list(run["curve"].values())[-1]
-    return math.inf if math.isnan(loss) else loss
+def sweep(entrant, loss_at):
+    """Mean losses by rate. The sweep grows until its best rate has a worse one on either side."""
+    losses, best = {}, 0
+
+    def rate(index):
+        return float(f"{entrant.rate * entrant.spacing**index:.2g}")
+
+    while missing := {best - 1, best, best + 1} - losses.keys():
+        if len(losses) >= _WIDEST_SWEEP:
+            raise RuntimeError(f"The loss of {entrant} still falls at a rate of {rate(best)}.")
+        losses |= {index: loss_at(rate(index)) for index in sorted(missing)}
+        best = min(losses, key=lambda index: (losses[index], abs(index)))
+    return {rate(index): losses[index] for index in sorted(losses)}
+
+
+def steps_to_reach(target, steps, loss_after):
+    """The shortest length tried whose run, with its whole schedule, ends at `target` or below."""
+
+    def reaches(length):
+        return loss_after(length) <= target
+
+    if not reaches(steps):
+        return round(LONGER * steps) if reaches(round(LONGER * steps)) else None
+    lengths = [max(1, round(share * steps)) for share in SHORTER]
+    return [*lengths, steps][bisect_left(lengths, True, key=reaches)]
+
+
+def compare(entrants, runs, steps):
+    """By name: the sweep, the losses at its best rate, and the steps to the target."""
+
+    def loss(entrant, rate, length):
+        return mean(runs.losses(entrant, rate, length))
+
+    sweeps = {name: sweep(e, partial(loss, e, length=steps)) for name, e in entrants.items()}
+    target = min(min(sweeps[name].values()) for name in BASELINES)
+    results = {}
+    for name, entrant in entrants.items():
+        rate = min(sweeps[name], key=sweeps[name].get)
+        results[name] = {
+            "sweep": sweeps[name],
+            "rate": rate,
+            "losses": runs.losses(entrant, rate, steps),
+            "steps": steps_to_reach(target, steps, partial(loss, entrant, rate)),
+        }
+    return results
+
+
+def costs(entrants, results, rounds):
+    """Each one's quickest of a few short runs. Taking turns spreads a drift over all alike."""
+    runs = {name: [] for name in entrants}
+    for _ in range(rounds):
+        for name, entrant in entrants.items():
+            make = partial(entrant.build, peak=results[name]["rate"], steps=_TIMED_STEPS)
+            runs[name].append(language.train(make, _TIMED_STEPS))
+    return {
+        name: {key: min(run[key] for run in each) for key in ("step_ms", "state_bytes")}
+        for name, each in runs.items()
+    }
+
+
+def tables(results, steps):
+    def row(name, result):
+        needed, losses = result["steps"], result["losses"]
+        return {
+            "optimizer": name,
+            "steps": needed or f"over {round(LONGER * steps)}",
+            "seconds": needed and f"{needed * result['step_ms'] / 1e3:.1f}",
+            "ms a step": result["step_ms"],
+            f"loss after {steps}": f"{mean(losses):.3f} ± {(max(losses) - min(losses)) / 2:.3f}",
+            "state bytes per parameter": result["state_bytes"],
+        }
+
+    def rates(result):
+        cells = {rate: f"{rate:g}: {loss:.3f}" for rate, loss in result["sweep"].items()}
+        return ", ".join(f"**{x}**" if rate == result["rate"] else x for rate, x in cells.items())
+
+    sweeps = [{"optimizer": name, "loss by peak rate": rates(r)} for name, r in results.items()]
+    return [[row(*item) for item in results.items()], sweeps]
+
+
+def chart(results, steps):
+    reached = {name: result for name, result in results.items() if result["steps"]}
+    tuned = min((results[name] for name in BASELINES), key=lambda result: mean(result["losses"]))
+    figure = Figure(figsize=(7, 1.2 + 0.4 * len(reached)))
+    axes, rows = figure.subplots(), range(len(reached))
+    shares = [100 * result["steps"] / steps for result in reached.values()]
+    times = [x * r["step_ms"] / tuned["step_ms"] for x, r in zip(shares, reached.values())]
+    axes.barh([row - 0.2 for row in rows], shares, 0.4, label="steps")
+    axes.barh([row + 0.2 for row in rows], times, 0.4, label="time")
+    axes.axvline(100, color="black", linewidth=0.8)
+    axes.set_yticks(rows, list(reached))
+    axes.set(xlabel="to reach tuned AdamW's final loss, in % of what it needs")
+    axes.invert_yaxis()
+    axes.legend()
+    return figure
 
 
 def main(argv=None):
     parser = parser_for(__doc__)
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=400, help="the length of AdamW's run")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="short runs to time each one by")
     parser.add_argument("--only", nargs="+", default=list(ENTRANTS), choices=list(ENTRANTS))
     args = parser.parse_args(argv)
 
-    data = {name: sweep(name, args.steps) for name in args.only}
-    best = {name: min(runs.values(), key=final_loss) for name, runs in data.items()}
-    figure, rows = Figure(figsize=(7, 4.5)), []
-    axes = figure.subplots()
-    for index, name in enumerate(sorted(best, key=lambda name: final_loss(best[name]))):
-        curve = best[name]["curve"]
-        axes.plot(list(curve), list(curve.values()), "-" if index < 10 else "--", label=name)
-        rows.append(
-            {
-                "optimizer": name,
-                "best loss": f"{final_loss(best[name]):.3f}",
-                "loss by rate": ", ".join(
-                    f"{lr}: {final_loss(r):.2f}" for lr, r in data[name].items()
-                ),
-                "update ms": best[name]["update_ms"],
-                "state bytes per parameter": best[name]["state_bytes"],
-            }
-        )
-    axes.set(xlabel="step", ylabel="held-out loss (nats per byte)")
-    axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
-    publish(args.out, "choosing", [rows], data, figure)
+    args.out.mkdir(parents=True, exist_ok=True)
+    entrants = BASELINES | {name: ENTRANTS[name] for name in args.only}
+    results = compare(entrants, Runs(args.out / "choosing-runs.jsonl", args.seeds), args.steps)
+    for name, cost in costs(entrants, results, args.rounds).items():
+        results[name] |= cost
+    order = sorted(
+        results, key=lambda n: (results[n]["steps"] or math.inf, sum(results[n]["losses"]))
+    )
+    results = {name: results[name] for name in order}
+    publish(args.out, "choosing", tables(results, args.steps), results, chart(results, args.steps))
 
 
 if __name__ == "__main__":

@@ -140,6 +140,15 @@ class OnTorch(Contender):
         self.wait = torch.accelerator.synchronize if device else lambda: None
 
 
+def torch_muon(case, shapes, in_float32=False):
+    """It takes only matrices, and has no option for the dtype of its iterations."""
+    import torch
+
+    if in_float32:  # the process is this contender's alone
+        torch.Tensor.bfloat16 = torch.Tensor.clone
+    return OnTorch(case, [shape for shape in shapes if len(shape) == 2])
+
+
 class OnJax(Contender):
     def __init__(self, case, shapes):
         import jax
@@ -175,6 +184,9 @@ def contenders_for(case):
         return makers
     if method.in_torch == "AdamW" and find_spec("torch"):
         makers[f"{TORCH} fused"] = partial(OnTorch, fused=True)
+    elif method.in_torch == "Muon" and find_spec("torch"):
+        makers[f"{TORCH}, bfloat16 iterations"] = torch_muon
+        makers[f"{TORCH}, float32 iterations"] = partial(torch_muon, in_float32=True)
     elif method.in_torch and find_spec("torch"):
         makers[f"{TORCH} foreach"] = partial(OnTorch, foreach=True)
         makers[f"{TORCH} loop"] = partial(OnTorch, foreach=False)

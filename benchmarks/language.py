@@ -82,7 +82,7 @@ def batches(seed):
 
 
 def train(make_optimizer, steps, seed=0, dtype=mx.float32, evaluations=1):
-    """Trains a new model. Returns held-out losses by step, and what the optimizer cost."""
+    """Trains a new model. Returns held-out losses by step, and what a step and the state cost."""
     mx.random.seed(seed)
     model = Transformer()
     model.set_dtype(dtype)
@@ -90,20 +90,20 @@ def train(make_optimizer, steps, seed=0, dtype=mx.float32, evaluations=1):
     captured = [model.state, optimizer.state]
     differentiate = nn.value_and_grad(model, loss_in_float32)
     differentiate = mx.compile(lambda x, f=differentiate: f(model, x), model.state, model.state)
-    curve, update_times, data = {}, [], batches(seed)
+    curve, times, data = {}, [], batches(seed)
     for step in range(1, steps + 1):
-        mx.eval(gradients := differentiate(next(data))[1])
         start = time.perf_counter()
+        mx.eval(gradients := differentiate(next(data))[1])
         optimizer.update(model, gradients)
         mx.eval(captured)
-        update_times.append(time.perf_counter() - start)
+        times.append(time.perf_counter() - start)
         if step % max(1, steps // evaluations) == 0:
             curve[step] = held_out_loss(model, optimizer)
     size = sum(p.size for _, p in tree_flatten(model.parameters()))
     state = sum(array.nbytes for _, array in tree_flatten(optimizer.state))
     return {
         "curve": curve,
-        "update_ms": 1e3 * np.mean(update_times[len(update_times) // 2 :]),
+        "step_ms": 1e3 * np.mean(times[len(times) // 2 :]),
         "state_bytes": state / size,
     }
 

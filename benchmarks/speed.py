@@ -103,12 +103,13 @@ def main(argv=None):
 
     data, summary = {}, []
     for case in cases:
+        rounds = min(args.rounds, case.most_rounds or args.rounds)
         with ExitStack() as processes:
             contenders = {
                 name: processes.enter_context(Isolated(maker, case, SHAPES.get(case.workload)))
                 for name, maker in contenders_for(case).items()
             }
-            data[str(case)] = results = race(contenders, args.rounds)
+            data[str(case)] = results = race(contenders, rounds)
         summary.append(speed_ups(case, results))
         print(*summary[-1].values(), sep=" | ", file=sys.stderr)
     starts = [first_step(case) for case in cases if case == CASES[0]]

@@ -34,7 +34,7 @@ METHODS = {
     "Adamax": Method("Adamax", "Adamax", "Adamax"),
     "NAdam": Method("NAdam", None, "NAdam"),
     "Adafactor": Method("Adafactor", "Adafactor", options={}),
-    "Muon": Method("Muon", "Muon"),
+    "Muon": Method("Muon", "Muon", "Muon"),
 }
 
 
@@ -46,6 +46,7 @@ class Case:
     precision: str = "float32"
     targets: tuple[float | None, float | None] = (None, None)
     """The speed-ups that we aim for, over PyTorch's fastest and over compiled `mlx.optimizers`."""
+    most_rounds: int | None = None
 
     def __str__(self):
         state = "" if self.precision == "float32" else f", {self.precision} state"
@@ -67,6 +68,7 @@ CASES = [
     Case("AdamW + clip + guard", "lora"),
     Case("Adafactor", "lora"),
     Case("Muon", "lora"),
+    Case("Muon", "dense", targets=(None, 1), most_rounds=6),
     Case("AdamW", "transformer"),
     Case("AdamW", "tiny×10"),
 ]

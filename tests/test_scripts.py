@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import choosing, language, memory, precision, soak, speed, workloads
+from benchmarks.entrants import Entrant
 
 
 def test_the_demo_learns(monkeypatch):
@@ -32,7 +33,7 @@ def results(tmp_path, monkeypatch):
 
 
 def test_speed_reports_every_contender(results, tmp_path, uncompiled):
-    (case,) = results(speed, "--only", "Muon", "--rounds", "1").values()
+    (case,) = results(speed, "--only", "Adafactor", "--rounds", "1").values()
     assert len(case) == 5
     assert case["mlx.optimizers"]["launches per tensor"] > 30
     assert (tmp_path / "speed.png").exists()
@@ -53,8 +54,27 @@ def test_memory_reports_every_path(results, monkeypatch, uncompiled):
     assert all(row["at rest"] < row["peak"] for row in rows)
 
 
-def test_choosing_sweeps_three_rates(results):
-    assert len(results(choosing, "--steps", "2", "--only", "Lion")["Lion"]) == 3
+def test_choosing_trains_each_run_once(results, tmp_path, monkeypatch):
+    monkeypatch.setattr(choosing, "BASELINES", {"AdamW": choosing.BASELINES["AdamW"]})
+    monkeypatch.setattr(choosing, "_TIMED_STEPS", 2)
+    arguments = ("--steps", "3", "--seeds", "1", "--rounds", "1", "--only", "Lion")
+    first = results(choosing, *arguments)
+    runs = (tmp_path / "choosing-runs.jsonl").read_text()
+    assert first["AdamW"]["steps"] == 3
+    assert results(choosing, *arguments)["Lion"]["sweep"] == first["Lion"]["sweep"]
+    assert (tmp_path / "choosing-runs.jsonl").read_text() == runs
+
+
+def test_a_sweep_grows_until_its_best_rate_is_inside():
+    losses = choosing.sweep(Entrant("Sgd", 1.0), lambda rate: abs(rate - 8))
+    assert list(losses) == [0.5, 1, 2, 4, 8, 16]
+
+
+@pytest.mark.parametrize(
+    ("needed", "claimed"), [(1, 30), (51, 55), (100, 100), (101, 150), (151, None)]
+)
+def test_the_steps_claimed_are_those_of_a_run_that_reached_the_target(needed, claimed):
+    assert choosing.steps_to_reach(1.0, 100, lambda steps: needed / steps) == claimed
 
 
 def test_soak_sees_no_growth(results):
