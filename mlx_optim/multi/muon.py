@@ -10,7 +10,8 @@ from mlx_optim.errors import BuildError
 from mlx_optim.multi.optimizer import MultiOptimizer
 from mlx_optim.multi.roles import Role
 from mlx_optim.multi.routing import OUTER_LAYERS, HiddenMaps, Route, Routing, Stacks
-from mlx_optim.optimizers import AdamW, Muon
+from mlx_optim.optimizers import AdamW, Muon, NorMuon
+from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.settings import describe
 from mlx_optim.options.types import canonical_names
@@ -20,6 +21,7 @@ from mlx_optim.transforms.base import Transform
 from mlx_optim.tree.model import spellings, survey
 from mlx_optim.tree.paths import Selector, Tree, check_selector, look_up, selects
 
+_BY_NAME = {"muon": Muon, "normuon": NorMuon}
 _EACH_ALONE = {"batch_axes": 1}
 
 
@@ -33,7 +35,7 @@ def muon_with_adamw(
     transforms: Sequence[Transform] = (),
     skip_nonfinite: bool = False,
     include: Selector = (),
-    muon: type[Muon] = Muon,
+    muon: str | type[Muon] = "Muon",
     **options: Any,
 ) -> "MuonWithAdamW":
     """`Muon` for the hidden linear maps, and `AdamW` with bias correction for everything else.
@@ -45,11 +47,13 @@ def muon_with_adamw(
     Args:
         exclude: Further tensors for AdamW. With `()`, nothing counts as an output layer.
         include: Further tensors for Muon, of those with two or more axes.
-        muon: `Muon`, or a subclass such as `NorMuon`.
+        muon: "Muon" or "NorMuon", or a subclass of `Muon`.
         options: Each goes to the optimizers that have it, also within `groups`. `eps` is AdamW's.
     """
+    if isinstance(muon, str):
+        muon = _BY_NAME[checks.Choice(tuple(_BY_NAME))("muon", muon)]
     if not (isinstance(muon, type) and issubclass(muon, Muon)):
-        raise BuildError(f"muon must be the class Muon or a subclass, such as NorMuon: {muon!r}.")
+        raise BuildError(f"muon must be a subclass of Muon, or a name, but is {muon!r}.")
     maps = HiddenMaps.within(survey(model), check_selector(include), check_selector(exclude))
     for_muon, for_adamw = _share_out(options, muon)
     for_adamw.setdefault("bias_correction", True)

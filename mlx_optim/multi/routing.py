@@ -32,8 +32,8 @@ class HiddenMaps:
     @classmethod
     def within(cls, index: ModelIndex, include: Selector, exclude: Selector) -> "HiddenMaps":
         for option, selector in (("include", include), ("exclude", exclude)):
-            if selector not in ((), OUTER_LAYERS):
-                warn_of_idle(option, [selector], index)
+            each = selector if isinstance(selector, tuple) else [selector]
+            warn_of_idle(option, [x for x in each if x not in OUTER_LAYERS], index)
         roles = [
             role_of(dotted(path), array.shape, index.owner(position))
             for position, (path, array) in enumerate(zip(index.paths, index.arrays))

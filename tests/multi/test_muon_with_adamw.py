@@ -102,7 +102,7 @@ def test_the_routing_can_be_overridden():
 def test_the_routing_prints_as_a_table():
     model = module(experts=SwitchLinear(), head=nn.Linear(4, 2, bias=False), old=nn.Linear(2, 2))
     model.old.freeze()
-    assert str(optim.muon_with_adamw(model, muon=optim.NorMuon).routing(model)).splitlines() == [
+    assert str(optim.muon_with_adamw(model, muon="NorMuon").routing(model)).splitlines() == [
         "experts.weight  (2, 4, 3)  NorMuon  a stack of linear maps, each alone",
         "experts.bias    (2, 4)     AdamW    a bias or a gain",
         "head.weight     (2, 4)     AdamW    an output layer",
@@ -147,7 +147,8 @@ def test_each_option_goes_to_the_optimizers_that_have_it():
         ({"momentun": 0.9}, "muon_with_adamw has no option 'momentun'. Did you mean 'momentum'"),
         ({"groups": {"*": {"beta": 0.9}}}, "no option 'beta'. Did you mean 'betas'"),
         ({"groups": ["*"]}, "groups must map selectors to dicts"),
-        ({"muon": optim.AdamW}, "muon must be the class Muon or a subclass"),
+        ({"muon": optim.AdamW}, "muon must be a subclass of Muon"),
+        ({"muon": "adamuon"}, "muon must be one of muon, normuon"),
         ({"include": 3}, "A selector is"),
     ],
 )
@@ -184,6 +185,20 @@ def test_a_released_run_reaches_a_step_that_is_already_compiled(compiled):
     for _ in range(3):
         step()
     assert_close(as_numpy(model.parameters()), RELEASED, rtol=1e-5, atol=2e-6)
+
+
+def test_a_group_corrects_the_experts_of_a_released_run(tmp_path):
+    def corrected():
+        model = new_run()["model"]
+        groups = {"*.bias": {"weight_decay": 0.0}, "experts.*": {"batch_axes": 1}}
+        return {"model": model, "optimizer": optim.muon_with_adamw(model, groups=groups)}
+
+    first, second = corrected(), corrected()
+    with pytest.warns(UserWarning, match="groups"):
+        optim.checkpoint.load(FILE, **first)
+    optim.checkpoint.save(tmp_path / "again", **first)
+    optim.checkpoint.load(tmp_path / "again", **second)
+    assert "each alone" in second["optimizer"].routing(second["model"])["experts.weight"].reason
 
 
 def test_a_new_run_resumes_exactly_even_after_a_released_one(tmp_path):
