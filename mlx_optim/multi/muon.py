@@ -17,9 +17,9 @@ from mlx_optim.options.settings import describe
 from mlx_optim.options.types import canonical_names
 from mlx_optim.state.commit import Commit
 from mlx_optim.storage.snapshot import Snapshot
-from mlx_optim.transforms.base import Transform
+from mlx_optim.transforms.base import Transforms
 from mlx_optim.tree.model import spellings, survey
-from mlx_optim.tree.paths import Selector, Tree, check_selector, look_up, selects
+from mlx_optim.tree.paths import Selector, Tree, check_selector, selects
 
 _BY_NAME = {"muon": Muon, "normuon": NorMuon}
 _EACH_ALONE = {"batch_axes": 1}
@@ -32,7 +32,7 @@ def muon_with_adamw(
     *,
     weight_decay: Scalar = 0.01,
     exclude: Selector = OUTER_LAYERS,
-    transforms: Sequence[Transform] = (),
+    transforms: Transforms = (),
     skip_nonfinite: bool = False,
     include: Selector = (),
     muon: str | type[Muon] = "Muon",
@@ -97,15 +97,13 @@ class MuonWithAdamW(MultiOptimizer):
     def routing(self, model: Tree) -> Routing:
         """The optimizer, the shape and the reason of each trainable tensor, by its path."""
         index, table = survey(model), Routing()
-        states = [part.state for part in self.optimizers]
         for position, (path, array) in enumerate(zip(index.paths, index.arrays)):
             if position in index.frozen:
                 continue
             names = spellings(path, index)
             for_muon, role, reason = self.filters[0].choice(names[0], array)
-            held = [isinstance(slots := look_up(s, path), dict) and bool(slots) for s in states]
-            if any(held) and held[0] != for_muon:
-                for_muon, reason = held[0], "as in the loaded state"
+            if (keeper := self._keeper(path, index)) is not None and (keeper == 0) != for_muon:
+                for_muon, reason = not for_muon, "as in the loaded state"
             if for_muon and role is Role.STACK:
                 reason += ", each alone" if self._batch_axes(names, array) else ", as one matrix"
             table[names[0]] = Route(self.optimizers[not for_muon].KIND, array.shape, reason)

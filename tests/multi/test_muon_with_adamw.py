@@ -5,9 +5,11 @@ import pickle
 
 import mlx.core as mx
 import mlx.nn as nn
+import muon_ranks
 import numpy as np
 import pytest
 from mlx.utils import tree_flatten, tree_map
+from test_sharded import launch
 
 import mlx_optim as optim
 from support import as_numpy, assert_close, assert_identical, train
@@ -210,3 +212,10 @@ def test_a_new_run_resumes_exactly_even_after_a_released_one(tmp_path):
         advance(**resumed)
     advance(**unbroken)
     assert_identical(resumed["model"].parameters(), unbroken["model"].parameters())
+
+
+def test_two_ranks_route_as_one_process_does(tmp_path):
+    launch(2, tmp_path, muon_ranks.__file__, tmp_path)
+    expected = muon_ranks.final_weights(lambda optimizer: optimizer)
+    for rank in range(2):
+        assert_close(pickle.loads((tmp_path / f"rank{rank}").read_bytes()), expected)

@@ -52,8 +52,10 @@ def test_only_a_weight_that_is_already_shrinking_decays():
 
 @pytest.mark.parametrize("name", DECOUPLED)
 @pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
-def test_growing_weights_stay_undecayed_in_every_precision(name, precision, either_path):
+def test_growing_weights_stay_undecayed_in_every_precision(name, precision, request):
     """The gradients push every weight away from zero."""
+    if name == "AdamW":  # each kernel takes a while to build
+        request.getfixturevalue("kernels")
     start = {"w": mx.sign(tensors(0, {"w": (1089,)})["w"]).astype(mx.bfloat16)}
     steps = [
         {"w": -start["w"] * (1 + g["w"].abs() / 8)} for g in gradient_stream(3, {"w": (1089,)})
