@@ -6,8 +6,8 @@ Runs are kept in the folder for the results, so a second call only measures the 
 import json
 import math
 import sys
-from bisect import bisect_left
 from functools import partial
+from itertools import takewhile
 from statistics import mean
 
 from matplotlib.figure import Figure
@@ -16,8 +16,7 @@ from benchmarks import language
 from benchmarks.entrants import BASELINES, ENTRANTS
 from benchmarks.report import parser_for, publish
 
-SHORTER = (0.3, 0.4, 0.45, 0.5, 0.55, 0.6, 0.7, 0.8, 0.9)
-LONGER = 1.5
+SHARES = (0.3, 0.4, 0.45, 0.5, 0.55, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5)
 """The lengths to try, as shares of AdamW's."""
 
 _WIDEST_SWEEP = 12
@@ -62,16 +61,17 @@ def sweep(entrant, loss_at):
     return {rate(index): losses[index] for index in sorted(losses)}
 
 
-def steps_to_reach(target, steps, loss_after):
+def steps_to_reach(target, steps, start, loss_after):
     """The shortest length tried whose run, with its whole schedule, ends at `target` or below."""
 
     def reaches(length):
         return loss_after(length) <= target
 
-    if not reaches(steps):
-        return round(LONGER * steps) if reaches(round(LONGER * steps)) else None
-    lengths = [max(1, round(share * steps)) for share in SHORTER]
-    return [*lengths, steps][bisect_left(lengths, True, key=reaches)]
+    lengths = [max(1, round(share * steps)) for share in SHARES]
+    if reaches(start):
+        return min(takewhile(reaches, (n for n in reversed(lengths) if n <= start)))
+    longer = (n for n in lengths if n > start and (n <= steps or reaches(lengths[-1])))
+    return next(filter(reaches, longer), None)
 
 
 def compare(entrants, runs, steps):
@@ -80,17 +80,17 @@ def compare(entrants, runs, steps):
     def loss(entrant, rate, length):
         return mean(runs.losses(entrant, rate, length))
 
-    sweeps = {name: sweep(e, partial(loss, e, length=steps)) for name, e in entrants.items()}
-    target = min(min(sweeps[name].values()) for name in BASELINES)
-    results = {}
+    results, target = {}, math.inf
     for name, entrant in entrants.items():
-        rate = min(sweeps[name], key=sweeps[name].get)
-        results[name] = {
-            "sweep": sweeps[name],
-            "rate": rate,
-            "losses": runs.losses(entrant, rate, steps),
-            "steps": steps_to_reach(target, steps, partial(loss, entrant, rate)),
-        }
+        length = max(1, round(entrant.swept_at * steps))
+        losses = sweep(entrant, partial(loss, entrant, length=length))
+        rate = min(losses, key=losses.get)
+        results[name] = {"sweep": losses, "swept at": length, "rate": rate}
+        results[name]["losses"] = runs.losses(entrant, rate, length)
+        target = min(target, losses[rate]) if name in BASELINES else target
+    for name, result in results.items():
+        loss_after = partial(loss, entrants[name], result["rate"])
+        result["steps"] = steps_to_reach(target, steps, result["swept at"], loss_after)
     return results
 
 
@@ -109,22 +109,23 @@ def costs(entrants, results, rounds):
 
 def tables(results, steps):
     def row(name, result):
-        needed, losses = result["steps"], result["losses"]
+        needed = result["steps"]
         return {
             "optimizer": name,
-            "steps": needed or f"over {round(LONGER * steps)}",
+            "steps": needed or f"over {round(SHARES[-1] * steps)}",
             "seconds": needed and f"{needed * result['step_ms'] / 1e3:.1f}",
             "ms a step": result["step_ms"],
-            f"loss after {steps}": f"{mean(losses):.3f} ± {(max(losses) - min(losses)) / 2:.3f}",
             "state bytes per parameter": result["state_bytes"],
         }
 
-    def rates(result):
+    def rates(name, result):
         cells = {rate: f"{rate:g}: {loss:.3f}" for rate, loss in result["sweep"].items()}
-        return ", ".join(f"**{x}**" if rate == result["rate"] else x for rate, x in cells.items())
+        spread = (max(result["losses"]) - min(result["losses"])) / 2
+        cells[result["rate"]] = f"**{cells[result['rate']]} ± {spread:.3f}**"
+        losses = ", ".join(cells.values())
+        return {"optimizer": name, "steps": result["swept at"], "loss by peak rate": losses}
 
-    sweeps = [{"optimizer": name, "loss by peak rate": rates(r)} for name, r in results.items()]
-    return [[row(*item) for item in results.items()], sweeps]
+    return [[each(*item) for item in results.items()] for each in (row, rates)]
 
 
 def chart(results, steps):

@@ -15,6 +15,8 @@ class Entrant:
     options: dict = field(default_factory=dict)
     spacing: float = 2.0
     """The factor between neighbouring rates of the sweep."""
+    swept_at: float = 1.0
+    """The length of the sweep's runs, as a share of AdamW's. The best rate depends on it."""
 
     def build(self, model, peak, steps):
         kind, rising = getattr(optim, self.kind), max(1, int(WARM_UP * steps))
@@ -31,8 +33,8 @@ def _adamw(rate, betas, **options):
     return Entrant("AdamW", rate, {"bias_correction": True, "betas": betas} | options, 2**0.5)
 
 
-def _muon(rate=0.03, kind="Muon", **options):
-    return Entrant(kind, rate, {"momentum": 0.8, "betas": (0.6, 0.95)} | options)
+def _muon(rate=0.05, kind="Muon", **options):
+    return Entrant(kind, rate, {"momentum": 0.8, "betas": (0.6, 0.95)} | options, swept_at=0.6)
 
 
 BASELINES = {
@@ -47,14 +49,14 @@ _POLAR, _RMS = {"ns_coefficients": "polar_express"}, {"scale_by": "adamw_rms"}
 
 ENTRANTS = BASELINES | {
     "Muon, tuned": _muon(),
-    "Muon, tuned, adamw_rms": _muon(0.02, **_RMS),
+    "Muon, tuned, adamw_rms": _muon(0.025, **_RMS),
     "Muon, tuned, polar_express": _muon(**_POLAR),
     "NorMuon, tuned": _muon(kind="NorMuon"),
-    "NorMuon, tuned, adamw_rms, polar_express": _muon(0.02, "NorMuon", **_RMS, **_POLAR),
+    "NorMuon, tuned, adamw_rms, polar_express": _muon(0.025, "NorMuon", **_RMS, **_POLAR),
     "Muon, tuned, decay 0.1": _muon(weight_decay=0.1),
     "Muon, tuned, cautious decay 0.1": _muon(weight_decay=0.1, cautious_decay=True),
-    "Muon": Entrant("Muon", 0.03),
-    "SOAP, betas (0.8, 0.95)": Entrant("SOAP", 0.02, {"betas": (0.8, 0.95)}),
+    "Muon": Entrant("Muon", 0.03, swept_at=0.6),
+    "SOAP, betas (0.8, 0.95)": Entrant("SOAP", 0.02, {"betas": (0.8, 0.95)}, swept_at=0.6),
     "ScheduleFreeAdamW": Entrant("ScheduleFreeAdamW", 0.015),
     "AdamW, cautious": Entrant("AdamW", 0.008, {"bias_correction": True, "cautious": True}),
     "Adafactor": Entrant("Adafactor", 0.06, {"relative_step": False}),

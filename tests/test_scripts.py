@@ -71,10 +71,11 @@ def test_a_sweep_grows_until_its_best_rate_is_inside():
 
 
 @pytest.mark.parametrize(
-    ("needed", "claimed"), [(1, 30), (51, 55), (100, 100), (101, 150), (151, None)]
+    ("needed", "claimed"), [(1, 30), (51, 55), (100, 100), (101, 110), (126, 150), (151, None)]
 )
-def test_the_steps_claimed_are_those_of_a_run_that_reached_the_target(needed, claimed):
-    assert choosing.steps_to_reach(1.0, 100, lambda steps: needed / steps) == claimed
+@pytest.mark.parametrize("start", [60, 100])
+def test_the_steps_claimed_are_those_of_a_run_that_reached_the_target(needed, claimed, start):
+    assert choosing.steps_to_reach(1.0, 100, start, lambda steps: needed / steps) == claimed
 
 
 def test_soak_sees_no_growth(results):
