@@ -131,7 +131,8 @@ class Optimizer(Declared, Rule, Updatable):
         shown = (
             f"{name}={value!r}"
             for name, value in self._engine.settings.values.items()
-            if name not in COMMON or (value and value != "float32")
+            if (name not in COMMON or (value and value != "float32"))
+            and (name, describe(value)) not in self._unsaid().items()
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 
