@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mlx_optim as optim
+from benchmarks.launches import launches
 from reference import follow
 from reference.muon import POLAR_EXPRESS
 from support import as_numpy, assert_close, assert_identical, gradient_stream, tensors, train
@@ -144,6 +145,15 @@ def test_the_shortcut_spares_most_long_products(columns, long_products, monkeypa
     monkeypatch.setattr(mx, "addmm", lambda c, a, b, **k: addmm(c, *noted(a, b), **k))
     first_step(optim.Muon(1.0), mx.ones((8, columns)))
     assert sum(columns in size for size in sizes) == long_products
+
+
+def test_large_matrices_of_one_shape_share_their_products():
+    def products(count):
+        model, optimizer = [mx.ones((8, 8200))] * count, optim.Muon(0.1)
+        optimizer.update(model, list(model))
+        return launches(model)["Matmul"]
+
+    assert products(6) == products(1) > 0
 
 
 def test_normuon_gives_every_neuron_the_same_first_step():

@@ -59,6 +59,7 @@ class Muon(DecoupledDecay, MomentumOptimizer):
     DEFAULT_NS_COEFFICIENTS = ORIGINAL
     DEFAULT_NS_DTYPE = "float32"
     DEFAULT_EPS = 0.0
+    _MULTIPLIES_MATRICES = True
     _ADDED_OPTIONS: ClassVar[tuple[str, ...]] = ("batch_axes", "ns_coefficients", "ns_dtype", "eps")
 
     lr: NonNegative
