@@ -149,7 +149,7 @@ def main(argv=None):
     parser = parser_for(__doc__)
     parser.add_argument("--steps", type=int, default=400, help="the length of AdamW's run")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=3, help="short runs to time each one by")
+    parser.add_argument("--rounds", type=int, default=4, help="short runs to time each one by")
     parser.add_argument("--only", nargs="+", default=list(ENTRANTS), choices=list(ENTRANTS))
     args = parser.parse_args(argv)
 

@@ -90,13 +90,15 @@ def train(make_optimizer, steps, seed=0, dtype=mx.float32, evaluations=1):
     captured = [model.state, optimizer.state]
     differentiate = nn.value_and_grad(model, loss_in_float32)
     differentiate = mx.compile(lambda x, f=differentiate: f(model, x), model.state, model.state)
+    # Other programs disturb processor time less, but it would miss a GPU's work.
+    clock = time.process_time if mx.default_device() == mx.cpu else time.perf_counter
     curve, times, data = {}, [], batches(seed)
     for step in range(1, steps + 1):
-        start = time.perf_counter()
+        start = clock()
         mx.eval(gradients := differentiate(next(data))[1])
         optimizer.update(model, gradients)
         mx.eval(captured)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
         if step % max(1, steps // evaluations) == 0:
             curve[step] = held_out_loss(model, optimizer)
     size = sum(p.size for _, p in tree_flatten(model.parameters()))
