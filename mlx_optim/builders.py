@@ -6,6 +6,8 @@ Written by tools/generate_builders.py; run `make builders` rather than editing i
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
+from mlx.core import Dtype
+
 from mlx_optim.core.builder import Builder
 from mlx_optim.optimizers import (
     ASGD,
@@ -25,6 +27,7 @@ from mlx_optim.optimizers import (
     Lion,
     Muon,
     NAdam,
+    NorMuon,
     Novograd,
     Prodigy,
     RAdam,
@@ -53,6 +56,7 @@ __all__ = [
     "LionBuilder",
     "MuonBuilder",
     "NAdamBuilder",
+    "NorMuonBuilder",
     "NovogradBuilder",
     "PSGLDBuilder",
     "ProdigyBuilder",
@@ -140,6 +144,10 @@ class AdafactorBuilder(Builder[Adafactor], builds=Adafactor):
     @setter
     def warmup_init(self, warmup_init: bool) -> Self:
         return self._set("warmup_init", warmup_init)
+
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
 
 
 class AdaGradBuilder(Builder[AdaGrad], builds=AdaGrad):
@@ -289,6 +297,10 @@ class AdamPBuilder(Builder[AdamP], builds=AdamP):
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
 
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
 
 class AdamWBuilder(Builder[AdamW], builds=AdamW):
     """Builds `AdamW`, with a setter for each of its options."""
@@ -327,6 +339,10 @@ class AdamWBuilder(Builder[AdamW], builds=AdamW):
     @setter
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
+
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
 
 
 class AdEMAMixBuilder(Builder[AdEMAMix], builds=AdEMAMix):
@@ -370,6 +386,10 @@ class AdEMAMixBuilder(Builder[AdEMAMix], builds=AdEMAMix):
     @setter
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
+
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
 
 
 class ASGDBuilder(Builder[ASGD], builds=ASGD):
@@ -437,6 +457,10 @@ class LAMBBuilder(Builder[LAMB], builds=LAMB):
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
 
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
 
 class LBFGSBuilder(Builder[LBFGS], builds=LBFGS):
     """Builds `LBFGS`, with a setter for each of its options."""
@@ -503,6 +527,10 @@ class LionBuilder(Builder[Lion], builds=Lion):
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
 
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
 
 class MuonBuilder(Builder[Muon], builds=Muon):
     """Builds `Muon`, with a setter for each of its options."""
@@ -539,12 +567,35 @@ class MuonBuilder(Builder[Muon], builds=Muon):
         return self._set("decoupled_weight_decay", decoupled_weight_decay)
 
     @setter
-    def scale_by(self, scale_by: Literal["matrix", "last_axes"]) -> Self:
+    def scale_by(self, scale_by: Literal["matrix", "last_axes", "adamw_rms"]) -> Self:
         return self._set("scale_by", scale_by)
 
     @setter
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
+
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
+    @setter
+    def batch_axes(self, batch_axes: int) -> Self:
+        return self._set("batch_axes", batch_axes)
+
+    @setter
+    def ns_coefficients(
+        self,
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] | Literal["polar_express"],
+    ) -> Self:
+        return self._set("ns_coefficients", ns_coefficients)
+
+    @setter
+    def ns_dtype(self, ns_dtype: str | Dtype) -> Self:
+        return self._set("ns_dtype", ns_dtype)
+
+    @setter
+    def eps(self, eps: Scalar) -> Self:
+        return self._set("eps", eps)
 
 
 class NAdamBuilder(Builder[NAdam], builds=NAdam):
@@ -584,6 +635,80 @@ class NAdamBuilder(Builder[NAdam], builds=NAdam):
     @setter
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
+
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
+
+class NorMuonBuilder(Builder[NorMuon], builds=NorMuon):
+    """Builds `NorMuon`, with a setter for each of its options."""
+
+    def __init__(self, lr: Scalar) -> None:
+        super().__init__(lr)
+
+    @classmethod
+    def new(cls, lr: Scalar) -> Self:
+        return cls(lr)
+
+    @setter
+    def lr(self, lr: Scalar) -> Self:
+        return self._set("lr", lr)
+
+    @setter
+    def momentum(self, momentum: Scalar) -> Self:
+        return self._set("momentum", momentum)
+
+    @setter
+    def weight_decay(self, weight_decay: Scalar) -> Self:
+        return self._set("weight_decay", weight_decay)
+
+    @setter
+    def nesterov(self, nesterov: bool) -> Self:
+        return self._set("nesterov", nesterov)
+
+    @setter
+    def ns_steps(self, ns_steps: int) -> Self:
+        return self._set("ns_steps", ns_steps)
+
+    @setter
+    def decoupled_weight_decay(self, decoupled_weight_decay: bool) -> Self:
+        return self._set("decoupled_weight_decay", decoupled_weight_decay)
+
+    @setter
+    def scale_by(self, scale_by: Literal["matrix", "last_axes", "adamw_rms"]) -> Self:
+        return self._set("scale_by", scale_by)
+
+    @setter
+    def cautious(self, cautious: bool) -> Self:
+        return self._set("cautious", cautious)
+
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
+    @setter
+    def batch_axes(self, batch_axes: int) -> Self:
+        return self._set("batch_axes", batch_axes)
+
+    @setter
+    def ns_coefficients(
+        self,
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] | Literal["polar_express"],
+    ) -> Self:
+        return self._set("ns_coefficients", ns_coefficients)
+
+    @setter
+    def ns_dtype(self, ns_dtype: str | Dtype) -> Self:
+        return self._set("ns_dtype", ns_dtype)
+
+    @setter
+    def eps(self, eps: Scalar) -> Self:
+        return self._set("eps", eps)
+
+    @setter
+    def beta2(self, beta2: Scalar) -> Self:
+        return self._set("beta2", beta2)
 
 
 class NovogradBuilder(Builder[Novograd], builds=Novograd):
@@ -679,6 +804,10 @@ class ProdigyBuilder(Builder[Prodigy], builds=Prodigy):
     def growth_rate(self, growth_rate: Scalar | None) -> Self:
         return self._set("growth_rate", growth_rate)
 
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
 
 class PSGLDBuilder(Builder[PSGLD], builds=PSGLD):
     """Builds `PSGLD`, with a setter for each of its options."""
@@ -740,6 +869,10 @@ class RAdamBuilder(Builder[RAdam], builds=RAdam):
     @setter
     def cautious(self, cautious: bool) -> Self:
         return self._set("cautious", cautious)
+
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
 
 
 class RmsPropBuilder(Builder[RmsProp], builds=RmsProp):
@@ -827,6 +960,10 @@ class ScheduleFreeAdamWBuilder(Builder[ScheduleFreeAdamW], builds=ScheduleFreeAd
         return self._set("weight_decay", weight_decay)
 
     @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
+    @setter
     def warmup_steps(self, warmup_steps: int) -> Self:
         return self._set("warmup_steps", warmup_steps)
 
@@ -860,6 +997,10 @@ class ScheduleFreeSgdBuilder(Builder[ScheduleFreeSgd], builds=ScheduleFreeSgd):
     @setter
     def weight_decay(self, weight_decay: Scalar) -> Self:
         return self._set("weight_decay", weight_decay)
+
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
 
     @setter
     def warmup_steps(self, warmup_steps: int) -> Self:
@@ -974,6 +1115,10 @@ class SOAPBuilder(Builder[SOAP], builds=SOAP):
     def bias_correction(self, bias_correction: bool) -> Self:
         return self._set("bias_correction", bias_correction)
 
+    @setter
+    def cautious_decay(self, cautious_decay: bool) -> Self:
+        return self._set("cautious_decay", cautious_decay)
+
 
 class SparseAdamBuilder(Builder[SparseAdam], builds=SparseAdam):
     """Builds `SparseAdam`, with a setter for each of its options."""
@@ -1014,15 +1159,13 @@ if TYPE_CHECKING:
         @overload
         def __get__(self, instance: Any, owner: type[AdamW]) -> type[AdamWBuilder]: ...
         @overload
-        def __get__(self, instance: Any, owner: type[ASGD]) -> type[ASGDBuilder]: ...
-        @overload
-        def __get__(self, instance: Any, owner: type[Adam]) -> type[AdamBuilder]: ...
-        @overload
-        def __get__(self, instance: Any, owner: type[Adamax]) -> type[AdamaxBuilder]: ...
+        def __get__(self, instance: Any, owner: type[NorMuon]) -> type[NorMuonBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[AdamP]) -> type[AdamPBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[AdEMAMix]) -> type[AdEMAMixBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[ASGD]) -> type[ASGDBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[LAMB]) -> type[LAMBBuilder]: ...
         @overload
@@ -1032,31 +1175,35 @@ if TYPE_CHECKING:
         @overload
         def __get__(self, instance: Any, owner: type[NAdam]) -> type[NAdamBuilder]: ...
         @overload
+        def __get__(self, instance: Any, owner: type[RAdam]) -> type[RAdamBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[Adafactor]) -> type[AdafactorBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[Adam]) -> type[AdamBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[Adamax]) -> type[AdamaxBuilder]: ...
+        @overload
         def __get__(self, instance: Any, owner: type[Novograd]) -> type[NovogradBuilder]: ...
+        @overload
+        def __get__(self, instance: Any, owner: type[Prodigy]) -> type[ProdigyBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[PSGLD]) -> type[PSGLDBuilder]: ...
         @overload
-        def __get__(self, instance: Any, owner: type[RAdam]) -> type[RAdamBuilder]: ...
-        @overload
         def __get__(self, instance: Any, owner: type[Sgd]) -> type[SgdBuilder]: ...
         @overload
-        def __get__(self, instance: Any, owner: type[AdaDelta]) -> type[AdaDeltaBuilder]: ...
+        def __get__(self, instance: Any, owner: type[SOAP]) -> type[SOAPBuilder]: ...
         @overload
-        def __get__(self, instance: Any, owner: type[Adafactor]) -> type[AdafactorBuilder]: ...
+        def __get__(self, instance: Any, owner: type[AdaDelta]) -> type[AdaDeltaBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[AdaGrad]) -> type[AdaGradBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[LBFGS]) -> type[LBFGSBuilder]: ...
-        @overload
-        def __get__(self, instance: Any, owner: type[Prodigy]) -> type[ProdigyBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[RmsProp]) -> type[RmsPropBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[Rprop]) -> type[RpropBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[SGLD]) -> type[SGLDBuilder]: ...
-        @overload
-        def __get__(self, instance: Any, owner: type[SOAP]) -> type[SOAPBuilder]: ...
         @overload
         def __get__(self, instance: Any, owner: type[SparseAdam]) -> type[SparseAdamBuilder]: ...
         @overload
