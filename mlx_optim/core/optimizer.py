@@ -50,6 +50,7 @@ class Optimizer(Declared, Rule, Updatable):
     DEFAULT_PRECISION: ClassVar[Precision] = "float32"
 
     BUILD_ERROR: ClassVar[type[BuildError]] = BuildError
+    """What a bad option raises."""
     builder: ClassVar["BuilderOf"] = FindsBuilder()  # type: ignore[assignment]
 
     _ADDED_OPTIONS: ClassVar[tuple[str, ...]] = ()

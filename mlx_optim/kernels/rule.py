@@ -62,6 +62,7 @@ class Rule:
 
     @classmethod
     def is_elementwise(cls, o: Values) -> bool:
+        """`ELEMENTWISE`, for a rule whose options decide it."""
         return cls.ELEMENTWISE
 
     @classmethod

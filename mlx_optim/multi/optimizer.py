@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import mlx.core as mx
@@ -140,14 +140,7 @@ class MultiOptimizer(Composite[Updatable]):
         return scalars
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        def reroute() -> None:
-            self._routed = (None, [])
-            self._adopting(snapshot)
-
-        return [*super()._prepare(snapshot), reroute]
-
-    def _adopting(self, snapshot: Snapshot) -> None:
-        """A subclass may act on a state that has just been restored."""
+        return [*super()._prepare(snapshot), partial(setattr, self, "_routed", (None, []))]
 
     def _keeper(self, path: Path, model: ModelIndex) -> int | None:
         """For filters that say `follows_state`: the part whose restored state has this path."""

@@ -13,23 +13,7 @@ __all__ = ["ScheduleFreeAdamW", "ScheduleFreeSgd"]
 
 
 class ScheduleFree(DecoupledDecay, AveragingOptimizer):
-    """Averaging in place of a decaying rate (Defazio et al. 2024, arXiv 2405.15682).
-
-        z = z − lr·(u + weight_decay·y)
-        x = x + c·(z − x)
-        y = (1 − β)·z + β·x
-
-    `u` is the subclass's direction, and `c` is this update's share of all the weights
-    `tʳ·(largest lr so far)^weight_lr_power`. The model holds `y`, where gradients are taken.
-    Evaluate and export the average `x`, from `averaged` or `averaged_parameters`.
-
-    Only the `lead` `z − x` is stored, so weights changed from outside take `x` and `z` along.
-
-    Args:
-        warmup_steps: Multiply `lr` by `min(1, t / warmup_steps)`.
-        r: Above 0, later updates weigh more in the average.
-        weight_lr_power: Above 0, the warm-up weighs less in the average.
-    """
+    """The averaging that `ScheduleFreeSgd` describes, for a subclass's direction."""
 
     DEFAULT_WARMUP_STEPS = 0
     DEFAULT_R = 0.0
@@ -81,7 +65,23 @@ class ScheduleFree(DecoupledDecay, AveragingOptimizer):
 
 
 class ScheduleFreeSgd(ScheduleFree):
-    """Schedule-free SGD: `ScheduleFree` with `u = g` and `β = momentum`."""
+    """SGD with averaging in place of a decaying rate (Defazio et al. 2024, arXiv 2405.15682).
+
+        z = z − lr·(g + weight_decay·y)
+        x = x + c·(z − x)
+        y = (1 − β)·z + β·x
+
+    β is `momentum`, and `c` is this update's share of all the weights
+    `tʳ·(largest lr so far)^weight_lr_power`. The model holds `y`, where gradients are taken.
+    Evaluate and export the average `x`, from `averaged` or `averaged_parameters`.
+
+    Only the `lead` `z − x` is stored, so weights changed from outside take `x` and `z` along.
+
+    Args:
+        warmup_steps: Multiply `lr` by `min(1, t / warmup_steps)`.
+        r: Above 0, later updates weigh more in the average.
+        weight_lr_power: Above 0, the warm-up weighs less in the average.
+    """
 
     DEFAULT_LR = 1.0
     DEFAULT_MOMENTUM = 0.9
@@ -102,10 +102,12 @@ class ScheduleFreeSgd(ScheduleFree):
 
 
 class ScheduleFreeAdamW(ScheduleFree):
-    """Schedule-free AdamW: `ScheduleFree` with `β = β₁` and this direction.
+    """AdamW with averaging in place of a decaying rate.
 
-    v = β₂·v + (1 − β₂)·g²
-    u = g / (√(v / (1 − β₂ᵗ)) + ε)
+        v = β₂·v + (1 − β₂)·g²
+        u = g / (√(v / (1 − β₂ᵗ)) + ε)
+
+    The rest, and the other options, are `ScheduleFreeSgd`'s, with `u` for `g` and β₁ for β.
     """
 
     DEFAULT_LR = 0.0025

@@ -140,6 +140,7 @@ class Updater(Stateful):
         return optimizer
 
     def get_optimizer(self) -> Updatable:
+        """The same as `optimizer`."""
         return self.optimizer
 
     def set_learning_rate(self, value: float) -> None:
