@@ -8,7 +8,6 @@ import mlx.core as mx
 from mlx_optim.errors import CheckpointError
 from mlx_optim.precision.residual import RESIDUAL, exact_weight
 from mlx_optim.precision.slots import decode, misfit_of, slot_of
-from mlx_optim.state.resuming import was_driven
 from mlx_optim.storage.native import ModelState
 from mlx_optim.storage.snapshot import COUNT, Snapshot
 from mlx_optim.tree.paths import Path, dotted, selects
@@ -95,7 +94,7 @@ def _beta(part: Snapshot, name: str, weight: mx.array) -> float:
     option = "betas" if "betas" in part.options else "momentum"
     value = part.options.get(option)
     groups = part.options.get("groups", [])
-    for selector, pairs in groups[:-1] if was_driven(groups) else groups:
+    for selector, pairs in groups:
         if option in (overrides := dict(pairs)):
             if isinstance(selector, dict):
                 raise _needs_code(part, f"a function chose the parameters with other {option}")

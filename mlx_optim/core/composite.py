@@ -34,6 +34,12 @@ def check_optimizer(value: Inner) -> Inner:
     return value
 
 
+def _outermost_accumulators(part: Part) -> list[Part]:
+    if part._accumulates():
+        return [part]
+    return [found for inner in part._parts().values() for found in _outermost_accumulators(inner)]
+
+
 def _checked_weight(weight: Any) -> mx.array:
     if isinstance(weight, mx.array) and weight.size == 1:
         return weight.astype(mx.float32).reshape(())
@@ -102,13 +108,19 @@ class Holder(Averaging, Generic[Inner]):
 
     def flush(self, model: Tree) -> None:
         """Apply the micro-batches that an `Accumulate` here has gathered, however few they are."""
-        index = survey(model)
-        for part in self._walk():
-            if part._accumulates():
+        index, parts = survey(model), _outermost_accumulators(self)
+        while parts:  # each hands its batch to those inside it
+            for part in parts:
                 part._store.require()
-                held = [at for at, p in enumerate(index.paths) if part._store.find(p, index)]
-                if zeros := [(index.paths[at], mx.zeros_like(index.arrays[at])) for at in held]:
-                    self._update(model, nest(zeros), None, flush=part)
+            held = [
+                at
+                for at, path in enumerate(index.paths)
+                if any(p._store.find(path, index) for p in parts)
+            ]
+            if zeros := [(index.paths[at], mx.zeros_like(index.arrays[at])) for at in held]:
+                self._update(model, nest(zeros), None, flush=parts)
+            inside = [inner for part in parts for inner in part._parts().values()]
+            parts = [part for inner in inside for part in _outermost_accumulators(inner)]
 
     @property
     def lr(self) -> mx.array:

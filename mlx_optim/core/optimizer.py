@@ -16,12 +16,12 @@ from mlx_optim.errors import BuildError, CheckpointError, suggest
 from mlx_optim.kernels.rule import Rule
 from mlx_optim.options.declaration import Declared
 from mlx_optim.options.scalars import Scalar, kept_live
-from mlx_optim.options.settings import COMMON, Groups, Settings, describe
+from mlx_optim.options.settings import ANCHORS, COMMON, Groups, Settings, describe
 from mlx_optim.options.types import canonical, canonical_names
 from mlx_optim.precision.slots import Precision
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.state.commit import Commit
-from mlx_optim.state.resuming import DRIVEN, check_slot_names, resumed_options, was_driven
+from mlx_optim.state.resuming import check_slot_names, resumed_options
 from mlx_optim.state.store import Store
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Transforms, check_transforms
@@ -56,8 +56,8 @@ class Optimizer(Declared, Rule, Updatable):
     _ADDED_OPTIONS: ClassVar[tuple[str, ...]] = ()
     """Options that the first release lacks. At their defaults files leave them out, so that it can
     still read those files."""
-    _is_driven = False
-    """A scheduler or another driver has assigned to `groups`, so a file's numbers there count."""
+    _is_guard_assigned = False
+    """`skip_nonfinite` is no longer a driver's to take back."""
 
     _: KW_ONLY
     transforms: Annotated[Transforms, check_transforms] = DEFAULT_TRANSFORMS
@@ -89,9 +89,10 @@ class Optimizer(Declared, Rule, Updatable):
         with self._own_errors():
             assigned = canonical_names(options, self._options, type(self).__name__)
         settings = self._checked(self._engine.settings.values | assigned)
-        if assigned.keys() & {"lr", "groups"} and not self._is_driven:
+        if "groups" in assigned or ("lr" in assigned and ANCHORS not in self._store.scalars()):
             settings.warn_of_fixed_rates()
         self._engine.configure(settings, assigned)
+        self._is_guard_assigned = "skip_nonfinite" in assigned or self._is_guard_assigned
         self.__dict__.update(settings.values)
 
     def _checked(self, values: Mapping[str, Any]) -> Settings:
@@ -175,8 +176,8 @@ class Optimizer(Declared, Rule, Updatable):
 
     def _snapshot_header(self) -> Snapshot:
         options = {name: describe(value) for name, value in self._engine.settings.values.items()}
-        if self._is_driven:
-            options["groups"].append(DRIVEN)
+        if ANCHORS in self._store.scalars():  # the first release refuses this, and would miss those
+            options[ANCHORS] = True
         return Snapshot(
             self.KIND, {n: x for n, x in options.items() if (n, x) not in self._unsaid().items()}
         )
@@ -197,9 +198,12 @@ class Optimizer(Declared, Rule, Updatable):
             raise CheckpointError(f"The saved options are not valid: {error}") from None
         if snapshot.kind is None:
             check_slot_names(type(self), settings, snapshot)
+        if snapshot.options.get("groups", groups := describe(self.groups)) != groups:
+            snapshot = replace(
+                snapshot, scalars={n: x for n, x in snapshot.scalars.items() if n != ANCHORS}
+            )
         restore = self._engine.prepare(snapshot, settings)
-        is_driven = self._is_driven or was_driven(snapshot.options.get("groups"))
-        return [restore, lambda: self.__dict__.update(settings.values, _is_driven=is_driven)]
+        return [restore, lambda: self.__dict__.update(settings.values)]
 
     def _release(self) -> None:
         self._engine.release()

@@ -1,7 +1,7 @@
 """The protocol between an optimizer and whatever holds, saves or drives it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -96,10 +96,11 @@ class Part(ABC):
     def _is_sharded(self) -> bool:
         return any(part._is_sharded() for part in self._parts().values())
 
-    def _agree(self, request: Request) -> None:
-        """Make `request.when` the same in every process, before any wrapper acts on it."""
+    def _on_all_ranks(self, flag: mx.array, after: Sequence[mx.array] = ()) -> mx.array:
+        """Whether a boolean holds in every process. An uncaptured trace asks only `after` those."""
         for part in self._parts().values():
-            part._agree(request)
+            flag = part._on_all_ranks(flag, after)
+        return flag
 
     def _launch(self) -> None:
         """Begin the exchanges of a compiled step, which other processes are waiting for."""

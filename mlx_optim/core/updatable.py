@@ -49,8 +49,8 @@ class Updatable(Part):
         request, write = self._pairer(model, gradients)
         request = replace(request, **more) if more else request
         if when is not None:
-            request.when = mx.array(when).astype(mx.bool_).reshape(())
-            self._agree(request)
+            when = mx.array(when).astype(mx.bool_).reshape(())
+            request.when = self._on_all_ranks(when, request.parameters)
         proposal = self._finish(request)
         commit([*proposal.commits, lambda: write(proposal.parameters)])
 

@@ -54,7 +54,7 @@ class Sharded(Holder[Inner]):
         self.optimizer = optimizer
         self.group = mx.distributed.init() if group is None else group
         self._ownership = Ownership({}, [0] * self.group.size())
-        self._serial = next(_SERIALS)
+        self._serial, self._has_assigned_state = next(_SERIALS), False
         if self._is_divided:
             self._join_the_order()
             snapshot = optimizer._snapshot()
@@ -116,11 +116,12 @@ class Sharded(Holder[Inner]):
     def _is_sharded(self) -> bool:
         return True
 
-    def _agree(self, request: Request) -> None:
-        if self._is_divided and request.when is not None:
-            collectives, _ = self._begin("update(when=...)", after=request.parameters)
-            request.when = collectives.total((~request.when).astype(mx.int32)) == 0
+    def _on_all_ranks(self, flag: mx.array, after: Sequence[mx.array] = ()) -> mx.array:
+        if self._is_divided:
+            collectives, _ = self._begin("`when` or `flush`", after=after)
+            flag = collectives.total((~flag).astype(mx.int32)) == 0
             self._launch()
+        return flag
 
     def _owners(self, request: Request) -> tuple[Ownership, Commit]:
         request.require_whole("Sharded exchanges whole steps")
@@ -154,6 +155,8 @@ class Sharded(Holder[Inner]):
             ),
             after=request.parameters + ([] if request.when is None else [request.when]),
         )
+        if ownership is not self._ownership and self._has_assigned_state and agreed is None:
+            self._require_own_state(ownership, collectives)
         owners = [ownership.ranks[name] for name in names]
         request.share = RankShare(ownership, collectives, self._can_scatter())
         request.when = both(request.when, agreed)
@@ -170,6 +173,17 @@ class Sharded(Holder[Inner]):
         whole.applied = proposal.applied
         whole.commits += [keep_ownership, self._launch]
         return whole
+
+    def _require_own_state(self, ownership: Ownership, collectives: Collectives) -> None:
+        """Owners follow from the order in which parameters came, which `state` does not record."""
+        held = {dotted(path) for part in self.optimizer._walk() for path in part._store.entries}
+        rank = self.group.rank()
+        strays = sorted(name for name in held if ownership.ranks.get(name, rank) != rank)
+        if names := [name for each in collectives.exchange(strays[:1]) for name in each]:
+            raise CheckpointError(
+                f"The assigned state has {names[0]!r} on a rank that does not own it now. "
+                "To resume a Sharded, use a file."
+            )
 
     def _can_scatter(self) -> bool:
         """A user's transform may look at any gradient. Ours need no more than the global norm."""
@@ -224,7 +238,10 @@ class Sharded(Holder[Inner]):
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
         if not self._is_divided or snapshot.is_share:
-            return self.optimizer._prepare(snapshot)
+            return [
+                *self.optimizer._prepare(snapshot),
+                partial(setattr, self, "_has_assigned_state", True),
+            ]
         sizes = {
             dotted(path): max((array.size for array in slots.values()), default=1)
             for part in snapshot.walk()

@@ -13,7 +13,7 @@ from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.engine.run import merge_numbers, numbers_at, run_plan
 from mlx_optim.kernels.rule import Rule, Slots
 from mlx_optim.options.scalars import signed
-from mlx_optim.options.settings import Settings
+from mlx_optim.options.settings import ANCHORS, Settings
 from mlx_optim.options.values import Values
 from mlx_optim.precision.residual import RESIDUAL, exact_weight
 from mlx_optim.precision.slots import decode, slot_of
@@ -99,6 +99,8 @@ class Engine:
         )
         existing = self.store.scalars()
         scalars = self._scalars(settings, preprocessor, existing)
+        if ANCHORS in existing:
+            scalars[ANCHORS] = settings.carried_anchors(self.settings, existing[ANCHORS])
         if "lr" not in assigned:
             scalars["learning_rate"] = existing["learning_rate"]
         if not any(is_placeholder(scalars[name]) for name in ("step", "learning_rate")):
@@ -125,6 +127,8 @@ class Engine:
         if snapshot.kind is None and not snapshot.slots:  # flattening drops entries without slots
             is_fresh = is_fresh or not self.rule.slots((2, 2), Values(settings.variant((0,))))
         defaults = self._scalars(settings, self.preprocessor, key_of(self.store.scalars()))
+        if ANCHORS in snapshot.scalars | self.store.scalars():
+            defaults[ANCHORS] = self.store.scalars().get(ANCHORS, mx.zeros(len(settings.selectors)))
         restore = self.store.prepare(snapshot, defaults, is_fresh)
 
         def restore_and_configure() -> None:

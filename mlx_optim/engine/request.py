@@ -37,6 +37,7 @@ class Request:
     gradients: list[mx.array]
     parameters: list[mx.array]
     tags: list[Tag | None]
+    """Each one's mask and optimizer id, if it has any."""
     model: ModelIndex
     is_single: bool = False
     """It comes from `update_single`, so `model` holds this one parameter."""
@@ -46,8 +47,8 @@ class Request:
     """A boolean on the device. If it is false, nothing may change."""
     weight: mx.array | None = None
     """How much these gradients count in a mean over micro-batches or ranks."""
-    flush: object = None
-    """The `Accumulate` that is to hand over what it has. The gradients are then only stand-ins."""
+    flush: Sequence[object] = ()
+    """Each `Accumulate` that is to hand over what it has. The gradients are then only stand-ins."""
     share: Share | None = None
     structure: object = None
     """If not None, it is equal for requests that differ only in their arrays' values."""

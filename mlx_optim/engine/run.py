@@ -16,7 +16,7 @@ from mlx_optim.kernels.paths import choose_path
 from mlx_optim.kernels.rule import Rule, Slots
 from mlx_optim.kernels.step import APPLIED, FACTOR, GRADIENT, MASK, PARAMETER, SALT, Columns
 from mlx_optim.options.scalars import signed
-from mlx_optim.options.settings import OptionIds, Settings
+from mlx_optim.options.settings import ANCHORS, OptionIds, Settings
 from mlx_optim.options.values import Numbers, Variant
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.quirks.fusion import boundary, choose
@@ -35,6 +35,13 @@ def numbers_at(step: mx.array, settings: Settings, store: Store) -> list[Numbers
         option_sets[at][name] = settings.declared[name].on_device(
             settings.option_sets[at][name], step
         )
+    if (anchors := store.scalars().get(ANCHORS)) is not None and "lr" in option_sets[0]:
+        for group, anchor in zip(option_sets[1:], anchors):
+            if "lr" in group:
+                factor = mx.where(anchor == 0, 1.0, option_sets[0]["lr"] / anchor)
+                group["lr"] = boundary(group["lr"] * factor)
+            elif "lr_scale" in group:
+                group["lr_scale"] = boundary(group["lr_scale"] / anchor)
     return option_sets
 
 
@@ -81,7 +88,7 @@ class _StepBuilder:
         self.change = Change(scalars=dict(gradients.metrics))
 
     def add(self, plan: Plan) -> None:
-        is_single, path = self._request.is_single, choose_path(self._store.is_captured())
+        is_single, backend = self._request.is_single, choose_path(self._store.is_captured())
         now = plan.groups[0].slots[0][COUNT] if is_single else self._signed_step
         option_sets = numbers_at(now, self._settings, self._store)
         numbers = [self._numbers(group, option_sets) for group in plan.groups]
@@ -89,10 +96,10 @@ class _StepBuilder:
             totals = self._totals(plan, numbers)
             for group, own in zip(plan.groups, numbers):
                 own |= concluded(self._rule, group.variant, totals, own)
-        is_mapped = isinstance(path, str) and self._store.may_be_mapped()
+        is_mapped = isinstance(backend, str) and self._store.may_be_mapped()
         for group, own in zip(plan.groups, numbers):
             self._advance_counters(group, own)
-            target = None if isinstance(path, str) else Target(path, own)
+            target = None if isinstance(backend, str) else Target(backend, own)
             queue = Queue(self._request.parameters, is_mapped)
             for batch in reversed(group.batches):
                 self._update(batch, own, target, queue)

@@ -15,7 +15,7 @@ from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, GradientError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.options import checks
-from mlx_optim.options.scalars import Scalar, scaled
+from mlx_optim.options.scalars import Scalar, is_scaled, scaled
 from mlx_optim.options.types import Numeric, canonical_names
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.state.commit import Commit
@@ -102,7 +102,11 @@ class MultiOptimizer(Composite[Updatable]):
                     "The first optimizer's rate is 0 now, so its ratio to the others is unknown. "
                     "Assign each optimizer's own learning_rate."
                 )
-        ratios = mx.where(rates[0] != 0, rates / rates[0], remembered)
+        # Parts that share a schedule may stand at different points of it.
+        is_shared = all(
+            is_scaled(vars(p).get("lr")) for o in parts for p in o._walk() if not p._parts()
+        )
+        ratios = remembered if is_shared else mx.where(rates[0] != 0, rates / rates[0], remembered)
         for index, part in enumerate(parts):
             part.learning_rate = scaled(rate, ratios[index])
         if on_device or callable(rate) or rate == 0:  # rates that pass through zero lose them
@@ -113,7 +117,11 @@ class MultiOptimizer(Composite[Updatable]):
 
     def _rated(self) -> Sequence[Updatable]:
         """The optimizers that take their rate from outside, which Adafactor need not."""
-        return [o for o in self.optimizers if getattr(o, "lr", 0) is not None] or self.optimizers
+        return [
+            o
+            for o in self.optimizers
+            if any(vars(p).get("lr", 0) is not None for p in o._walk() if not p._parts())
+        ] or self.optimizers
 
     @property
     def metrics(self) -> dict[str, mx.array]:
@@ -200,13 +208,13 @@ class MultiOptimizer(Composite[Updatable]):
         uncaptured = self._store.begin_step(request.parameters, request.gradients)
         routes, preprocessor = self._routes(request), self._preprocessor()
         gradients = Preprocessed(request.gradients, request.when)
-        if request.flush is None and (preprocessor.steps or preprocessor.guard):
+        if not request.flush and (preprocessor.steps or preprocessor.guard):
             scalars = preprocessor.scalars(self._store.scalars()) | {"step": self.step}
             gradients = preprocessor(request, scalars, self._store.is_captured())
         request = replace(request, gradients=gradients.clipped(), when=gradients.applied)
         proposal, applied = Proposal(list(request.parameters)), []
         for part, positions in zip(self.optimizers, routes):
-            is_asked = request.flush is None or request.flush in part._walk()
+            is_asked = not request.flush or any(p in request.flush for p in part._walk())
             if is_asked and (positions or not request.is_single):
                 proposal.absorb(own := part._propose(request.subset(positions)), positions)
                 applied.append(own.applied)

@@ -20,6 +20,12 @@ OptionIds = tuple[int, ...]
 """Which option sets apply to a parameter: 0 is the optimizer's own, and then come its groups."""
 
 COMMON = ("transforms", "groups", "skip_nonfinite", "precision")
+ANCHORS = "group_anchors"
+"""In `state`, once a scheduler or a driver has tied the groups' rates to the optimizer's.
+
+For a group with an `lr`: the optimizer's rate at which it has that, or 0 if it is not tied. For any
+other: what its `lr_scale` is divided by. Being state, they are saved and restored with the rate.
+"""
 _WHOLE_OPTIMIZER = ("transforms", "groups", "skip_nonfinite")
 _LR_SCALE = {"lr_scale": Option(Numeric(checks.non_negative))}
 
@@ -68,6 +74,18 @@ class Settings:
             options = {n: allowed[n].clean(f"{n} in group {raw!r}", v) for n, v in named.items()}
             clean[selector] = ReadOnly(clean.pop(selector, {}) | options)
         return ReadOnly(clean)
+
+    def carried_anchors(self, old: "Settings", anchors: mx.array) -> mx.array:
+        """`old`'s anchors for these groups. One whose rate is stated anew starts untied."""
+
+        def rates(settings: Settings) -> list[Any]:
+            groups = settings.values["groups"].items()
+            return [(selector, x.get("lr"), x.get("lr_scale")) for selector, x in groups]
+
+        if (before := rates(old)) == (now := rates(self)):
+            return anchors
+        kept = [anchors[before.index(x)] if x in before else float(x[1] is None) for x in now]
+        return mx.array(kept, mx.float32)
 
     def warn_of_fixed_rates(self) -> None:
         fixed = [

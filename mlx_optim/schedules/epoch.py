@@ -39,6 +39,7 @@ class _ScaledRate(EpochScheduler):
         super().__init__(optimizer)
         vars(self).update(checked(settings, self._SETTINGS))
         self.base_rate = self._read()
+        self._rates.tie_unless_scheduled()
 
     @abstractmethod
     def _scale(self, epoch: int) -> float:

@@ -93,6 +93,7 @@ class ReduceOnPlateau(EpochScheduler):
         self.bad_epochs = 0
         self.cooldown_left = 0
         self._read()  # An option that cannot be driven fails now, not hours into the run.
+        self._rates.tie_unless_scheduled()
 
     def step(self, metric: mx.array | float | None = None) -> None:
         """Ends an epoch with its `metric`, and lowers the option if patience has run out."""

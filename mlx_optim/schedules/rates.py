@@ -9,8 +9,8 @@ import mlx.core as mx
 
 from mlx_optim.errors import BuildError, suggest
 from mlx_optim.options import checks
-from mlx_optim.options.scalars import is_scaled, read, scaled
-from mlx_optim.options.types import canonical
+from mlx_optim.options.scalars import read
+from mlx_optim.options.settings import ANCHORS
 
 RATE = "learning_rate"
 
@@ -23,10 +23,6 @@ class Rates:
 
     def __init__(self, optimizer: Any, option: str = RATE) -> None:
         self._optimizer, self._option = optimizer, option
-        self._ratios: dict[tuple[int, Any], float] = {}
-        """Each group's rate over its optimizer's, remembered for when both pass through zero."""
-        if option == RATE:
-            self._note_ratios()
 
     def parts(self) -> list[Any]:
         """The optimizers inside that have the option. Adafactor may do without a rate."""
@@ -46,72 +42,44 @@ class Rates:
     def first(self) -> float:
         return self._value(self.parts()[0])
 
-    def assign(self, rate: Any) -> None:
-        """Give the first part this number or schedule, and keep all other rates in proportion."""
-        self._note_ratios()
-        for part in self.parts():
-            if any("lr" in group for group in _groups(part).values()):
-                part._is_driven = True
+    def tie(self) -> None:
+        """From now on each group's own rate stays in its present proportion to its optimizer's."""
+        for part in self.parts() if self._option == RATE else ():
+            if any("lr" in group for group in _groups(part)):
+                anchors = _anchors(part)
+                if 0 in anchors:
+                    _anchor(part, [anchor or float(part.learning_rate) for anchor in anchors])
+
+    def tie_unless_scheduled(self) -> None:
+        """Beside a schedule the present rate is a passing one, such as a warm-up's first."""
+        if not any(callable(getattr(part, "lr", None)) for part in self.parts()):
+            self.tie()
+
+    def assign(self, rate: float) -> None:
+        """Give the first part this rate, and keep all other rates in proportion."""
+        self.tie()
         self._optimizer.learning_rate = rate
-        for at, part in enumerate(self.parts()):
-            changes = {
-                selector: {"lr": scaled(part.lr, ratio)}
-                if _follows(group)
-                else {"lr_scale": _latest(part) * ratio}
-                for selector, group in _groups(part).items()
-                if (ratio := self._ratios.get((at, selector))) is not None
-                and (_follows(group) or not callable(rate))
-            }
-            _change_groups(part, changes)
 
     def lower(self, lowered: Callable[[float], float]) -> bool:
         """Pass each value through a function that may have a floor. Says whether any changed."""
+        self.tie()
         changed = False
         for part, old in [(part, self._value(part)) for part in self.parts()]:
-            new, changes = lowered(old), {}
-            for selector, group in _groups(part).items():
-                changes[selector] = self._lowered_group(group, old, new, lowered)
-            if new != old:
+            if (new := lowered(old)) != old:
                 setattr(part, self._option, new)
-            changed |= _change_groups(part, changes) or new != old
+            if self._option == RATE and old and new and (groups := _groups(part)):
+                before = _anchors(part)
+                after = [_lowered_anchor(*each, old, new, lowered) for each in zip(groups, before)]
+                if after != before:
+                    _anchor(part, after)
+                    changed = True
+            changed |= new != old
         return changed
-
-    def _lowered_group(
-        self, group: Mapping[str, Any], old: float, new: float, lowered: Callable[[float], float]
-    ) -> dict[str, float]:
-        own = group.get(name := canonical(self._option, group) or "")
-        scale = group.get("lr_scale", 1.0) if self._option == RATE else 1.0
-        if isinstance(own, float):
-            return {
-                name: lowered(own * scale) / scale
-                if isinstance(scale, float) and scale
-                else lowered(own)
-            }
-        if self._option != RATE or callable(scale) or not (old and new):
-            return {}
-        if own is not None:  # a schedule, which no floor can be held under
-            return {"lr_scale": scale * new / old}
-        following = lowered(old * scale) / new
-        return (
-            {}
-            if "lr_scale" not in group or math.isclose(following, scale)
-            else {"lr_scale": following}
-        )
 
     def _value(self, part: Any) -> float:
         value = getattr(part, self._option)
         value = value.item() if isinstance(value, mx.array) and value.size == 1 else value
         return checks.non_negative(f"{self._option}, for a scheduler to drive it,", value)
-
-    def _note_ratios(self) -> None:
-        for at, part in enumerate(self.parts()):
-            for selector, group in _groups(part).items():
-                if is_scaled(own := group.get("lr")):
-                    self._ratios[at, selector] = group["lr"].factor
-                elif own is not None and (main := _latest(part)):
-                    number = own if _follows(group) else group.get("lr_scale", 1.0)
-                    if not callable(number):
-                        self._ratios[at, selector] = number / main
 
     def warn_of_running_schedules(self, driver: str) -> None:
         """For a driver that is about to assign numbers. A warm-up that is over loses nothing."""
@@ -132,23 +100,31 @@ class Rates:
                     )
 
 
-def _groups(part: Any) -> dict[Any, Mapping[str, Any]]:
-    return dict(part.groups) if hasattr(part, "_is_driven") else {}
+def _groups(part: Any) -> list[Mapping[str, Any]]:
+    is_ours = hasattr(part, "_engine") and part.lr is not None
+    return list(part.groups.values()) if is_ours else []
 
 
-def _follows(group: Mapping[str, Any]) -> bool:
-    """A group with a schedule of its own keeps it, and is driven through its `lr_scale`."""
-    return not callable(group.get("lr")) or is_scaled(group["lr"])
+def _anchors(part: Any) -> list[float]:
+    anchors = part._store.scalars().get(ANCHORS)
+    return [float("lr" not in x) for x in _groups(part)] if anchors is None else anchors.tolist()
 
 
-def _latest(part: Any) -> float:
-    return part.lr if isinstance(part.lr, float) else float(part.learning_rate)
+def _anchor(part: Any, anchors: list[float]) -> None:
+    part._store.write({ANCHORS: mx.array(anchors)})
 
 
-def _change_groups(part: Any, changes: Mapping[Any, Mapping[str, Any]]) -> bool:
-    old = _groups(part)
-    new = {selector: {**group, **changes.get(selector, {})} for selector, group in old.items()}
-    if new != old:
-        part._is_driven = True
-        part.groups = new
-    return new != old
+def _lowered_anchor(
+    group: Mapping[str, Any],
+    anchor: float,
+    old: float,
+    new: float,
+    lowered: Callable[[float], float],
+) -> float:
+    """With it a group takes its own way down, as its optimizer goes from `old` to `new`."""
+    factors = [group[name] for name in ("lr", "lr_scale") if name in group]
+    if not (factors and anchor and all(isinstance(x, float) and x for x in factors)):
+        return anchor  # it just follows: no floor can be held under a schedule
+    following = math.prod(factors) / anchor * new
+    wanted = lowered(math.prod(factors) / anchor * old)
+    return anchor if math.isclose(wanted, following) else anchor * following / wanted

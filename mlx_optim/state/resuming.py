@@ -1,7 +1,6 @@
 """Decides which options hold after a load: the file's numbers, and the program's code."""
 
 import warnings
-from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
@@ -9,31 +8,23 @@ import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
 from mlx_optim.kernels.rule import Rule
-from mlx_optim.options.settings import COMMON, Settings, describe
+from mlx_optim.options.settings import ANCHORS, COMMON, Settings, describe
 from mlx_optim.options.values import Values
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.slots import slot_of
 from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.tree.paths import dotted
 
-DRIVEN = "driven"
-"""It ends the saved groups if their numbers are a driver's work, and no longer the program's."""
-
-
-def was_driven(saved_groups: Any) -> bool:
-    return isinstance(saved_groups, list) and saved_groups[-1:] == [DRIVEN]
-
 
 def resumed_options(settings: Settings, snapshot: Snapshot) -> dict[str, Any]:
     """The options to go on with. Numbers may have changed during the run; flags must agree."""
     values = dict(settings.values)
     for name, saved in snapshot.options.items():
+        if name == ANCHORS:
+            continue
         if name not in values:
             raise CheckpointError(f"The file has an option {name!r} that this optimizer lacks.")
         own, option = values[name], settings.declared[name]
-        if name == "groups" and was_driven(saved):
-            saved = saved[:-1]
-            own = values[name] = _with_saved_numbers(own, saved)
         if saved == describe(own) or name in ("precision", "skip_nonfinite"):
             continue
         is_number = option.is_numeric(saved if own is None else own)
@@ -51,24 +42,6 @@ def resumed_options(settings: Settings, snapshot: Snapshot) -> dict[str, Any]:
         if saved_rate != mx.array(values["lr"]).item():
             values["lr"] = saved_rate
     return values
-
-
-def _with_saved_numbers(groups: Mapping[Any, Mapping[str, Any]], saved: list[Any]) -> Any:
-    match = {
-        repr(entry[0]): entry[1] for entry in saved if isinstance(entry, list) and len(entry) == 2
-    }
-    try:
-        return {
-            selector: {
-                **own,
-                **{
-                    n: x for n, x in match.get(repr(describe(selector)), ()) if isinstance(x, float)
-                },
-            }
-            for selector, own in groups.items()
-        }
-    except (TypeError, ValueError):
-        raise CheckpointError("The file's groups are damaged.") from None
 
 
 def _has_code(described: Any) -> bool:

@@ -74,7 +74,9 @@ class Store:
         self.counters = SharedCounters()
         self.generation = 0
         """It rises whenever a plan could be out of date."""
-        self.restored = self.released = self._compiled_against = self._was_compiled = False
+        self.restored = self.released = False
+        self._compiled_against = self._was_compiled = False
+        """A compiled step has captured this revision of the state; or any at all."""
         self._is_local = is_transforming()
         """It was made inside the function that is being traced, so there is nothing to capture."""
         self._by_name: dict[str, Path] = {}
@@ -319,6 +321,7 @@ class Store:
         ):
             for path, entry in slots.items():
                 self.entries[path].update(entry)
+            # Entries without slots, which a flattened state lacks, share a label of their own.
             counters = replace(
                 counters, labels=dict.fromkeys(self.entries, -2) | {**counters.labels}
             )

@@ -7,6 +7,7 @@ from typing import NoReturn
 import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
+from mlx_optim.options.settings import ANCHORS
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.slots import decode, slot_of
 from mlx_optim.storage.container import Reader, Tensors, Writer
@@ -104,6 +105,8 @@ def _losses(snapshot: Snapshot, keeps_counts: bool) -> set[str]:
     losses = {loss for part in snapshot.parts for loss in _losses(part, keeps_counts)}
     if "key" in snapshot.scalars:
         losses.add("the random key")
+    if ANCHORS in snapshot.scalars:
+        losses.add("what a scheduler has done to the rates of groups")
     for stored in snapshot.slots.values():
         if RESIDUAL in stored:
             losses.add("the residuals of half-precision weights")

@@ -19,6 +19,7 @@ from mlx_optim.options.values import Numbers
 from mlx_optim.precision.residual import HALF
 from mlx_optim.precision.slots import Precision, decode
 from mlx_optim.quirks.fusion import choose
+from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.state.commit import Commit
 from mlx_optim.state.store import Change
 from mlx_optim.storage.snapshot import COUNT, Snapshot
@@ -88,13 +89,12 @@ class Accumulate(Wrapper[Inner]):
         return [*super()._prepare(snapshot), self._read_position]
 
     def _propose(self, request: Request) -> Proposal:
-        if request.flush is not None and request.flush is not self:
+        if request.flush and self not in request.flush:
             return self.optimizer._propose(request)
         old, position = self._kept(request), self._store.scalars()["position"]
         # The host knows the position for as long as the state holds the array that it put there.
         known = self._known[1] if position is self._known[0] and request.when is None else None
-        is_between_batches = position is self._known[0] and self._known[1] == 0
-        finished = self._finished(request, is_between_batches or request.flush is self)
+        finished = self._finished(request, position)
         due, following = self._next(request, known)
         numbers, scalars, weight = self._shares(request, position)
         sums, means = self._added(request, old, due=due, **numbers)
@@ -102,7 +102,7 @@ class Accumulate(Wrapper[Inner]):
             proposal = Proposal(list(request.parameters), applied=mx.array(False))
         else:
             when = None if due is True else due
-            batch = replace(request, gradients=means, when=when, weight=weight, flush=None)
+            batch = replace(request, gradients=means, when=when, weight=weight, flush=())
             proposal = self.optimizer._propose(batch)
         if due is True:
             sums = [self._zeros(parameter.shape) for parameter in request.parameters]
@@ -116,8 +116,10 @@ class Accumulate(Wrapper[Inner]):
 
     def _next(self, request: Request, known: int | None) -> tuple[bool | mx.array, int | mx.array]:
         """Whether the batch ends here, and the next position: on the host, if it knows this."""
-        if request.flush is self:
+        if request.flush:
             position = self._store.scalars()["position"]
+            if self._is_sharded():  # the ranks' last batches may differ in length
+                return ~self._on_all_ranks(position == 0, request.parameters), 0
             return (position > 0, position * 0) if known is None else (known > 0, 0)
         if known is None:
             return self._tick(self.steps, request.when)
@@ -128,15 +130,24 @@ class Accumulate(Wrapper[Inner]):
     ) -> tuple[Numbers, Slots, mx.array | None]:
         """The factors of the old sum and of the gradient, new scalars, and the batch's weight."""
         mean_weight = self._store.scalars().get(_MEAN_WEIGHT)
-        if request.flush is self:
-            weight = position / self.steps if mean_weight is None else position * mean_weight
-            is_weighed = mean_weight is not None or any(p._accumulates() for p in self._walk()[1:])
+        if request.flush:
+            weight = (
+                position / self.steps
+                if mean_weight is None
+                else mx.where(position > 0, position * mean_weight, 0.0)
+            )
+            is_weighed = (
+                mean_weight is not None
+                or self._is_sharded()
+                or any(p._accumulates() for p in self._walk()[1:])
+            )
             numbers = {"keep": self.steps / mx.maximum(position, 1), "gain": mx.array(0.0)}
             return numbers, {}, weight if is_weighed else None
         counts = {} if request.when is None else {APPLIED: request.when}
         if request.weight is None and mean_weight is None:
             return {"gain": mx.array(1 / self.steps), **counts}, {}, None
-        mean_weight = mx.array(1.0) if mean_weight is None else mean_weight
+        # A weight that was not finite must not outlast its batch.
+        mean_weight = mx.where(position > 0, 1.0 if mean_weight is None else mean_weight, 1.0)
         own = mx.array(1.0) if request.weight is None else request.weight
         total = position * mean_weight + own
         new_mean = total / (position + 1)
@@ -144,11 +155,11 @@ class Accumulate(Wrapper[Inner]):
         numbers = {"keep": mean_weight / divisor, "gain": own / divisor / self.steps, **counts}
         return numbers, {_MEAN_WEIGHT: choose(request.when, new_mean, mean_weight)}, total
 
-    def _finished(self, request: Request, is_between_batches: bool) -> set[Path]:
+    def _finished(self, request: Request, position: mx.array) -> set[Path]:
         """The sums of parameters that no longer get gradients, which must never be applied."""
         store, model = self._store, request.model
         absent = store.entries.keys() - {store.find(path, model) for path in request.paths}
-        if absent and not is_between_batches:
+        if absent and not request.flush and (is_placeholder(position) or position > 0):
             trainable = {dotted(p) for at, p in enumerate(model.paths) if at not in model.frozen}
             if missing := trainable.intersection(map(dotted, absent)):
                 raise GradientError(

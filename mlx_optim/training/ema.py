@@ -84,7 +84,13 @@ class Ema(Wrapper[Inner]):
         )
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        return [*super()._prepare(snapshot), partial(setattr, self, "_unstarted", frozenset())]
+        entries = self._store.entries
+        unstarted = frozenset(
+            path
+            for path in self._unstarted & snapshot.slots.keys() & entries.keys()
+            if snapshot.slots[path].get(_AVERAGE) is entries[path][_AVERAGE]
+        )
+        return [*super()._prepare(snapshot), partial(setattr, self, "_unstarted", unstarted)]
 
     def _propose(self, request: Request) -> Proposal:
         kept = self._kept(request)

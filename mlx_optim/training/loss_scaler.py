@@ -1,9 +1,8 @@
 """Dynamic loss scaling, for gradients that would underflow in float16."""
 
-import copy
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import mlx.core as mx
 
@@ -21,6 +20,16 @@ __all__ = ["LossScaler"]
 
 _SMALLEST_SCALE = 2.0**-14
 _LARGEST_SCALE = 2.0**64
+
+
+class _Loss(NamedTuple):
+    """The latest loss that was scaled. It may feed several optimizers, and the first one's step
+    may move the scale."""
+
+    scale: mx.array
+    counter: mx.array
+    """While the state holds this very array, no compiled call has begun or ended since."""
+    served: frozenset[int]
 
 
 class LossScaler(Stateful):
@@ -55,8 +64,7 @@ class LossScaler(Stateful):
         scale = self._PROGRESS["loss_scale"]("init_scale", init_scale)
         self._state: dict[str, mx.array] = {}
         self._restore(checked(settings, self._SETTINGS) | {"loss_scale": scale, "finite_steps": 0})
-        self._served: set[int] = set()
-        """The optimizers that have stepped since one of them last came round again."""
+        self._loss: _Loss | None = None
 
     @property
     def state(self) -> dict[str, mx.array]:
@@ -69,7 +77,7 @@ class LossScaler(Stateful):
 
     def scale(self, loss: mx.array) -> mx.array:
         """The loss to differentiate, in float32."""
-        self._state["scale_of_loss"] = copy.copy(self._state["loss_scale"])
+        self._loss = _Loss(self._state["loss_scale"], self._state["finite_steps"], frozenset())
         return loss.astype(mx.float32) * self._state["loss_scale"]
 
     def step(self, optimizer: Updatable, model: Tree, gradients: Tree) -> mx.array:
@@ -79,9 +87,14 @@ class LossScaler(Stateful):
         so counts among its skipped steps, only once the scale can shrink no further.
         """
         state, leaves = self._state, flatten(gradients)
-        # One loss may feed several optimizers, and the first one's step may have moved the scale.
-        is_later = bool(self._served) and id(optimizer) not in self._served
-        scale, scaled = state["scale_of_loss" if is_later else "loss_scale"], floating(leaves)
+        loss = self._loss
+        if (
+            loss is None
+            or loss.counter is not state["finite_steps"]
+            or id(optimizer) in loss.served
+        ):
+            loss = None
+        scale, scaled = loss.scale if loss else state["loss_scale"], floating(leaves)
         # The counter is the one to ask: `mx.grad` clears the mark of the arrays that it has seen.
         inputs = [optimizer.step, *list(scaled.values())[:1]]
         if not is_traced(state["finite_steps"]) and any(map(is_placeholder, inputs)):
@@ -90,20 +103,19 @@ class LossScaler(Stateful):
                 "the `inputs` and `outputs` of `mx.compile`."
             )
         unscaled = {path: _divided(gradient, scale) for path, gradient in scaled.items()}
-        finite = global_norm(list(unscaled.values())) < mx.inf
+        finite = optimizer._on_all_ranks(global_norm(list(unscaled.values())) < mx.inf)
         when = finite | (scale <= _SMALLEST_SCALE) if optimizer._is_guarded() else finite
         gradients = replace_leaves(gradients, (unscaled.get(path, g) for path, g in leaves))
         optimizer.update(model, gradients, when=when)
-        adjusted = _adjusted(state, scale, finite) | {"scale_of_loss": copy.copy(scale)}
-        served = (self._served if is_later else set()) | {id(optimizer)}
-        commit([partial(state.update, adjusted), partial(setattr, self, "_served", served)])
+        adjusted = _adjusted(state, scale, finite)
+        loss = loss and _Loss(scale, adjusted["finite_steps"], loss.served | {id(optimizer)})
+        commit([partial(state.update, adjusted), partial(setattr, self, "_loss", loss)])
         return finite
 
     def _values(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: self._state[name].item() for name in names}
 
     def _restore(self, fields: dict[str, Any]) -> None:
-        fields["scale_of_loss"] = fields["loss_scale"]
         self._state.update({name: mx.array(value) for name, value in fields.items()})
 
 

@@ -1,5 +1,6 @@
 """kospeech's optimizer wrapper: clipping, and a scheduler that lasts for a given period."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -116,9 +117,9 @@ class ScheduledOptimizer(Stateful):
         scheduler = as_schedule("scheduler", scheduler)
         period, start = _checked_period(scheduler, scheduler_period), int(self.optimizer.step)
         if callable(scheduler):
-            self._rates.assign(_Window(scheduler, start, period))
+            self._follow(_Window(scheduler, start, period))
         elif callable(self._scheduler) or _is_window(getattr(self._rates.parts()[0], "lr", None)):
-            self._rates.assign(self.get_lr())
+            self.optimizer.learning_rate = self.get_lr()
         self._scheduler, self._start, self._period = scheduler, start, period
 
     def get_lr(self) -> float:
@@ -147,11 +148,11 @@ class ScheduledOptimizer(Stateful):
         (saved, start, period, lr), scheduler = itemgetter(*self._PROGRESS)(fields), self._scheduler
         if saved is None:
             if callable(scheduler):
-                self._rates.assign(lr)
+                self.optimizer.learning_rate = lr
             self._scheduler = None
         elif saved == "schedule" and callable(scheduler):
             if (start, period) != (self._start, self._period):
-                self._rates.assign(_Window(scheduler, start, period))
+                self._follow(_Window(scheduler, start, period))
         elif saved != "schedule" and isinstance(scheduler, EpochScheduler):
             scheduler.load_state_dict(saved)
         else:
@@ -160,6 +161,15 @@ class ScheduledOptimizer(Stateful):
                 "Call set_scheduler before loading."
             )
         self._start, self._period = start, period
+
+    def _follow(self, window: _Window) -> None:
+        if len({int(part.step) for part in self._rates.parts()}) > 1:
+            warnings.warn(
+                "The optimizer's parts have made different numbers of updates, so those that are "
+                "behind start this schedule late. Give each part a schedule of its own.",
+                stacklevel=3,
+            )
+        self.optimizer.learning_rate = window
 
     def _elapsed(self) -> int:
         return int(self.optimizer.step) - self._start

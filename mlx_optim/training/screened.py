@@ -30,8 +30,11 @@ class Screening:
         if asked == self._asked:
             return
         own = [transform for transform in inner.transforms if transform not in surplus]
-        own_guard = inner.skip_nonfinite and not added_guard
+        own_guard = inner.skip_nonfinite and (
+            not added_guard or vars(inner).get("_is_guard_assigned", False)
+        )
         chain = (*(transform for transform in own if transform not in transforms), *transforms)
         inner.configure(transforms=chain, skip_nonfinite=guard or own_guard)
         record = (self._asked, [x for x in transforms if x not in own], guard and not own_guard)
+        inner._is_guard_assigned = False
         inner._added_by_drivers = added | {self._kind: record}

@@ -108,13 +108,16 @@ def _differentiate(
         return with_model()
     try:
         return value_and_grad(model, lambda: loss_fn(*batch, **options))()
-    except (TypeError, AttributeError) as error:
-        # `loss(net, x, mask=None)` also accepts `(x, mask)`, and then uses an array as the model.
-        is_misbound = batch and type(batch[0]).__name__ in str(error)
-        if not (is_misbound and _accepts(loss_fn, (model, *batch), options)):
+    except Exception as error:
+        # `loss(net, x, mask=None)` also accepts `(x, mask)`, and then takes `x` for the model.
+        if not _accepts(loss_fn, (model, *batch), options):
             raise
-    index.put_back()
-    return with_model()
+        index.put_back()
+        try:
+            return with_model()
+        except Exception as other:
+            error.add_note(f"With the model as its first argument, loss_fn raised {other!r}.")
+            raise error from None
 
 
 def _accepts(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> bool:

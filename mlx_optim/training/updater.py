@@ -111,6 +111,7 @@ class Updater(Stateful):
     def create_optimizer(self) -> None:
         """Build the optimizer anew, at the present rate. An instance in the config is kept."""
         config = self._config
+        self._has_placeholder_rate = False
         built = config.optimizer if isinstance(config.optimizer, Updatable) else self._build()
         rate = self.learning_rate if self._has_rate else _rate_of(built)
         effective = self._effective(learning_rate=rate)
@@ -119,7 +120,7 @@ class Updater(Stateful):
         self.optimizer, self._rates = built, Rates(built)
         self.learning_rate = rate
         if self._has_rate or config.dynamic_learning_rate:  # or a schedule would be replaced
-            self._rates.assign(effective)
+            self._assign(effective)
         self.updates, self.skipped_before_last_update = self._counts()
 
     def _build(self) -> Updatable:
@@ -132,6 +133,7 @@ class Updater(Stateful):
         undecayed, self._unknown_layers = Undecayed.within(index, blacklist)
         if not any(canonical(str(key).strip(), {"lr": None}) for key in options):
             is_scheduled = self._schedule is not None and not self._has_rate
+            self._has_placeholder_rate = not (is_scheduled or self._has_rate)
             options["lr"] = self._schedule if is_scheduled else self.learning_rate
         optimizer = get_optimizer(name, None, options)
         paths = map(dotted, index.paths)
@@ -189,8 +191,16 @@ class Updater(Stateful):
     def _move(self, **progress: Any) -> None:
         progress = checked(progress, self._PROGRESS)
         if "learning_rate" in progress or self._config.dynamic_learning_rate:
-            self._rates.assign(self._effective(**progress))
+            self._assign(self._effective(**progress), base=progress.get("learning_rate"))
         vars(self).update(progress)
+
+    def _assign(self, rate: float, base: float | None = None) -> None:
+        """A group's rate bears no proportion to the 1.0 that stands in until a `base` is given."""
+        if self._has_placeholder_rate and base:
+            self.optimizer.learning_rate, self._has_placeholder_rate = base, False
+        if not self._has_placeholder_rate:
+            self._rates.tie_unless_scheduled()
+        self.optimizer.learning_rate = rate
 
     def _effective(self, **changes: Any) -> float:
         now = self._values(("global_train_step", "epoch", "epoch_continuous", "learning_rate"))
@@ -202,7 +212,8 @@ class Updater(Stateful):
     def _restore(self, fields: dict[str, Any]) -> None:
         rate = fields.pop("effective_learning_rate")
         if rate != _rate_of(self.optimizer) and not callable(getattr(self.optimizer, "lr", None)):
-            self._rates.assign(rate)
+            self._assign(rate)
+        self._has_placeholder_rate &= fields["learning_rate"] == 1.0
         super()._restore(fields)
 
     def _counts(self) -> tuple[int, int]:

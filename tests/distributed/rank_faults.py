@@ -16,7 +16,7 @@ import mlx_optim as optim
 from mlx_optim import checkpoint, schedules
 from mlx_optim.distributed import Sharded, collectives, fetching
 from mlx_optim.kernels import paths
-from mlx_optim.training import Accumulate, Ema, Lookahead, compile_step
+from mlx_optim.training import Accumulate, Ema, Lookahead, LossScaler, compile_step
 from support import as_numpy, assert_close, assert_identical, tensors
 
 SHAPES = {"a": (3, 3), "b": (3, 3), "c": (3,), "d": ()}
@@ -180,6 +180,29 @@ def only_the_loss(rank, ranks, folder):
     )
 
 
+def uneven(rank, ranks):
+    """At the end of an epoch rank 0 has three micro-batches, and the others one or none."""
+    for others in (0, 1):
+        optimizer, model = Accumulate(Sharded(optim.Sgd(1.0)), 4), {"w": mx.zeros(())}
+        optimizer.init(model)
+        for _ in range(others if rank else 3):
+            optimizer.update(model, {"w": mx.array(4.0 * bool(rank) + 1)})
+        optimizer.flush(model)
+        theirs = others * (ranks - 1)
+        assert model["w"].item() == pytest.approx(-(3 + 5 * theirs) / (3 + theirs))
+
+    scaler = LossScaler(8.0)
+    assert not scaler.step(Sharded(optim.Sgd(1.0)), model, {"w": mx.array(1.0 if rank else mx.inf)})
+    assert scaler.get_scale() == 4
+
+    first, second = (Sharded(optim.Sgd(1.0, 0.5)) for _ in range(2))
+    first.update(model := experts(), {"x": mx.ones(2)})
+    first.update(model, experts())
+    second.state = first.state
+    with pytest.raises(optim.CheckpointError, match="use a file"):
+        second.update(model, experts())
+
+
 def saves(rank, folder):
     """In pieces, of which rank 0 holds one at a time; and a failure to write reaches every rank."""
     shapes = {f"w{i}": (64, 256) for i in range(6)}
@@ -240,6 +263,7 @@ if __name__ == "__main__":
     with compiling(True):
         disagreements(rank, folder)
         only_the_loss(rank, group.size(), folder)
+    uneven(rank, group.size())
     saves(rank, folder)
     report = {"sent": [bytes_sent(dtype) for dtype in (mx.float32, mx.bfloat16)]}
     report["results"] = sequences(seeds, rank, group.size(), folder)

@@ -64,6 +64,7 @@ def take_turns(optimizer, model, random, steps):
     return chosen
 
 
+@pytest.mark.parametrize("either_path", ["kernels"], indirect=True)
 def test_parameters_that_take_turns_leave_nothing_behind(uncompiled):
     optimizer, model = optim.Adam(0.1), {f"w{i}": mx.zeros(2) for i in range(32)}
     random, held = np.random.default_rng(0), []

@@ -11,6 +11,7 @@ import mlx_optim as optim
 from mlx_optim.training import Accumulate, Ema, Lookahead, compile_step
 
 PACKAGE = str(Path(optim.__file__).parent)
+HOLDING = ("/training/", "/multi/", "/core/composite")
 
 
 class Halving(optim.compat.Optimizer):
@@ -88,8 +89,12 @@ class Run:
 def check_every_line(make, steps, is_compiled=False):
     old, new, last = (Run(make, n, is_compiled).look() for n in (steps, steps + 1, steps + 2))
     lines = lines_of(Run(make, steps, is_compiled).step)
-    # A line that runs many times is interrupted on its first and on its last.
+    # A line that runs many times is interrupted on its first and on its last. Before the commit
+    # only graphs are built, so there the lines that a plain step has already covered are left out.
     chosen = {*{line: n for n, line in enumerate(lines)}.values(), *map(lines.index, set(lines))}
+    commit = next((n for n, line in enumerate(lines) if line[0].endswith("commit.py")), 0)
+    if make is held:
+        chosen = {n for n in chosen if n >= commit or any(f in lines[n][0] for f in HOLDING)}
     outcomes = set()
     for number in sorted(chosen):
         run = Run(make, steps, is_compiled)

@@ -69,17 +69,60 @@ def test_a_plateau_never_raises_a_rate_to_its_floor():
     assert rates(optimizer.update) == {"body": 0.5, "head": 0.3, "tail": 0.2}
 
 
-def test_a_plateau_reaches_another_option_inside_a_wrapper():
-    inner = optim.AdamW(
-        0.1, weight_decay=0.4, groups={"a": {"weight_decay": 0.2}, "b": {"weight_decay": 0}}
-    )
-    scheduler = schedules.ReduceOnPlateau(Ema(inner), factor=0.5, patience=0, option="weight_decay")
+def test_a_plateau_reaches_another_option_in_every_part():
+    parts = [optim.AdamW(0.1, weight_decay=0.4), optim.Rprop(), optim.Sgd(0.1, weight_decay=0.2)]
+    optimizer = Ema(optim.MultiOptimizer(parts, ["a", "b"]))
+    scheduler = schedules.ReduceOnPlateau(optimizer, factor=0.5, patience=0, option="weight_decay")
     scheduler.step(1.0), scheduler.step(1.0)
-    assert [inner.weight_decay, *(g["weight_decay"] for g in inner.groups.values())] == [
-        0.2,
-        0.1,
-        0,
+    assert (parts[0].weight_decay, parts[2].weight_decay) == (0.2, 0.1)
+
+
+def test_a_wrapped_part_without_a_rate_is_passed_over():
+    optimizer = optim.MultiOptimizer([Ema(optim.Adafactor()), sgd := optim.Sgd(1.0)], ["a"])
+    schedules.get_scheduler("exponential", optimizer, {"gamma": 0.5}).step()
+    assert sgd.lr == 0.5
+
+
+@every_setup
+def test_proportions_outlast_a_rate_of_zero_and_the_scheduler_that_led_there(make):
+    schedules.get_scheduler("linear", first := make(), {"max_epochs": 1}).step()
+    (second := make()).state = first.state
+    for optimizer in (first, second):
+        ScheduledOptimizer(optimizer).set_lr(0.5)
+        assert rates(optimizer.update) == times(0.5)
+
+
+def test_going_back_to_a_checkpoint_takes_the_groups_back_too(tmp_path):
+    groups = [
+        (lambda path, _, name=name: path == name, options) for name, options in GROUPS.items()
     ]
+    optimizer = optim.Sgd(1.0, groups=groups)
+    optimizer.save(tmp_path / "before")
+    scheduler = schedules.get_scheduler("exponential", optimizer, {"gamma": 0.1})
+    scheduler.step()
+    optimizer.save(tmp_path / "after")
+    scheduler.step()
+    for name, factor in [("before", 1), ("after", 0.1)]:
+        optimizer.load(tmp_path / name)
+        assert rates(optimizer.update) == times(factor)
+
+
+def test_a_group_that_is_stated_anew_starts_from_there():
+    optimizer = optim.Sgd(1.0, groups={"head": {"lr": 0.5}, "tail": {"lr": 0.0}})
+    scheduler = schedules.get_scheduler("exponential", optimizer, {"gamma": 0.5})
+    scheduler.step()
+    optimizer.groups = {"tail": {"lr": 3.0}, "head": {"lr": 0.5}}
+    assert rates(optimizer.update) == {"body": 0.5, "head": 0.25, "tail": 3}
+    scheduler.step()
+    assert rates(optimizer.update) == {"body": 0.25, "head": 0.125, "tail": 1.5}
+
+
+def test_an_updater_without_a_rate_ties_groups_to_the_first_that_it_is_given():
+    config = {"optimizer": {"class": "sgd", "groups": {"head": {"lr": 0.05}}}}
+    updater = Updater(config=config, network={})
+    for rate in (0.1, 0.2):
+        updater.set_learning_rate(rate)
+        assert rates(updater.optimizer.update) == {"body": rate, "head": rate / 2, "tail": rate}
 
 
 def test_a_group_s_own_schedule_composes_with_a_scheduler():
@@ -107,11 +150,27 @@ def test_an_updater_s_warm_up_reaches_them_all(make):
 
 @every_setup
 def test_a_scheduled_optimizer_reaches_them_all(make):
-    driver = ScheduledOptimizer(make(), schedules.linear_schedule(0, 2, 2))
+    driver = ScheduledOptimizer(make())
+    driver.set_lr(0.5)
+    assert rates(driver.step) == times(0.5)
+    driver.set_scheduler(schedules.linear_schedule(0, 2, 2))
     for factor in (0, 1, 2):
         assert rates(driver.step) == times(factor)
     driver.set_lr(0.25)
     assert rates(driver.step) == times(0.25)
+
+
+def test_parts_at_different_steps_are_warned_of_and_keep_their_proportion():
+    parts = [optim.Sgd(1.0), Accumulate(optim.Sgd(0.5), 4)]
+    driver = ScheduledOptimizer(
+        optim.MultiOptimizer(parts, ["body"]), schedules.linear_schedule(1, 0, 9)
+    )
+    for _ in range(4):
+        rates(driver.step)
+    driver.set_lr(0.2)
+    assert [part.learning_rate.item() for part in parts] == pytest.approx([0.2, 0.1])
+    with pytest.warns(UserWarning, match="different numbers of updates"):
+        driver.set_scheduler(schedules.constant(1))
 
 
 @every_setup
@@ -131,6 +190,8 @@ def test_a_group_that_skips_the_schedule_is_warned_of():
         optim.Sgd(warm_up, groups=GROUPS)
     with pytest.warns(UserWarning, match="lr_scale"):
         optim.Sgd(1.0, groups=GROUPS).learning_rate = warm_up
+    with pytest.warns(UserWarning, match="lr_scale"):
+        ScheduledOptimizer(optim.Sgd(1.0, groups=GROUPS), warm_up)
     optim.Sgd(warm_up, groups={"a": {"lr": 0}, "b": {"lr": schedules.constant(0.5)}})
 
 

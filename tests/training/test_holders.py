@@ -143,6 +143,31 @@ def test_flush_leaves_the_other_parts_alone():
     assert (model["a"].item(), model["b"].item()) == (-1, -1)
 
 
+def test_parts_are_flushed_as_one_step():
+    parts = [Accumulate(optim.Sgd(1.0), 4) for _ in range(2)]
+    optimizer = Ema(optim.MultiOptimizer(parts, ["a"]), 0.5)
+    model = train(
+        optimizer, {"a": mx.zeros(()), "b": mx.zeros(())}, [{"a": mx.ones(()), "b": mx.ones(())}]
+    )
+    optimizer.flush(model)
+    assert [x.item() for x in optimizer.averaged_parameters(model).values()] == [-0.5, -0.5]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_weight_that_is_not_finite_spoils_one_batch(bad):
+    optimizer, model = Accumulate(optim.Sgd(1.0, skip_nonfinite=True), 2), scalar()
+    for weight in (bad, 1.0, 1.0, 1.0):
+        optimizer.update(model, gradient(1), weight=mx.array(weight))
+    assert (model["w"].item(), optimizer.metrics["skipped_steps"].item()) == (-1, 1)
+
+
+def test_batches_may_train_different_parameters_under_a_loss_scaler():
+    optimizer, model = Accumulate(optim.Sgd(1.0), 2), {"a": mx.zeros(()), "b": mx.zeros(())}
+    for name in "aabb":
+        LossScaler(1.0).step(optimizer, model, {name: mx.ones(())})
+    assert [x.item() for x in model.values()] == [-1, -1]
+
+
 def test_weights_survive_a_checkpoint_within_a_batch(tmp_path):
     first, second, model = Accumulate(optim.Sgd(1.0), 3), Accumulate(optim.Sgd(1.0), 3), scalar()
     first.update(model, gradient(10), weight=1)
@@ -195,10 +220,15 @@ def test_one_loss_scaler_serves_two_optimizers(compile_it, compiled):
     assert [model["w"].item() for model in models] == [-2, -3]
 
 
-def test_a_second_loss_has_the_scale_that_the_first_left():
+@pytest.mark.parametrize("way", ["plain", "compiled", "by hand"])
+def test_a_second_loss_has_the_scale_that_the_first_left(way, compiled):
     scaler, model = LossScaler(8.0), scalar()
+    scale = (lambda loss: loss * scaler.get_scale()) if way == "by hand" else scaler.scale
+    gradients = mx.grad(lambda m, slope: scale(m["w"] * slope))
+    if way == "compiled":
+        gradients = mx.compile(gradients, inputs=scaler.state)
     for slope, optimizer in [(np.inf, optim.Sgd(1.0)), (1.0, optim.Sgd(1.0))]:
-        scaler.step(optimizer, model, mx.grad(lambda m, s=slope: scaler.scale(m["w"] * s))(model))
+        scaler.step(optimizer, model, gradients(model, mx.array(slope)))
     assert model["w"].item() == -1
 
 
@@ -221,6 +251,10 @@ def test_a_second_driver_inherits_neither_the_guard_nor_the_schedule():
     Updater(config=config, network=model)
     Updater(config={"optimizer": optimizer}, network=model)
     assert (optimizer.transforms, optimizer.skip_nonfinite) == ((), False)
+    Updater(config=config, network=model)
+    optimizer.skip_nonfinite = True
+    Updater(config={"optimizer": optimizer}, network=model)
+    assert optimizer.skip_nonfinite
     ScheduledOptimizer(optimizer, optim.schedules.linear_schedule(1, 0, 2))
     second = ScheduledOptimizer(optimizer)
     for _ in range(3):
@@ -258,7 +292,10 @@ def test_compile_step_finds_the_model_under_any_name(compiled):
     def closed_over(x, mask, scale=1):
         return loss(model, x, mask) * scale
 
-    for function in (loss, closed_over):
+    def indexing(net, x, mask=None):
+        return (net["weight"] * x * mask).sum()
+
+    for function in (loss, closed_over, indexing):
         model = nn.Linear(1, 1, bias=False)
         model.weight = mx.zeros((1, 1))
         compile_step(model, optim.Sgd(1.0), function)(mx.ones((2, 1)), mx.array([[1.0], [2.0]]))
