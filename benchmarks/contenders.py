@@ -149,6 +149,14 @@ def torch_muon(case, shapes, in_float32=False):
     return OnTorch(case, [shape for shape in shapes if len(shape) == 2])
 
 
+def has_bfloat16_products():
+    """Without them in hardware, PyTorch's Muon takes minutes for one step on `dense`."""
+    import torch
+
+    on_cpu = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+    return on_cpu or torch.accelerator.is_available()
+
+
 class OnJax(Contender):
     def __init__(self, case, shapes):
         import jax
@@ -185,7 +193,8 @@ def contenders_for(case):
     if method.in_torch == "AdamW" and find_spec("torch"):
         makers[f"{TORCH} fused"] = partial(OnTorch, fused=True)
     elif method.in_torch == "Muon" and find_spec("torch"):
-        makers[f"{TORCH}, bfloat16 iterations"] = torch_muon
+        if case.workload != "dense" or has_bfloat16_products():
+            makers[f"{TORCH}, bfloat16 iterations"] = torch_muon
         makers[f"{TORCH}, float32 iterations"] = partial(torch_muon, in_float32=True)
     elif method.in_torch and find_spec("torch"):
         makers[f"{TORCH} foreach"] = partial(OnTorch, foreach=True)

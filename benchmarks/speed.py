@@ -79,12 +79,13 @@ def chart(data):
     compared = {case: results for case, results in data.items() if THEIRS in results}
     names = list(dict.fromkeys(name for results in compared.values() for name in results))
     figure = Figure(figsize=(8, 1 + 0.8 * len(compared)))
-    axes, height = figure.subplots(), 0.85 / max(1, len(names))
-    for index, name in enumerate(names):
+    axes, height = figure.subplots(), 0.8 / max(map(len, compared.values()), default=1)
+    for name in names:
         rows = [(row, r) for row, r in enumerate(compared.values()) if name in r]
         speeds = [r[THEIRS]["step ms"] / r[name]["step ms"] for _, r in rows]
-        axes.barh([row + index * height for row, _ in rows], speeds, height, label=name)
-    axes.set_yticks([row + 0.35 for row in range(len(compared))], list(compared))
+        places = [row + (list(r).index(name) - (len(r) - 1) / 2) * height for row, r in rows]
+        axes.barh(places, speeds, height, label=name)
+    axes.set_yticks(range(len(compared)), list(compared))
     axes.set(xscale="log", xlabel="speed relative to plain mlx.optimizers (longer is faster)")
     axes.invert_yaxis()
     axes.grid(axis="x", alpha=0.3)
