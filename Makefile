@@ -3,14 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv$(if $(BACKEND),-$(BACKEND))
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test lint docs bench sanitize builders check-install
+.PHONY: demo test test-all lint docs bench sanitize builders check-install
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test
+	$(PYTEST) -m slow
+	$(PYTEST) --compile-all
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .

@@ -46,6 +46,7 @@ def test_precision_reports_each_setups_state(results):
     )
 
 
+@pytest.mark.slow
 def test_memory_reports_every_path(results, monkeypatch, uncompiled):
     monkeypatch.setattr(memory, "PRECISIONS", ["int4"])
     monkeypatch.setattr(memory, "TOKENS", 1)
@@ -78,5 +79,6 @@ def test_the_steps_claimed_are_those_of_a_run_that_reached_the_target(needed, cl
     assert choosing.steps_to_reach(1.0, 100, start, lambda steps: needed / steps) == claimed
 
 
+@pytest.mark.slow
 def test_soak_sees_no_growth(results):
     assert all(row["array bytes gained"] < 4096 for row in results(soak, "--steps", "100"))

@@ -23,6 +23,7 @@ def report(monkeypatch, capsys):
     return lambda: (cli.main(["check"]), capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_the_report_is_markdown_with_paths_and_costs(report):
     status, text = report()
     assert status == 0

@@ -71,6 +71,7 @@ def test_the_run_is_that_of_mlx_lm(case, compare, tmp_path):
     assert losses["8 val_loss"] < losses["0 val_loss"]
 
 
+@pytest.mark.slow
 def test_the_compiled_steps_match_too_with_dropout(compare, tmp_path, compiled):
     (tmp_path / "config.yaml").write_text(CASES["dropout"][1])
     compare("--optimizer", "sgd", "-c", tmp_path / "config.yaml")
@@ -124,6 +125,7 @@ def test_testing_alone_matches_with_and_without_adapters(train, home, capsys):
     assert losses[0] == losses[1] != losses[2] == losses[3]
 
 
+@pytest.mark.slow
 def test_full_fine_tuning_in_int8_peaks_below_mlx_lm(train, home, tmp_path, kernels):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 12}
     model = write_model(tmp_path / "larger", mx.bfloat16, **sizes)

@@ -190,6 +190,7 @@ def test_two_runs_cannot_share_a_folder(train, capsys):
     assert "Another process is training" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_ranks_match_mlx_lm_and_resume_without_a_shared_folder(home, tmp_path, monkeypatch):
     monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
     launch(2, tmp_path, ROOT / "tests/cli/lora_ranks.py", home, tmp_path)

@@ -69,6 +69,7 @@ def test_the_losses_are_those_of_mlx_optimizers(ours, name, tmp_path, monkeypatc
     assert reports[-1, 0] < 0.8 * reports[0, 0]
 
 
+@pytest.mark.slow
 def test_the_trainer_s_compiled_step_agrees_too(tmp_path):
     def loss(model, batch, lengths):  # a Llama would build twenty kernels
         return model(batch).square().sum(), lengths.sum()

@@ -13,6 +13,7 @@ SENT = {2: [1.0, 1.0], 3: [1.5, 2.0]}
 """For float32 and bfloat16, as docs/distributed.md has it."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", [0, 1], ids=["graph", "kernels"])
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_that_evaluate_differently_match_one_process(ranks, kernels, tmp_path):

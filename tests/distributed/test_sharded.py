@@ -47,7 +47,7 @@ def launch(ranks, folder, *arguments):
             process.wait()
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_match_one_process(ranks, tmp_path):
     alone, model, optimizer = tmp_path / "alone", tensors(0, SHAPES), build("AdamW", **CLIPPED)
     train(optimizer, model, [gradients(step, SHAPES, ranks, None) for step in range(3)])
@@ -75,6 +75,7 @@ def test_a_rank_that_dies_fails_the_run(tmp_path):
         launch(2, tmp_path, ROOT / "tests/distributed/ranks.py", tmp_path, "die")
 
 
+@pytest.mark.slow
 def test_the_example_runs_on_two_ranks(tmp_path, capfd, monkeypatch):
     monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
     launch(2, tmp_path, ROOT / "examples/sharded.py", "--steps", 40)

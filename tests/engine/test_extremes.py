@@ -24,6 +24,7 @@ OPTIMIZERS = {name: lambda name=name: build(name) for name in RULES} | {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 def test_an_infinite_weight_stays_and_harms_nothing(name, dtype):

@@ -113,12 +113,14 @@ def test_a_plain_step(steps, kernels):
     assert check_every_line(adam, steps) == {False, True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [0, 1], ids=["first", "later"])
 @pytest.mark.parametrize("make", [held, Halving])
 def test_wrappers_and_subclasses(make, steps, uncompiled):
     assert check_every_line(make, steps) == {False, True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [0, 2], ids=["first", "later"])
 def test_a_compiled_step(steps, compiled, graph):
     check_every_line(adam, steps, is_compiled=True)

@@ -63,6 +63,7 @@ def test_matches_mlx_optimizers(name, their_name, shared, ours_only):
     assert_close(train(ours, tensors(0), STEPS), train(theirs, tensors(0), STEPS))
 
 
+@pytest.mark.slow
 @every_rule
 def test_fused_and_user_compiled_agree_with_unfused(name, uncompiled):
     shapes = {"vector": (5,), "matrix": (4, 3)}  # each further shape costs kernel builds
@@ -137,6 +138,7 @@ def test_half_precision_keeps_its_dtype_and_follows_float32(name, dtype, either_
     assert_close(half, full, rtol=mx.finfo(dtype).eps, atol=1e-3)
 
 
+@pytest.mark.slow
 @every_rule
 @pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.1), ("int8", 0.1), ("int4", 0.5)])
 def test_compact_state_takes_nearly_the_same_path(name, precision, error, either_path):
@@ -151,6 +153,7 @@ def test_compact_state_takes_nearly_the_same_path(name, precision, error, either
     assert compact.memory(start) == sum(array.nbytes for array in held)
 
 
+@pytest.mark.slow
 @every_rule
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_guard_mask_and_half_precision_together_follow_the_float64_reference(
@@ -255,6 +258,7 @@ def test_a_bad_rate_is_named_with_its_range(name, lr):
         getattr(optim, name)(lr=lr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in RULES if not getattr(optim, n).ELEMENTWISE])
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_stacks_keep_half_precision_the_guard_and_masks(name, precision, either_path):

@@ -100,6 +100,7 @@ def assert_follows_the_graph(optimizer, shape, dtype):
     assert optimizer.metrics["skipped_steps"].item() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_every_elementwise_rule_at_every_precision_matches_the_graph(name, on):
     backend = on(DIALECTS[0])
@@ -276,6 +277,7 @@ def nvrtc_errors(source):
     return log.value.decode() if failed else None
 
 
+@pytest.mark.slow
 @simulated
 def test_every_kernel_compiles_for_cuda(monkeypatch):
     functions = {}

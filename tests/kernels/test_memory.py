@@ -21,7 +21,7 @@ def peak(precision, **options):
 
 @pytest.mark.parametrize("precision", LIMITS)
 @pytest.mark.parametrize("clips", [False, True], ids=["", "clipping"])
-@pytest.mark.parametrize("path", ["kernels", "no reuse"])
+@pytest.mark.parametrize("path", ["kernels", pytest.param("no reuse", marks=pytest.mark.slow)])
 def test_a_whole_step_stays_within_its_bytes(precision, clips, path):
     assert peak(precision, clips=clips, path=path) <= LIMITS[precision][clips]
 
@@ -46,6 +46,7 @@ def test_a_compiled_step_frees_each_gradient_too(clips, compiled):
     assert (mx.get_peak_memory() - resting) / (100 * 256 * 512) < 0.5 + 2 * clips
 
 
+@pytest.mark.slow
 def test_the_graph_path_is_bounded_too():
     assert peak("int8", path="graph") <= 6.5
 

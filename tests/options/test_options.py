@@ -148,6 +148,7 @@ def test_the_generated_files_are_current():
         assert path.read_text() == source, "run `make builders`"
 
 
+@pytest.mark.slow
 def test_mypy_catches_misspelt_setters_and_wrong_types(tmp_path):
     program = [
         "import mlx_optim as optim",

@@ -66,6 +66,7 @@ def test_weights_set_from_outside_are_respected(dtype, value):
     assert_identical(model, {"w": mx.full(500, value, dtype)})
 
 
+@pytest.mark.slow
 def test_bfloat16_adam_reaches_the_exact_values(either_mode):
     optimizer, one = optim.Adam(1e-3, bias_correction=True), mx.ones(1, mx.bfloat16)
     assert repeat(optimizer, one, one, 500).item() == 0.5
@@ -113,6 +114,7 @@ def test_memory_allocates_nothing():
     assert "w" not in optimizer.state
 
 
+@pytest.mark.slow
 @compact
 def test_the_second_moment_decays_after_gradients_shrink(precision, kernels):
     shapes = {"w": (2048,)}
