@@ -29,6 +29,11 @@ def gradients(step, shapes, ranks, rank):
     return own
 
 
+def exact_gradients(step, shapes):
+    """Whole numbers, the same on every rank, so that their mean is exact."""
+    return {key: mx.round(g) * 3 for key, g in gradients(step, shapes, 1, 0).items()}
+
+
 def scenarios(wrap, ranks, rank, folder):
     def run(optimizer, model, steps, shapes=SMALL, compile_it=False):
         step = stepper(optimizer, model, compile_it)
@@ -44,9 +49,17 @@ def scenarios(wrap, ranks, rank, folder):
     compact = optim.training.Ema(wrap(build("Sgd", precision="int4")), 0.5, precision="int4")
     wide = {"a": (40, 32), "b": (33, 35)}
     model = tensors(0, wide, mx.bfloat16)
-    for index in (0, 1, 3):  # the same on every rank, so that their mean is exact
-        compact.update(model, {k: mx.round(g) * 3 for k, g in gradients(index, wide, 1, 0).items()})
+    for index in (0, 1, 3):
+        compact.update(model, exact_gradients(index, wide))
     results["compact"] = [model, compact.averaged_parameters(model)]
+
+    recipe = {"batch_axes": 1, "scale_by": "adamw_rms", "ns_coefficients": "polar_express"}
+    matrices = {"stack": (2, 8, 3), "wide": (3, 8), "twin": (3, 8)}
+    for name, dtype in (("Muon", "float16"), ("NorMuon", "bfloat16")):
+        muon = wrap(build(name, **recipe, ns_dtype=dtype, weight_decay=0.1, cautious_decay=True))
+        results[f"{name} in {dtype}"] = model = tensors(0, matrices)
+        for index in (0, 1, 3):
+            muon.update(model, exact_gradients(index, matrices))
 
     parts = [build("Muon"), build("Prodigy")]
     multi = optim.MultiOptimizer(parts, [lambda path, p: p.ndim == 2], **CLIPPED)
