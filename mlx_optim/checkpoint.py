@@ -13,12 +13,12 @@ import mlx.core as mx
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import CheckpointError, GradientError, suggest
 from mlx_optim.quirks.random import current_key, seed_for
-from mlx_optim.state.commit import Commit, commit
+from mlx_optim.state.store import Commit, commit
 from mlx_optim.storage import files, host_values, model_state
 from mlx_optim.storage.limits import dump_json
 from mlx_optim.storage.native import Checkpoint
 from mlx_optim.storage.snapshot import Snapshot
-from mlx_optim.tree.model import require_training_weights, survey
+from mlx_optim.tree.model import index_model, require_training_weights
 from mlx_optim.tree.paths import Tree, dotted
 
 __all__ = ["load", "save"]
@@ -68,7 +68,7 @@ def save(
     dump_json(extra, "`extra`")
     if model is not None:
         with _as_checkpoint_errors():
-            index = survey(model)
+            index = index_model(model)
             index.routes()
             if inner is not None:  # averaged weights do not go with the optimizer's state
                 require_training_weights(index)
@@ -107,7 +107,7 @@ def load(
     last: list[Commit] = []
     if model is not None:
         with _as_checkpoint_errors():
-            require_training_weights(index := survey(model))
+            require_training_weights(index := index_model(model))
             last.append(model_state.Restoration(index, saved := _held(run.model, "a model")))
             last.append(host_values.Restoration(model, saved.values))
     if random_state and run.random is not None:

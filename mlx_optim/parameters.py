@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlx_optim.errors import BuildError, suggest
 from mlx_optim.options import checks
-from mlx_optim.tree.model import TAGS, ModelIndex, idle_selector, survey
+from mlx_optim.tree.model import TAGS, ModelIndex, idle_selector, index_model
 from mlx_optim.tree.paths import Selector, Tree, check_selector, dotted, nest, selects
 
 __all__ = [
@@ -58,7 +58,7 @@ def _as_mask(name: str, given: Any, parameter: mx.array) -> mx.array:
 
 def recover_frozen_weights(model: Tree) -> None:
     """Put the frozen values back, after anything but this package's optimizers changed them."""
-    index = survey(model)
+    index = index_model(model)
     for position, tag in index.tags.items():
         if "mask" in tag:
             current = index.arrays[position]
@@ -88,7 +88,7 @@ def set_optimizer_id(model: Tree, selector: Selector, optimizer_id: int) -> None
 
 def split_optimizer_parameters(model: Tree) -> list[Tree]:
     """At index `i`, the nested trainable parameters with id `i`. Untagged ones have id 0."""
-    index = survey(model)
+    index = index_model(model)
     ids = [index.tags.get(at, {}).get("optimizer_id", 0) for at in range(len(index.paths))]
     trainable = [at for at in range(len(ids)) if at not in index.frozen]
     return [
@@ -98,7 +98,7 @@ def split_optimizer_parameters(model: Tree) -> list[Tree]:
 
 
 def _select(model: Tree, selector: Selector) -> tuple[ModelIndex, dict[str, int]]:
-    index, selector = survey(model), check_selector(selector)
+    index, selector = index_model(model), check_selector(selector)
     named = {dotted(path): position for path, position in index.routes().items()}
     if message := idle_selector([selector], index):
         raise BuildError(message)

@@ -6,12 +6,16 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
+from mlx_optim.optimizers import ASGD, ScheduleFreeSgd
+from mlx_optim.options.types import BETA
+from mlx_optim.options.values import Values, Variant
 from mlx_optim.precision.residual import RESIDUAL, exact_weight
 from mlx_optim.precision.slots import decode, misfit_of, slot_of
 from mlx_optim.storage.native import ModelState
 from mlx_optim.storage.snapshot import COUNT, Snapshot
 from mlx_optim.tree.paths import Path, dotted, selects
 
+_NO_FLAGS = Variant((), frozenset())
 _Stored = Mapping[str, mx.array]
 
 
@@ -80,14 +84,15 @@ def _ema(part: Snapshot, name: str, weight: mx.array, stored: _Stored) -> mx.arr
 
 
 def _asgd(part: Snapshot, name: str, weight: mx.array, stored: _Stored) -> mx.array:
-    has_begun = stored.get(COUNT, part.scalars.get("step", mx.array(0))) > 0
-    return mx.where(has_begun, _slot(stored, "average", name, weight), weight)
+    count = stored.get(COUNT, part.scalars.get("step", mx.array(0)))
+    slots = {COUNT: count, "average": _slot(stored, "average", name, weight)}
+    return ASGD.average(weight, slots, Values(_NO_FLAGS))
 
 
 def _schedule_free(part: Snapshot, name: str, weight: mx.array, stored: _Stored) -> mx.array:
-    complement = mx.array(1 - _beta(part, name, weight))
-    lead = _slot(stored, "lead", name, weight)
-    return exact_weight(weight, stored.get(RESIDUAL)) - complement * lead
+    o = Values(_NO_FLAGS, {"momentum": BETA.on_device(_beta(part, name, weight), mx.array(0))})
+    slots = {"lead": _slot(stored, "lead", name, weight)}
+    return ScheduleFreeSgd.average(exact_weight(weight, stored.get(RESIDUAL)), slots, o)
 
 
 def _beta(part: Snapshot, name: str, weight: mx.array) -> float:

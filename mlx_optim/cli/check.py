@@ -1,4 +1,4 @@
-"""Check this device's kernels against the graph path, and time them beside mlx.optimizers.
+"""Check this device's kernels against the fallback, and time them beside mlx.optimizers.
 
 The report is Markdown, to be pasted.
 """
@@ -82,7 +82,7 @@ def _verdict(kind: type[Optimizer], dtype: mx.Dtype, precision: str) -> list[str
     def stored(optimizer: Optimizer, model: dict[str, mx.array], name: str) -> dict[str, mx.array]:
         return {**optimizer.state[name], PARAMETER: model[name]}
 
-    variant, path = optimizer._engine.settings.variant((0,)), choose_path()
+    variant, path = optimizer._settings.variant((0,)), choose_path()
     executors = [executor_for(kind, variant, shape, dtype) for shape in _CHECKED.values()]
     found = None
     for factor in (1.0, 1e-3, mx.nan, 1e3):

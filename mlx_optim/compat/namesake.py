@@ -20,15 +20,15 @@ from mlx_optim.kernels.coefficients import coefficients
 from mlx_optim.kernels.rule_step import RuleStep
 from mlx_optim.kernels.step import CHANGE, GRADIENT, NEW, PARAMETER
 from mlx_optim.options.declaration import Declared
-from mlx_optim.options.scalars import kept_live, signed
+from mlx_optim.options.scalars import traced_as_schedule
 from mlx_optim.options.settings import COMMON, variant_of
 from mlx_optim.options.types import canonical
 from mlx_optim.options.values import Values
 from mlx_optim.quirks.private import OPTIMIZER_ARITHMETIC
 from mlx_optim.quirks.tracing import is_traced
-from mlx_optim.state.layout import TOP_LEVEL
-from mlx_optim.state.view import StateDict
-from mlx_optim.tree.model import survey
+from mlx_optim.state.counters import signed
+from mlx_optim.state.layout import TOP_LEVEL, StateDict
+from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Tree, flatten, replace_leaves
 
 _BARE = "parameter"
@@ -158,7 +158,7 @@ def _notes(state: dict[Any, Any]) -> dict[Any, Any]:
 def _with_arrays(parameters: Tree) -> Tree:
     """MLX's arithmetic also takes floats and NumPy's arrays for parameters."""
     leaves = [] if isinstance(parameters, Module) else [leaf for _, leaf in flatten(parameters)]
-    if not any(map(_is_foreign, leaves)) or survey(parameters).modules:
+    if not any(map(_is_foreign, leaves)) or index_model(parameters).modules:
         return parameters
     return replace_leaves(parameters, (mx.array(x) if _is_foreign(x) else x for x in leaves))
 
@@ -183,7 +183,9 @@ def _construct(
         self.__post_init__()
         return self._check_arguments(vars(self))
     live = {name: x for name, x in values.items() if name not in COMMON and _is_live(x)}
-    values = self._checked(values | {name: kept_live(x) for name, x in live.items()}).values
+    values = self._checked(
+        values | {name: traced_as_schedule(x) for name, x in live.items()}
+    ).values
     self._check_arguments(values)
     values |= live
     cast(Unfused, self)._start({}, {name: values[name] for name in COMMON})

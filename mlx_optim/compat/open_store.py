@@ -8,10 +8,9 @@ import mlx.core as mx
 
 from mlx_optim.errors import BuildError, CheckpointError
 from mlx_optim.kernels.rule import Slots
-from mlx_optim.state.commit import Commit
 from mlx_optim.state.counters import SharedCounters
 from mlx_optim.state.layout import CAPTURED, EXTRAS, kind_of
-from mlx_optim.state.store import METRICS, Store
+from mlx_optim.state.store import METRICS, Commit, Store
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten, insert, replace_leaves, undotted
 

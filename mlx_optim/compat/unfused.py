@@ -8,19 +8,18 @@ import mlx.core as mx
 
 from mlx_optim.compat import ranges
 from mlx_optim.compat.open_store import Draft, OpenStore
-from mlx_optim.core.part import Part
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.engine.preprocess import Preprocessor, key_of
+from mlx_optim.engine.preprocess import Preprocessor
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
-from mlx_optim.options.scalars import Scalar, as_schedule, signed
+from mlx_optim.options.scalars import Scalar, as_schedule
 from mlx_optim.options.settings import COMMON
 from mlx_optim.options.types import canonical_names
 from mlx_optim.quirks.fusion import choose
-from mlx_optim.quirks.tracing import is_placeholder
+from mlx_optim.quirks.tracing import Trace, is_placeholder
 from mlx_optim.schedules.base import format_call
-from mlx_optim.state.commit import Commit
-from mlx_optim.state.store import UNCAPTURED
+from mlx_optim.state.counters import signed
+from mlx_optim.state.store import UNCAPTURED, Commit
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.paths import (
     Path,
@@ -200,10 +199,8 @@ class Unfused(Updatable):
         return [self._try("init", _nested(request, request.parameters))[2]]
 
     def _propose(self, request: Request) -> Proposal:
-        uncaptured = self._begin(request)
-        prepared = self._preprocessor(
-            request, self._store.scalars_to_read(), self._store.is_captured()
-        )
+        trace = self._begin(request)
+        prepared = self._preprocessor(request, self._store.scalars_to_read(), trace)
         gradients = [new.astype(g.dtype) for new, g in zip(prepared.clipped(), request.gradients)]
         trees = _nested(request, gradients), _nested(request, request.parameters)
         result, draft, commit = self._try("apply_gradients", *trees)
@@ -211,14 +208,14 @@ class Unfused(Updatable):
             draft.undo_unless(prepared.applied, type(self).__name__)
         proposal = Proposal(self._accepted(result, request, prepared.applied), prepared.applied)
         state = [leaf for _, leaf in flatten(draft.tree) if isinstance(leaf, mx.array)]
-        if not uncaptured:
+        if not trace.is_uncaptured:
             proposal.commits = [commit, lambda: self._store.write(prepared.metrics)]
             proposal.also_evaluate = [*state, *prepared.metrics.values()]
         elif self._schedulers or any(map(is_placeholder, state)):
             raise RuntimeError(UNCAPTURED)
         return proposal
 
-    def _begin(self, request: Request) -> bool:
+    def _begin(self, request: Request) -> Trace:
         request.require_whole(
             f"{type(self).__name__} runs its own apply_single, with one step count"
         )
@@ -254,11 +251,15 @@ class Unfused(Updatable):
         return self._store.snapshot()
 
     # These come before `Optimizer`'s in a subclass of one of MLX's namesakes.
-    _tree, _snapshot_header, _release = Part._tree, Part._snapshot_header, Part._release
+    _tree, _snapshot_header, _release = (
+        Updatable._tree,
+        Updatable._snapshot_header,
+        Updatable._release,
+    )
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
         restore = self._store.prepare(
-            snapshot, self._preprocessor.scalars(key_of(self._store.scalars()))
+            snapshot, self._preprocessor.scalars(self._store.random_key())
         )
         return [restore, lambda: setattr(self, "_initialized", False)]
 

@@ -7,11 +7,22 @@ import mlx.core as mx
 
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.core.updatable import Updatable
+from mlx_optim.engine.update import merge_options, options_at
 from mlx_optim.errors import GradientError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.options.values import Values
+from mlx_optim.precision.residual import RESIDUAL, exact_weight
+from mlx_optim.precision.slots import decode, slot_of
 from mlx_optim.quirks.tracing import is_placeholder
-from mlx_optim.tree.model import ModelIndex, require_training_weights, survey, swapped
+from mlx_optim.state.counters import signed
+from mlx_optim.storage.snapshot import COUNT
+from mlx_optim.tree.model import (
+    ModelIndex,
+    index_model,
+    require_training_weights,
+    spellings,
+    swapped,
+)
 from mlx_optim.tree.paths import Tree, nest
 
 
@@ -20,7 +31,7 @@ class Averaging(Updatable):
 
     def averaged_parameters(self, model: Tree) -> Tree:
         """The model's parameters with the averages in place. Nothing is changed."""
-        index = survey(model)
+        index = index_model(model)
         arrays = dict(enumerate(index.arrays)) | self._rounded_averages(index)
         return nest((path, arrays[position]) for path, position in index.routes().items())
 
@@ -30,7 +41,7 @@ class Averaging(Updatable):
 
         The model cannot be updated meanwhile, and gets its exact training weights back after.
         """
-        index, step = survey(model), self.step
+        index, step = index_model(model), self.step
         with swapped(index, self._rounded_averages(index)):
             yield
         # A step that was compiled earlier runs no Python, so it is noticed only now.
@@ -56,10 +67,20 @@ class AveragingOptimizer(Optimizer, Averaging):
         raise NotImplementedError
 
     def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
-        # The slots go on under a mask, though the weight does not.
-        return {
-            at: mx.where(model.tags[at]["mask"], p, self.average(p, s, o))
-            if "mask" in model.tags.get(at, {})
-            else self.average(p, s, o)
-            for at, p, s, o in self._engine.inspect(model)
-        }
+        store, settings, averages = self._store, self._settings, {}
+        store.require()
+        options = options_at(step := signed(store.tree["step"]), settings, store)
+        for at, (path, parameter) in enumerate(zip(model.paths, model.arrays)):
+            if (stored := store.entry(path, model)) is None:
+                continue
+            variant = settings.variant(ids := settings.match(spellings(path, model), parameter))
+            o = Values(variant, merge_options(options, ids, variant))
+            shapes = {name: slot.shape for name, slot in self.slots(parameter.shape, o).items()}
+            shapes |= dict.fromkeys(self.RUNNING, ())
+            held = set(map(slot_of, stored))
+            slots = {name: decode(stored, name, x) for name, x in shapes.items() if name in held}
+            weight = exact_weight(parameter, stored.get(RESIDUAL))
+            averages[at] = self.average(weight, slots | {COUNT: stored.get(COUNT, step)}, o)
+            if "mask" in model.tags.get(at, {}):  # the slots go on under a mask, the weight not
+                averages[at] = mx.where(model.tags[at]["mask"], weight, averages[at])
+        return averages

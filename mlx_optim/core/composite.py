@@ -1,4 +1,4 @@
-"""Optimizers that hold other optimizers, and may keep some state of their own."""
+"""Optimizers that wrap other optimizers, and may keep some state of their own."""
 
 import weakref
 from collections.abc import Mapping
@@ -8,19 +8,16 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import mlx.core as mx
 
 from mlx_optim.core.averaging import Averaging
-from mlx_optim.core.part import Part
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.types import canonical
-from mlx_optim.state.commit import Commit
-from mlx_optim.state.layout import kind_of
-from mlx_optim.state.store import Store
-from mlx_optim.state.view import StateDict
+from mlx_optim.state.layout import StateDict, kind_of
+from mlx_optim.state.store import Commit, Store
 from mlx_optim.storage.snapshot import Snapshot
-from mlx_optim.tree.model import survey
+from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Path, Tree, dotted, look_up, nest
 
 Inner = TypeVar("Inner", bound=Updatable)
@@ -34,7 +31,7 @@ def check_optimizer(value: Inner) -> Inner:
     return value
 
 
-def _outermost_accumulators(part: Part) -> list[Part]:
+def _outermost_accumulators(part: Updatable) -> list[Updatable]:
     if part._accumulates():
         return [part]
     return [found for inner in part._parts().values() for found in _outermost_accumulators(inner)]
@@ -49,8 +46,8 @@ def _checked_weight(weight: Any) -> mx.array:
         raise GradientError(*error.args) from None
 
 
-class Holder(Averaging, Generic[Inner]):
-    """Holds an optimizer, whose step, rate and metrics it reports.
+class Wrapper(Averaging, Generic[Inner]):
+    """Wraps an optimizer, whose step, rate and metrics it reports.
 
     It has no options of its own, and says so rather than ignore an assignment.
     """
@@ -58,7 +55,7 @@ class Holder(Averaging, Generic[Inner]):
     optimizer: Inner
     _is_built = False
 
-    def _parts(self) -> Mapping[Path, Part]:
+    def _parts(self) -> Mapping[Path, Updatable]:
         return {("optimizer",): self.optimizer}
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -108,14 +105,14 @@ class Holder(Averaging, Generic[Inner]):
 
     def flush(self, model: Tree) -> None:
         """Apply the micro-batches that an `Accumulate` here has gathered, however few they are."""
-        index, parts = survey(model), _outermost_accumulators(self)
+        index, parts = index_model(model), _outermost_accumulators(self)
         while parts:  # each hands its batch to those inside it
             for part in parts:
                 part._store.require()
             held = [
                 at
                 for at, path in enumerate(index.paths)
-                if any(p._store.find(path, index) for p in parts)
+                if any(p._store.entry(path, index) is not None for p in parts)
             ]
             if zeros := [(index.paths[at], mx.zeros_like(index.arrays[at])) for at in held]:
                 self._update(model, nest(zeros), None, flush=parts)
@@ -148,7 +145,7 @@ class Holder(Averaging, Generic[Inner]):
         return self.optimizer.metrics
 
 
-class Composite(Holder[Inner]):
+class Composite(Wrapper[Inner]):
     """Its `state` is a shell around the parts' own state dicts, and its own under "own"."""
 
     def __init__(self) -> None:

@@ -1,5 +1,6 @@
 """The base class of every optimizer that runs a rule."""
 
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,19 +11,21 @@ import mlx.core as mx
 
 from mlx_optim.core.builder import FindsBuilder
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.engine.engine import Engine
+from mlx_optim.engine import update
+from mlx_optim.engine.plan import find_plan
+from mlx_optim.engine.reconcile import restoring, scalars_for
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, suggest
 from mlx_optim.kernels.rule import Rule
 from mlx_optim.options.declaration import Declared
-from mlx_optim.options.scalars import Scalar, kept_live
+from mlx_optim.options.scalars import Scalar, traced_as_schedule
 from mlx_optim.options.settings import ANCHORS, COMMON, Groups, Settings, describe
 from mlx_optim.options.types import canonical, canonical_names
 from mlx_optim.precision.slots import Precision
 from mlx_optim.quirks.tracing import is_placeholder
-from mlx_optim.state.commit import Commit
+from mlx_optim.state.counters import clocks_rewound
 from mlx_optim.state.resuming import check_slot_names, resumed_options
-from mlx_optim.state.store import Store
+from mlx_optim.state.store import Commit, Store
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Transforms, check_transforms
 
@@ -73,11 +76,13 @@ class Optimizer(Declared, Rule, Updatable):
     def __post_init__(self) -> None:
         values = {name: getattr(self, name) for name in self._options}
         numeric = [name for name, value in values.items() if self._options[name].is_numeric(value)]
-        settings = self._checked(values | {name: kept_live(values[name]) for name in numeric})
+        settings = self._checked(
+            values | {name: traced_as_schedule(values[name]) for name in numeric}
+        )
         settings.warn_of_fixed_rates()
         self._store = Store(self.KIND, self.RUNNING)
-        self._engine = Engine(type(self), self._store, settings)
-        self.__dict__.update(settings.values)
+        self._settings = settings
+        self._adopt(settings, assigned=settings.values)
 
     @classmethod
     def new(cls, *args: Any, **kwargs: Any) -> Self:
@@ -88,12 +93,36 @@ class Optimizer(Declared, Rule, Updatable):
         """Assign several options at once. If one is bad, none changes."""
         with self._own_errors():
             assigned = canonical_names(options, self._options, type(self).__name__)
-        settings = self._checked(self._engine.settings.values | assigned)
+        settings = self._checked(self._settings.values | assigned)
         if "groups" in assigned or ("lr" in assigned and ANCHORS not in self._store.scalars()):
             settings.warn_of_fixed_rates()
-        self._engine.configure(settings, assigned)
+        self._adopt(settings, assigned)
         self._is_guard_assigned = "skip_nonfinite" in assigned or self._is_guard_assigned
-        self.__dict__.update(settings.values)
+
+    def _adopt(self, settings: Settings, assigned: Mapping[str, Any]) -> None:
+        """Take new options. A compiled step follows numbers as inputs, the rest by retracing."""
+        store, old = self._store, self._settings
+        store.require()
+        if store.is_baked_in and settings.values != old.values:
+            warnings.warn(
+                "A step that was compiled without `optimizer.state` ignores this.", stacklevel=4
+            )
+        existing = store.scalars()
+        scalars = scalars_for(type(self), settings, existing)
+        if ANCHORS in existing:
+            scalars[ANCHORS] = settings.carried_anchors(old, existing[ANCHORS])
+        if "lr" not in assigned:
+            scalars["learning_rate"] = existing["learning_rate"]
+        if "groups" not in assigned:
+            settings.unchecked_selectors = old.unchecked_selectors
+        if not any(is_placeholder(scalars[name]) for name in ("step", "learning_rate")):
+            # So that any thread can go on from here. The old ones may be what a trace has left.
+            mx.eval([array for name, array in scalars.items() if array is not existing.get(name)])
+        # A schedule that is assigned again may be one object whose insides have changed.
+        changes_code = any(at == 0 and name in assigned for at, name in settings.scheduled)
+        changes_code |= settings.structure() != old.structure()
+        store.configure(scalars, settings.constants(), changes_code=changes_code)
+        self.__dict__.update(settings.values, _settings=settings)
 
     def _checked(self, values: Mapping[str, Any]) -> Settings:
         with self._own_errors():
@@ -120,7 +149,7 @@ class Optimizer(Declared, Rule, Updatable):
 
         def __setattr__(self, name, value):
             option = canonical(name, self._options)
-            if name == "learning_rate" or "_engine" not in self.__dict__:
+            if name == "learning_rate" or "_settings" not in self.__dict__:
                 return super().__setattr__(name, value)
             if option is not None:
                 return self.configure(**{option: value})
@@ -134,9 +163,9 @@ class Optimizer(Declared, Rule, Updatable):
     def __repr__(self) -> str:
         shown = (
             f"{name}={value!r}"
-            for name, value in self._engine.settings.values.items()
+            for name, value in self._settings.values.items()
             if (name not in COMMON or (value and value != "float32"))
-            and (name, describe(value)) not in self._unsaid().items()
+            and (name, describe(value)) not in self._omitted_defaults().items()
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -147,27 +176,28 @@ class Optimizer(Declared, Rule, Updatable):
     @learning_rate.setter
     def learning_rate(self, value: Scalar | mx.array) -> None:
         if isinstance(value, mx.array) and is_placeholder(value):
-            if callable(self._engine.settings.values["lr"]):
+            if callable(self._settings.values["lr"]):
                 self.configure(lr=0.0)
             self._store.write({"learning_rate": value.astype(mx.float32).reshape(())})
         else:
             self.configure(lr=value)
 
     def _is_guarded(self) -> bool:
-        return self._engine.preprocessor.guard
+        return self.skip_nonfinite
 
     def _compiled_call(self) -> AbstractContextManager[None]:  # type: ignore[override]
         has_clocks = self.period.__func__ is not Rule.period.__func__  # type: ignore[attr-defined]
-        return self._store.clocks_rewound() if has_clocks else nullcontext()
+        return clocks_rewound(self._store.entries.values()) if has_clocks else nullcontext()
 
     def _is_shardable(self) -> bool:
         return type(self)._propose is Optimizer._propose
 
     def _propose(self, request: Request) -> Proposal:
-        return self._engine.propose(request)
+        return update.propose(type(self), self._settings, self._store, request)
 
     def _initialize(self, request: Request) -> list[Commit]:
-        return [self._engine.initialize(request)]
+        self._store.begin_step()
+        return find_plan(type(self), self._settings, self._store, request)[1]
 
     def _tree(self) -> dict[str, Any]:
         tree = self._store.tree
@@ -175,15 +205,16 @@ class Optimizer(Declared, Rule, Updatable):
         return tree
 
     def _snapshot_header(self) -> Snapshot:
-        options = {name: describe(value) for name, value in self._engine.settings.values.items()}
+        options = {name: describe(value) for name, value in self._settings.values.items()}
         if ANCHORS in self._store.scalars():  # the first release refuses this, and would miss those
             options[ANCHORS] = True
         return Snapshot(
-            self.KIND, {n: x for n, x in options.items() if (n, x) not in self._unsaid().items()}
+            self.KIND,
+            {n: x for n, x in options.items() if (n, x) not in self._omitted_defaults().items()},
         )
 
     @classmethod
-    def _unsaid(cls) -> dict[str, Any]:
+    def _omitted_defaults(cls) -> dict[str, Any]:
         """What a file means by leaving an option out."""
         names = [name for base in cls.__mro__ for name in vars(base).get("_ADDED_OPTIONS", ())]
         return {name: describe(cls._signature.parameters[name].default) for name in names}
@@ -191,9 +222,9 @@ class Optimizer(Declared, Rule, Updatable):
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
         self._store.check(snapshot, has_step=False)
         if snapshot.options:
-            snapshot = replace(snapshot, options=self._unsaid() | snapshot.options)
+            snapshot = replace(snapshot, options=self._omitted_defaults() | snapshot.options)
         try:
-            settings = self._checked(resumed_options(self._engine.settings, snapshot))
+            settings = self._checked(resumed_options(self._settings, snapshot))
         except BuildError as error:
             raise CheckpointError(f"The saved options are not valid: {error}") from None
         if snapshot.kind is None:
@@ -202,8 +233,5 @@ class Optimizer(Declared, Rule, Updatable):
             snapshot = replace(
                 snapshot, scalars={n: x for n, x in snapshot.scalars.items() if n != ANCHORS}
             )
-        restore = self._engine.prepare(snapshot, settings)
-        return [restore, lambda: self.__dict__.update(settings.values)]
-
-    def _release(self) -> None:
-        self._engine.release()
+        restore = restoring(type(self), settings, self._store, snapshot)
+        return [restore, lambda: self._adopt(settings, assigned={})]

@@ -1,35 +1,41 @@
-"""What every optimizer offers, whether it runs a rule or holds other optimizers."""
+"""What every optimizer offers, whether it runs a rule or wraps other optimizers."""
 
 import copy
 import os
 import weakref
-from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Self, cast
+from typing import Any, ClassVar, Literal, Self, cast
 
 import mlx.core as mx
 
-from mlx_optim.core.part import Part
 from mlx_optim.engine.pairing import Pairer, is_trainable, locate, pair
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import CheckpointError, GradientError
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.quirks.tracing import is_traced, is_transforming
-from mlx_optim.state.commit import commit
-from mlx_optim.state.view import StateDict
+from mlx_optim.state.layout import StateDict
+from mlx_optim.state.store import Commit, Store, commit
 from mlx_optim.storage import files
-from mlx_optim.storage.snapshot import CLOCK
-from mlx_optim.tree.model import ModelIndex, survey
-from mlx_optim.tree.paths import Tree, dotted, flatten, nest, replace_leaves, undotted
+from mlx_optim.storage.snapshot import CLOCK, Snapshot
+from mlx_optim.tree.model import ModelIndex, index_model
+from mlx_optim.tree.paths import Path, Tree, dotted, flatten, nest, replace_leaves, undotted
 
 __all__ = ["Updatable"]
 
 
-class Updatable(Part):
+class Updatable(ABC):
     """An update is first proposed and then committed, so one that fails has changed nothing."""
+
+    KIND: ClassVar[str]
+    """The name under which state is saved. It is the class's name unless the class sets it."""
+
+    _store: Store
+    """The state of its own, on which the defaults here work."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -56,7 +62,7 @@ class Updatable(Part):
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The new parameters, in a tree like `gradients`. `parameters` is not changed."""
-        index, leaves = survey(parameters), flatten(gradients)
+        index, leaves = index_model(parameters), flatten(gradients)
         located = locate(index, leaves)
         request, positions = pair(index, leaves, located)
         proposal = self._finish(request)
@@ -74,16 +80,9 @@ class Updatable(Part):
             raise GradientError(f"The parameter {key!r} is {parameter!r}, not an mx.array.")
         if gradient is None or not is_trainable(path, gradient, parameter):
             return parameter
-        proposal = self._finish(
-            Request(
-                [path],
-                [gradient],
-                [parameter],
-                [None],
-                ModelIndex([path], [parameter]),
-                is_single=True,
-            )
-        )
+        index, form = ModelIndex([path], [parameter]), (path, parameter.shape, parameter.dtype)
+        request = Request([path], [gradient], [parameter], [None], lambda: index, form, True)
+        proposal = self._finish(request)
         commit(proposal.commits)
         return proposal.parameters[0]
 
@@ -108,7 +107,7 @@ class Updatable(Part):
         return sum(array.nbytes for path, array in twin._sorted_state() if path[-1] != CLOCK)
 
     def _init_lazily(self, parameters: Tree) -> None:
-        index = survey(parameters)
+        index = index_model(parameters)
         leaves = list(zip(index.paths, index.arrays))
         request, _ = pair(index, leaves, range(len(leaves)))
         commit(self._initialize(replace(request, is_init=True)))
@@ -119,7 +118,7 @@ class Updatable(Part):
 
     def _finish(self, request: Request) -> Proposal:
         proposal = self._propose(request)
-        if not self._is_sharded() and self._store.may_be_mapped():
+        if is_transforming() and not self._is_sharded() and self._store.may_be_mapped():
             return proposal
         if proposal.parameters and proposal.also_evaluate:
             # Many loops evaluate only the parameters, and would pile up a graph behind the rest.
@@ -140,7 +139,7 @@ class Updatable(Part):
         `save_safetensors` and `load_safetensors`.
         """
         if isinstance(tree := self._tree(), StateDict):  # but for a draft, in the midst of a step
-            tree.holder = weakref.ref(self)
+            tree.outermost = weakref.ref(self)
         return cast(StateDict, tree)
 
     @state.setter
@@ -221,6 +220,106 @@ class Updatable(Part):
     def metrics(self) -> dict[str, mx.array]:
         """`grad_norm` (before any transform) and `skipped_steps`, if they are computed."""
         return self._store.metrics()
+
+    # What wrappers and drivers call, so that they nest freely. Commits have changed nothing yet.
+
+    def _parts(self) -> Mapping[Path, "Updatable"]:
+        """The optimizers that it holds, by their place in `state`."""
+        return {}
+
+    def _walk(self) -> list["Updatable"]:
+        """Itself and all that it holds, from the outside in."""
+        return [self, *(inner for part in self._parts().values() for inner in part._walk())]
+
+    @abstractmethod
+    def _propose(self, request: Request) -> Proposal: ...
+
+    @abstractmethod
+    def _initialize(self, request: Request) -> list[Commit]:
+        """Make the state for the request's parameters."""
+
+    def _is_guarded(self) -> bool:
+        return any(part._is_guarded() for part in self._parts().values())
+
+    def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
+        """Each average of a weight that it keeps, in float32, by its position in the model."""
+        return {at: x for part in self._parts().values() for at, x in part._averages(model).items()}
+
+    def _accumulates(self) -> bool:
+        """Whether it gathers micro-batches, and so takes `Request.weight` and `Request.flush`."""
+        return False
+
+    @contextmanager
+    def _compiled_call(self) -> Iterator[None]:
+        """Surrounds each call of a `compile_step`, in which no other Python of ours may run."""
+        yield
+
+    def _tree(self) -> dict[str, Any]:
+        """The `state` dict."""
+        return self._store.tree
+
+    def _read(self, state: Tree) -> Snapshot:
+        """Understand a tree like `state`."""
+        return self._store.read(state)
+
+    def _snapshot_header(self) -> Snapshot:
+        """The kind and the options alone, which a released optimizer still has."""
+        return Snapshot(self.KIND)
+
+    def _snapshot(self) -> Snapshot:
+        return replace(self._store.snapshot(), options=self._snapshot_header().options)
+
+    @abstractmethod
+    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
+        """Check a snapshot, and return the commits that restore it."""
+
+    def _release(self) -> None:
+        """Let go of the state's arrays."""
+        self._store.release()
+
+    # Several processes
+
+    def _is_shardable(self) -> bool:
+        """Whether it honours `Request.share`."""
+        return False
+
+    def _is_sharded(self) -> bool:
+        return any(part._is_sharded() for part in self._parts().values())
+
+    def _on_all_ranks(self, flag: mx.array, after: Sequence[mx.array] = ()) -> mx.array:
+        """Whether a boolean holds in every process. An uncaptured trace asks only `after` those."""
+        for part in self._parts().values():
+            flag = part._on_all_ranks(flag, after)
+        return flag
+
+    def _launch(self) -> None:
+        """Begin the exchanges of a compiled step, which other processes are waiting for."""
+        for part in self._parts().values():
+            part._launch()
+
+    def _mean_over_ranks(self, arrays: list[mx.array], weight: mx.array) -> list[mx.array]:
+        """What each process holds of these, as one weighted mean."""
+        for part in self._parts().values():
+            arrays = part._mean_over_ranks(arrays, weight)
+        return arrays
+
+    @contextmanager
+    def _saving(self, snapshot: Snapshot) -> Iterator[bool]:
+        """Surrounds the writing of its snapshot, to which it adds what other processes hold.
+
+        It says whether this process is the one to write.
+        """
+        with ExitStack() as stack:
+            parts = zip(self._parts().values(), snapshot.parts)
+            yield all([stack.enter_context(part._saving(own)) for part, own in parts])  # noqa: C419
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        """Surrounds the reading of a file."""
+        with ExitStack() as stack:
+            for part in self._parts().values():
+                stack.enter_context(part._loading())
+            yield
 
 
 def _arrays(state: Tree) -> list[Any]:

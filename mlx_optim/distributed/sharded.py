@@ -11,7 +11,7 @@ from typing import Any, Self
 import mlx.core as mx
 
 from mlx_optim.core.averaging import AveragingOptimizer
-from mlx_optim.core.composite import Holder, Inner, check_optimizer
+from mlx_optim.core.composite import Inner, Wrapper, check_optimizer
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.distributed.collectives import Collectives
 from mlx_optim.distributed.fetching import Fetcher
@@ -21,20 +21,19 @@ from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError
 from mlx_optim.quirks.fusion import both
 from mlx_optim.quirks.tracing import is_transforming
-from mlx_optim.state.commit import Commit, commit
+from mlx_optim.state.store import Commit, commit
 from mlx_optim.storage.background import settle
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Builtin, steps_of
 from mlx_optim.tree.model import ModelIndex
-from mlx_optim.tree.outline import pick
-from mlx_optim.tree.paths import Tree, dotted
+from mlx_optim.tree.paths import Tree, dotted, pick
 
 __all__ = ["Sharded"]
 
 _SERIALS = itertools.count()
 
 
-class Sharded(Holder[Inner]):
+class Sharded(Wrapper[Inner]):
     """Each rank keeps the state of its own share of the parameters (Rajbhandari et al. 2020,
     arXiv 1910.02054).
 
@@ -108,7 +107,7 @@ class Sharded(Holder[Inner]):
 
     def _numeric_options(self) -> list[str]:
         leaves = (part for part in self._walk() if isinstance(part, Optimizer))
-        values = (item for part in leaves for item in part._engine.settings.values.items())
+        values = (item for part in leaves for item in part._settings.values.items())
         return [f"{name}={value}" for name, value in values if isinstance(value, float)]
 
     # Updates
@@ -159,6 +158,7 @@ class Sharded(Holder[Inner]):
             self._require_own_state(ownership, collectives)
         owners = [ownership.ranks[name] for name in names]
         request.share = RankShare(ownership, collectives, self._can_scatter())
+        request.key = (request.key, tuple(owners))
         request.when = both(request.when, agreed)
         if request.share.is_scattered:
             request.gradients = collectives.average_for_owners(

@@ -1,28 +1,25 @@
 """Pairs gradients with parameters, and remembers how, since most steps are like the last."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Container, Sequence
+from functools import cache, partial
+from operator import attrgetter, eq, getitem
 from typing import Any
 
 import mlx.core as mx
+from mlx.nn.layers.base import Module
 
 from mlx_optim.engine.request import Request
 from mlx_optim.errors import GradientError, suggest
-from mlx_optim.tree.model import (
-    TAGS,
-    ModelIndex,
-    is_any_swapped,
-    require_training_weights,
-    survey,
-)
-from mlx_optim.tree.outline import Outline, picker
-from mlx_optim.tree.paths import Path, Tree, dotted, flatten
+from mlx_optim.quirks.private import frozen_names
+from mlx_optim.tree import model as models
+from mlx_optim.tree.model import ModelIndex, children, index_model
+from mlx_optim.tree.paths import Path, Tree, dotted, flatten, pick
 
 Write = Callable[[Sequence[mx.array]], None]
 """Puts new values for a request's parameters into the model."""
 
 _FLOATING = frozenset((mx.float32, mx.bfloat16, mx.float16, mx.float64))
+_form = attrgetter("shape", "dtype")
 
 
 def locate(index: ModelIndex, leaves: Sequence[tuple[Path, Any]]) -> list[int | None]:
@@ -54,7 +51,7 @@ def pair(
     index: ModelIndex, leaves: Sequence[tuple[Path, Any]], positions: Sequence[int | None]
 ) -> tuple[Request, list[int]]:
     """Check the gradients. Returns the request, and the positions of its parameters."""
-    require_training_weights(index)
+    models.require_training_weights(index)
     arrays, frozen = index.arrays, index.frozen
     summed: dict[int, mx.array] = {}
     for (path, gradient), position in zip(leaves, positions):
@@ -68,14 +65,16 @@ def pair(
             gradient = summed[position].astype(mx.float32) + gradient
         summed[position] = gradient
     order = sorted(summed)
-    request = Request(
-        paths=[index.paths[position] for position in order],
-        gradients=[summed[position] for position in order],
-        parameters=[arrays[position] for position in order],
-        tags=[index.tags.get(position) for position in order],
-        model=index,
+    paths, parameters = pick(index.paths, order), pick(arrays, order)
+    tags = list(map(index.tags.get, order))
+    form = (
+        tuple(paths),
+        tuple(map(_form, parameters)),
+        tuple(("mask" in tag, tag.get("optimizer_id")) if tag else None for tag in tags),
+        tuple(index.aliases.items()),
     )
-    return request, order
+    key = frozenset([form])  # which remembers its hash
+    return Request(paths, [summed[at] for at in order], parameters, tags, lambda: index, key), order
 
 
 def is_trainable(path: Path, gradient: Any, parameter: mx.array) -> bool:
@@ -100,70 +99,105 @@ def is_trainable(path: Path, gradient: Any, parameter: mx.array) -> bool:
 
 
 class Pairer:
-    """Recognises a repeated structure by its `Outline`s, which is quicker than pairing it anew."""
+    """Pairs a model with its gradients. Trees like the last ones take a shortcut."""
 
     def __init__(self) -> None:
-        self._last: _Remembered | None = None
+        self._again: Callable[[Tree, Tree], tuple[Request, Write] | None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pairer, ()
 
     def __call__(self, model: Tree, gradients: Tree) -> tuple[Request, Write]:
-        if self._last and not is_any_swapped() and (again := self._last.again(model, gradients)):
-            return again
-        index, leaves = survey(model), flatten(gradients)
+        if self._again and not models.SWAPPED and (paired := self._again(model, gradients)):
+            return paired
+        index, leaves = index_model(model), flatten(gradients)
         located = locate(index, leaves)
         request, positions = pair(index, leaves, located)
         index.require_writable(positions)
-        has_only_arrays = all(g is None or isinstance(g, mx.array) for _, g in leaves)
-        if has_only_arrays and not (
-            index.aliases or any(TAGS in m for m in index.modules.values())
+        given = {at: leaf for at, leaf in zip(located, leaves) if leaf[1] is not None}
+        is_plain = all(isinstance(g, mx.array) and g.itemsize < 8 for _, g in given.values())
+        if is_plain and not (
+            index.aliases or any(models.TAGS in m for m in index.modules.values())
         ):
-            given = [at for at, (_, g) in zip(located, leaves) if g is not None]
-            self._last = _Remembered(model, gradients, request, positions, given)
+            sources = {index.paths[at]: path for at, (path, _) in given.items() if at is not None}
+            self._again = _shortcut(model, gradients, sources, request.paths, request.key)
         return request, partial(index.write, positions)
 
 
-class _Remembered:
-    """One pairing, without any of its arrays or containers."""
+def _shortcut(
+    model: Tree, gradients: Tree, sources: dict[Path, Path], paths: list[Path], key: object
+) -> Callable[[Tree, Tree], tuple[Request, Write] | None]:
+    """Repeat this pairing. `sources` has the path of each parameter's gradient."""
+    on_the_way = {path[:end] for path in sources for end in range(1, len(path) + 1)}
+    in_model = _Routes(model, _form, on_the_way)
+    # A gradient may have any dtype but complex64, whose size tells it sooner than its dtype would.
+    in_gradients = _Routes(gradients, attrgetter("shape", "itemsize"))
+    parameters = [in_model.numbers[path] for path in paths]
+    paired = [in_gradients.numbers[sources[path]] for path in paths]
+    containers, names = pick(in_model.parents, parameters), pick(in_model.keys, parameters)
+    tags: list[Any] = [None] * len(paths)
 
-    def __init__(
-        self,
-        model: Tree,
-        gradients: Tree,
-        request: Request,
-        positions: list[int],
-        with_gradient: list[int | None],
-    ) -> None:
-        self._model, self._gradients = (
-            Outline(model, is_model=True),
-            Outline(gradients, is_model=False),
-        )
-        self._index = ModelIndex(request.model.paths, frozen=request.model.frozen)
-        self._paths, self._structure = request.paths, object()
-        self._pick_parameters = picker(positions)
-        sources = dict(zip(with_gradient, self._gradients.arrays))
-        self._pick_gradients = picker([sources[position] for position in positions])
-        places = [self._model.place(self._model.arrays[position]) for position in positions]
-        self._pick_holders = picker([holder for holder, _ in places])
-        self._keys = [key for _, key in places]
-
-    def again(self, model: Tree, gradients: Tree) -> tuple[Request, Write] | None:
-        nodes, given = self._model.follow(model), self._gradients.follow(gradients)
+    def again(model: Tree, gradients: Tree) -> tuple[Request, Write] | None:
+        nodes, given = in_model.follow(model), in_gradients.follow(gradients)
         if nodes is None or given is None:
             return None
-        arrays = self._model.pick_arrays(nodes)
-        request = Request(
-            paths=self._paths,
-            gradients=self._pick_gradients(given),
-            parameters=self._pick_parameters(arrays),
-            tags=[None] * len(self._paths),
-            model=replace(self._index, arrays=arrays),
-            structure=self._structure,
+        index = cache(partial(index_model, model))
+        request = Request(paths, pick(given, paired), pick(nodes, parameters), tags, index, key)
+        return request, partial(_write, pick(nodes, containers), names)
+
+    return again
+
+
+def _write(containers: list[Any], keys: list[Any], arrays: Sequence[mx.array]) -> None:
+    for container, key, array in zip(containers, keys, arrays):
+        container[key] = array
+
+
+class _Routes:
+    """The way to a tree's nodes, which `map` follows several times faster than a walk would.
+
+    It remembers their types, sizes, sharing and freezing, and holds none of them.
+    """
+
+    def __init__(
+        self, tree: Tree, form: Callable[[Any], Any], only: Container[Path] | None = None
+    ) -> None:
+        nodes, self.parents = [tree], [0]
+        paths: list[Path] = [()]
+        self.keys: list[Any] = [None]
+        for number, node in enumerate(nodes):
+            for key, child in children(node) if isinstance(node, dict | list | tuple) else ():
+                path = (*paths[number], str(key) if isinstance(node, dict) else key)
+                if only is None or path in only:
+                    nodes.append(child)
+                    paths.append(path)
+                    self.parents.append(number)
+                    self.keys.append(key)
+        self.numbers = dict(zip(paths, range(len(paths))))
+        self._arrays, self._containers, self._modules = (
+            [number for number, node in enumerate(nodes) if isinstance(node, kind)]
+            for kind in (mx.array, dict | list | tuple, Module)
         )
-        return request, partial(_write, self._pick_holders(nodes), self._keys)
+        self._types, self._sizes = list(map(type, nodes)), self._measure(nodes)
+        self._form, self._forms = form, list(map(form, pick(nodes, self._arrays)))
+        self._frozen = list(map(set, map(frozen_names, pick(nodes, self._modules))))
 
+    def _measure(self, nodes: list[Any]) -> object:
+        containers = pick(nodes, self._containers)
+        return list(map(len, containers)), len(set(map(id, containers)))
 
-def _write(holders: list[Any], keys: list[Any], arrays: Sequence[mx.array]) -> None:
-    for holder, key, array in zip(holders, keys, arrays):
-        holder[key] = array
+    def follow(self, tree: Tree) -> list[Any] | None:
+        """Return the nodes of `tree` by number, or None if it is not like the first."""
+        nodes = [tree]
+        at = nodes.__getitem__
+        try:  # a parent comes before its children, so it is in the list when they look for it
+            nodes.extend(map(getitem, map(at, self.parents[1:]), self.keys[1:]))
+        except (LookupError, TypeError, ValueError):
+            return None
+        is_alike = (
+            list(map(type, nodes)) == self._types
+            and self._measure(nodes) == self._sizes
+            and all(map(eq, map(self._form, map(at, self._arrays)), self._forms))
+            and list(map(frozen_names, map(at, self._modules))) == self._frozen
+        )
+        return nodes if is_alike else None

@@ -8,14 +8,16 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.engine.request import Request
-from mlx_optim.kernels.paths import global_norm
+from mlx_optim.kernels import global_norm
 from mlx_optim.options import checks
-from mlx_optim.options.scalars import signed
+from mlx_optim.options.settings import Settings
 from mlx_optim.quirks.fusion import both, boundary, choose
+from mlx_optim.quirks.tracing import Trace
+from mlx_optim.state.counters import signed
 from mlx_optim.transforms.base import Context, check_transforms, run, steps_of
 from mlx_optim.transforms.clipping import clip_by_global_norm, clip_factor
 from mlx_optim.transforms.noise import gradient_noise, new_key
-from mlx_optim.tree.outline import pick
+from mlx_optim.tree.paths import pick
 
 LARGEST_SAFE_NORM = 1e18
 """Squares overflow float32 from 1.8e19, and a second moment never recovers from that."""
@@ -53,7 +55,7 @@ class Preprocessor:
         return {name: existing.get(name, first) for name, first in scalars.items()}
 
     def __call__(
-        self, request: Request, scalars: Mapping[str, mx.array], is_captured: bool
+        self, request: Request, scalars: Mapping[str, mx.array], trace: Trace
     ) -> Preprocessed:
         result = Preprocessed(request.gradients, request.when)
         steps = self.steps if request.paths and not request.is_single else []
@@ -61,7 +63,7 @@ class Preprocessor:
             return result
         step = signed(scalars["step"])
         context = Context(request.paths, request.parameters, step, scalars.get("key"))
-        norm = partial(_norm, request, is_captured)
+        norm = partial(_norm, request, trace.is_captured)
         incoming = size = norm(request.gradients) if self.measures else None
         for transform in steps:
             result.gradients, result.factor = result.clipped(), None
@@ -90,6 +92,5 @@ def _norm(request: Request, is_captured: bool, gradients: list[mx.array]) -> mx.
     return request.share.norm(global_norm(pick(gradients, request.owned()), is_captured))
 
 
-def key_of(scalars: Mapping[str, mx.array]) -> dict[str, mx.array]:
-    """What outlasts a state that lacks it: the metrics start again, but no new key is drawn."""
-    return {name: value for name, value in scalars.items() if name == "key"}
+def preprocessor_of(settings: Settings) -> Preprocessor:
+    return Preprocessor(settings.values["transforms"], settings.values["skip_nonfinite"])

@@ -1,6 +1,6 @@
 """One update on its way through the optimizers: what is asked, and what is proposed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -9,10 +9,9 @@ import mlx.core as mx
 from mlx_optim.errors import GradientError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.precision.residual import RESIDUAL
-from mlx_optim.state.commit import Commit
+from mlx_optim.state.store import Commit
 from mlx_optim.tree.model import ModelIndex, Tag
-from mlx_optim.tree.outline import pick
-from mlx_optim.tree.paths import Path
+from mlx_optim.tree.paths import Path, pick
 
 
 class Share(Protocol):
@@ -38,7 +37,10 @@ class Request:
     parameters: list[mx.array]
     tags: list[Tag | None]
     """Each one's mask and optimizer id, if it has any."""
-    model: ModelIndex
+    index: Callable[[], ModelIndex]
+    """Indexes the whole model, once. Most steps never need to."""
+    key: object
+    """It is equal for requests that differ only in their arrays' values, and finds their plan."""
     is_single: bool = False
     """It comes from `update_single`, so `model` holds this one parameter."""
     is_init: bool = False
@@ -50,8 +52,10 @@ class Request:
     flush: Sequence[object] = ()
     """Each `Accumulate` that is to hand over what it has. The gradients are then only stand-ins."""
     share: Share | None = None
-    structure: object = None
-    """If not None, it is equal for requests that differ only in their arrays' values."""
+
+    @property
+    def model(self) -> ModelIndex:
+        return self.index()
 
     def owned(self) -> Sequence[int]:
         """The positions that this process updates."""
@@ -69,7 +73,7 @@ class Request:
             gradients=pick(self.gradients, positions),
             parameters=pick(self.parameters, positions),
             tags=pick(self.tags, positions),
-            structure=self.structure and (self.structure, tuple(positions)),
+            key=(self.key, tuple(positions)),
         )
 
 

@@ -4,34 +4,53 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import mlx.core as mx
 
-from mlx_optim.kernels.program import Program
+from mlx_optim.kernels.program import Operand, Program
 from mlx_optim.precision.slots import Layout, Shape
+from mlx_optim.tree.paths import flatten
+
+_BITS = {mx.float32: mx.uint32, mx.float16: mx.uint16, mx.bfloat16: mx.uint16}
 
 
-class Scalars(list[mx.array]):
-    """A program's numbers for one step."""
+class Scalars:
+    """One step's numbers, laid out once for all the kernels that take them."""
+
+    def __init__(self, numbers: Any) -> None:
+        self.numbers, self._leaves = numbers, flatten(numbers)
+        self._words: dict[tuple[Operand, ...], mx.array] = {}
 
     @cached_property
-    def words(self) -> mx.array:
-        """Their bits in one array, since a GPU kernel has few buffers."""
-        views = {mx.float32: mx.uint32, mx.float16: mx.uint16, mx.bfloat16: mx.uint16}
-        bits = [x.view(views[x.dtype]) if x.dtype in views else x for x in self]
-        return mx.concatenate([x.astype(mx.uint32) for x in bits], axis=None)
+    def signature(self) -> object:
+        """All that a trace depends on. A frozenset remembers its hash."""
+        leaves = self._leaves
+        forms = [(p, x.shape, x.dtype) if isinstance(x, mx.array) else (p, x) for p, x in leaves]
+        return frozenset(enumerate(forms))
+
+    def read_by(self, program: Program) -> list[mx.array]:
+        return [self._leaves[int(number.name)][1] for number in program.numbers]
+
+    def words(self, program: Program) -> mx.array:
+        """The bits of those numbers in one array, since a GPU kernel has few buffers."""
+        if program.numbers not in self._words:
+            bits = [
+                x.view(_BITS[x.dtype]) if x.dtype in _BITS else x for x in self.read_by(program)
+            ]
+            self._words[program.numbers] = mx.concatenate([x.astype(mx.uint32) for x in bits], None)
+        return self._words[program.numbers]
 
 
 Launch = Callable[[Scalars, list[list[mx.array]]], list[list[mx.array]] | None]
-"""From a program's numbers and a column for each input, to a lazy column for each output.
+"""From the step's numbers and a column for each input, to a lazy column for each output.
 
 It gives None if an array's shape or dtype is not the one that the kernel was made for.
 """
 
 
 class KernelFailure(Exception):
-    """A kernel that should have worked did not. The graph path takes over, with a warning."""
+    """A kernel that should have worked did not. The fallback takes over, with a warning."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +61,7 @@ class Blueprint:
     shape: Shape
     forms: Layout
     """The shape and dtype of each of the program's inputs and outputs."""
-    on_graph: Callable[[Sequence[mx.array]], list[mx.array]]
+    on_fallback: Callable[[Sequence[mx.array]], list[mx.array]]
     """The same as MLX operations: from the numbers and one tensor's inputs, to its outputs."""
     of_odd_size: Callable[[], "Blueprint"]
     """The same program for a small tensor, or for this one if the rule's trace would differ."""

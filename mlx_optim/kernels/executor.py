@@ -1,101 +1,163 @@
-"""Updates a batch of like tensors: in one kernel, in kernels around a graph, or as a graph."""
+"""Updates batches of like tensors: in one kernel, kernels around the rule, or the fallback."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 
 import mlx.core as mx
 
-from mlx_optim.kernels.backend import Backend, KernelFailure
-from mlx_optim.kernels.generated import Generated, Target, forms_of, signature_of
-from mlx_optim.kernels.graph import Graph
+from mlx_optim.kernels.backend import Backend, KernelFailure, Scalars, warn_once
+from mlx_optim.kernels.fallback import Fallback
+from mlx_optim.kernels.generated import Kernel, generate
 from mlx_optim.kernels.pacing import Queue, can_cut
+from mlx_optim.kernels.paths import choose_path
 from mlx_optim.kernels.program import Unsupported
 from mlx_optim.kernels.rule import Rule, Slots
 from mlx_optim.kernels.rule_step import RuleStep
-from mlx_optim.kernels.step import GRADIENT, NEW, Columns, Step, run_stages
+from mlx_optim.kernels.step import GRADIENT, NEW, Columns, Stage, Step, run_stages
 from mlx_optim.options.values import Numbers, Variant
-from mlx_optim.precision.slots import Shape, slot_of
+from mlx_optim.precision.slots import Layout, Shape, slot_of
+from mlx_optim.quirks.tracing import Trace
+
+Work = tuple["Executor", Columns, Numbers]
+"""A batch: what updates it, its arrays, and the step's scalars."""
+
+
+def update(work: Sequence[Work], trace: Trace) -> list[Columns]:
+    """Return each batch's new arrays. The batches come in the order that `batches` gives."""
+    path = choose_path(trace.is_captured)
+    backend = None if isinstance(path, str) else path
+    size = sum(executor.step.size * len(columns[GRADIENT]) for executor, columns, _ in work)
+    queue = Queue(size, trace.may_be_mapped)
+    scalars = {key: Scalars(x) for key, x in {id(x): x for _, _, x in work}.items()}
+    return [each.update(columns, scalars[id(x)], backend, queue) for each, columns, x in work]
+
+
+def totals(work: Sequence[Work], names: Sequence[str]) -> mx.array:
+    """A rule's sums over all these tensors."""
+    parts = (part for each, columns, numbers in work for part in each.measure(columns, numbers))
+    return sum((mx.stack([part[name] for name in names]) for part in parts), mx.zeros(len(names)))
 
 
 class Executor:
+    """Runs one step. It keeps a kernel for each combination of dtypes, flags and device."""
+
     def __init__(self, step: Step) -> None:
         self.step = step
         self.route = ""
         """How the latest update that had a back end ran, and why."""
-        self._kernel = Generated(step, *step.stages)
-        self._graph = Graph(step, partial(run_stages, step.stages))
+        self._kernels: dict[tuple[object, ...], Kernel | Unsupported | KernelFailure] = {}
+        self._fallback = Fallback(step, partial(run_stages, step.stages))
         self._can_cut: dict[object, bool] = {}
         # For a rule that is not elementwise.
-        self._decode, self._store = Generated(step, step.decode), Generated(step, step.store)
-        self._rule = Graph(step, self._rule_alone)
+        self._rule = Fallback(step, self._rule_alone)
         shaped = {name for name, slot in step.slots.items() if slot.shape == step.shape}
         shaped -= set(step.factorized)
-        self._coded = [key for key in step.inputs if key != slot_of(key) and slot_of(key) in shaped]
+        self._quantized = [k for k in step.inputs if k != slot_of(k) and slot_of(k) in shaped]
         self._other_slots = step.slots.keys() - shaped
         self._other = {key for key in step.inputs if slot_of(key) in self._other_slots}
 
     def update(
-        self, columns: Columns, numbers: Numbers, target: Target | None, queue: Queue
+        self, columns: Columns, scalars: Scalars, backend: Backend | None, queue: Queue
     ) -> Columns:
-        """The new parameters and stored arrays. Without a target, this is the graph path."""
-        if target and not (self.step.converts or target.backend.beats_one_launch):
+        """Return the new parameters and stored arrays."""
+        step, split_on = self.step, None
+        fallback = partial(self._fallback, numbers=scalars.numbers)
+        if backend and not (step.converts or backend.beats_one_launch):
             self.route = "graph: with nothing to decode or round, a kernel would gain nothing"
-            target = None
-        if target and (kernel := self._kernel.kernel_for(columns, target)):
-            self.route = f"one {target.backend.name} kernel"
-            return queue.if_large(lambda x: kernel(x) or self._graph(x, numbers), columns)
-        update = partial(self._in_stages, numbers=numbers, target=target)
-        if not self.step.is_dithered:
-            return update(columns)
-        if self._is_cut(columns, numbers, queue.piece):
-            return queue.in_pieces(partial(self._graph, numbers=numbers), columns)
-        return queue.in_groups(update, columns, self._graph.tensors_within(queue.piece))
+        elif backend:
+            kernel = self._kernel(backend, step.stages, columns, scalars)
+            if not isinstance(kernel, Exception):
+                self.route = f"one {backend.name} kernel"
+                run = partial(self._run, backend, step.stages, scalars=scalars)
+                return queue.if_large(
+                    lambda x: kernel(x, scalars) or run(x) or fallback(x), columns
+                )
+            self.route = f"graph: {kernel}"
+            if step.converts and isinstance(kernel, Unsupported):
+                split_on = backend, kernel
 
-    def _in_stages(self, columns: Columns, numbers: Numbers, target: Target | None) -> Columns:
-        if target:
-            obstacle = self._kernel.obstacles.get(target.backend)
-            is_splittable = self.step.converts and isinstance(obstacle, Unsupported)
-            if is_splittable and (new := self._around_graph(columns, target)) is not None:
-                self.route = f"{target.backend.name} kernels around the rule's graph: {obstacle}"
+        def update(columns: Columns) -> Columns:
+            if split_on and (new := self._around_rule(split_on[0], columns, scalars)) is not None:
+                self.route = f"{split_on[0].name} kernels around the rule's graph: {split_on[1]}"
                 return new
-            self.route = f"graph: {obstacle}"
-        return self._graph(columns, numbers)
+            return fallback(columns)
 
-    def _is_cut(self, columns: Columns, numbers: Numbers, piece: int) -> bool:
-        if math.prod(self.step.shape) <= 2 * piece:
-            return False
-        forms = forms_of(columns)
-        if (key := (piece, signature_of(numbers), *forms.items())) not in self._can_cut:
-            self._can_cut[key] = can_cut(self.step, forms, numbers, piece)
-        return self._can_cut[key]
+        if not step.is_dithered:
+            return update(columns)
+        if self._is_cut(columns, scalars, queue.piece):
+            return queue.in_pieces(fallback, columns)
+        return queue.in_groups(update, columns, self._fallback.tensors_within(queue.piece))
 
     def failures(self, path: Backend | str) -> list[KernelFailure]:
         """The faults of its kernels on this back end."""
-        kernels = () if isinstance(path, str) else (self._kernel, self._decode, self._store)
-        obstacles = [kernel.obstacles.get(path) for kernel in kernels]  # type: ignore[arg-type]
-        return [obstacle for obstacle in obstacles if isinstance(obstacle, KernelFailure)]
+        return [
+            x for k, x in self._kernels.items() if k[0] is path and isinstance(x, KernelFailure)
+        ]
 
     def measure(self, columns: Columns, numbers: Numbers) -> Iterator[Slots]:
         """Partial sums of the rule's totals."""
         return self._measure.sums(columns, numbers)
 
     @cached_property
-    def _measure(self) -> Graph:
+    def _measure(self) -> Fallback:
         assert isinstance(self.step, RuleStep)
-        return Graph(self.step, self.step.measure)
+        return Fallback(self.step, self.step.measure)
 
-    def _around_graph(self, columns: Columns, target: Target) -> Columns | None:
-        """Kernels decode and store all that has the tensor's shape, and the graph does the rest."""
-        coded = {key: columns[key] for key in self._coded}
-        decoded = self._decode(coded | {GRADIENT: columns[GRADIENT]}, target) if coded else {}
+    def _kernel(
+        self, backend: Backend, stages: tuple[Stage, ...], columns: Columns, scalars: Scalars
+    ) -> Kernel | Unsupported | KernelFailure:
+        """The kernel for tensors like the first of these, or why there is none."""
+        forms = _forms(columns)
+        if (key := (backend, stages, scalars.signature, *forms.items())) not in self._kernels:
+            try:
+                self._kernels[key] = generate(backend, stages, self.step.shape, forms, scalars)
+            except (Unsupported, KernelFailure) as error:
+                self._kernels[key] = type(error)(str(error))  # without the frames' arrays
+                if isinstance(error, KernelFailure):
+                    warn_once(
+                        "kernel",
+                        f"{self.step.name} takes the slower fallback, since its "
+                        f"{backend.name} kernel cannot be used: {error}",
+                    )
+        return self._kernels[key]
+
+    def _run(
+        self, backend: Backend, stages: tuple[Stage, ...], columns: Columns, scalars: Scalars
+    ) -> Columns | None:
+        """Run these stages in kernels, or return None if they have none."""
+        kernel = self._kernel(backend, stages, columns, scalars)
+        if isinstance(kernel, Exception):
+            return None
+        if (new := kernel(columns, scalars)) is not None or len(columns[next(iter(columns))]) == 1:
+            return new
+        # The gradients of one batch may differ in dtype.
+        rows = [{n: [x] for n, x in zip(columns, row)} for row in zip(*columns.values())]
+        results = [new for row in rows if (new := self._run(backend, stages, row, scalars))]
+        if len(results) < len(rows):
+            return None
+        return {name: [new[name][0] for new in results] for name in results[0]}
+
+    def _is_cut(self, columns: Columns, scalars: Scalars, piece: int) -> bool:
+        if self.step.size <= 2 * piece:
+            return False
+        forms = _forms(columns)
+        if (key := (piece, scalars.signature, *forms.items())) not in self._can_cut:
+            self._can_cut[key] = can_cut(self.step, forms, scalars.numbers, piece)
+        return self._can_cut[key]
+
+    def _around_rule(self, backend: Backend, columns: Columns, scalars: Scalars) -> Columns | None:
+        """Kernels decode and store all that has the tensor's shape, and MLX does the rest."""
+        decoded: Columns | None = {}
+        if quantized := {key: columns[key] for key in self._quantized}:
+            given = quantized | {GRADIENT: columns[GRADIENT]}
+            decoded = self._run(backend, (self.step.decode,), given, scalars)
         if decoded is None:
             return None
-        plain = {key: column for key, column in columns.items() if key not in coded}
-        results = self._rule(plain | decoded, target.numbers)
+        plain = {key: column for key, column in columns.items() if key not in quantized}
+        results = self._rule(plain | decoded, scalars.numbers)
         stored = {key: results.pop(key) for key in self._other & results.keys()}
         old = {key: x for key, x in columns.items() if key not in (*self._other, GRADIENT)}
-        new = self._store(old | results, target)
+        new = self._run(backend, (self.step.store,), old | results, scalars)
         return None if new is None else new | stored
 
     def _rule_alone(self, arrays: Slots, numbers: Numbers) -> Slots:
@@ -104,6 +166,10 @@ class Executor:
         other = {key: x for key, x in results.items() if key.removeprefix(NEW) in self._other_slots}
         shaped = {key: x for key, x in results.items() if key not in other}
         return shaped | step.store.function(arrays | other, numbers)
+
+
+def _forms(columns: Columns) -> Layout:
+    return {name: (column[0].shape, column[0].dtype) for name, column in columns.items()}
 
 
 def executor_for(rule: type[Rule], variant: Variant, shape: Shape, dtype: mx.Dtype) -> Executor:

@@ -1,108 +1,36 @@
-"""Some of a step's stages as one generated kernel, made when it is first needed."""
+"""Some of a step's stages as one generated kernel."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import mlx.core as mx
 
-from mlx_optim.kernels.backend import Backend, Blueprint, KernelFailure, Launch, Scalars, warn_once
-from mlx_optim.kernels.program import Program, Unsupported
-from mlx_optim.kernels.step import Columns, Stage, Step, is_stored, run_stages
+from mlx_optim.kernels.backend import Backend, Blueprint, Scalars
+from mlx_optim.kernels.program import Unsupported
+from mlx_optim.kernels.step import Columns, Stage, is_stored, run_stages
 from mlx_optim.kernels.trace import shape_of, trace
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.slots import Layout, Shape
 from mlx_optim.quirks.fusion import boundary
 from mlx_optim.tree.paths import flatten, replace_leaves
 
-
-def signature_of(numbers: Numbers) -> object:
-    """All that a trace depends on. A frozenset remembers its hash."""
-    leaves = flatten(numbers)
-    forms = [(p, x.shape, x.dtype) if isinstance(x, mx.array) else (p, x) for p, x in leaves]
-    return frozenset(enumerate(forms))
+Kernel = Callable[[Columns, Scalars], Columns | None]
+"""It returns None if an array's shape or dtype is not the one that it was made for."""
 
 
-def forms_of(columns: Columns) -> Layout:
-    return {name: (column[0].shape, column[0].dtype) for name, column in columns.items()}
+def generate(
+    backend: Backend, stages: tuple[Stage, ...], shape: Shape, forms: Layout, example: Scalars
+) -> Kernel:
+    """Raises `Unsupported` or `KernelFailure`."""
+    blueprint = draw_up(stages, shape, forms, example.numbers)
+    launch, program = backend.build(blueprint), blueprint.program
+    inputs, outputs = [str(x.name) for x in program.inputs], [str(x.name) for x in program.outputs]
 
+    def kernel(columns: Columns, scalars: Scalars) -> Columns | None:
+        results = launch(scalars, [columns[name] for name in inputs])
+        return None if results is None else dict(zip(outputs, results))
 
-class Target:
-    """A back end, with one step's numbers laid out once for all the kernels that take them."""
-
-    def __init__(self, backend: Backend, numbers: Numbers) -> None:
-        self.backend, self.numbers = backend, numbers
-        self._leaves = [leaf for _, leaf in flatten(numbers)]
-        self.signature = (backend, signature_of(numbers))
-        self._scalars: dict[tuple[int, ...], Scalars] = {}
-
-    def scalars(self, numbers: tuple[int, ...]) -> Scalars:
-        if numbers not in self._scalars:
-            self._scalars[numbers] = Scalars(self._leaves[position] for position in numbers)
-        return self._scalars[numbers]
-
-
-class _Kernel:
-    def __init__(self, program: Program, launch: Launch) -> None:
-        self.launch, self.numbers = launch, tuple(int(number.name) for number in program.numbers)
-        self.inputs = [str(operand.name) for operand in program.inputs]
-        self.outputs = [str(operand.name) for operand in program.outputs]
-
-
-class Generated:
-    """Keeps a kernel for each combination of dtypes, flags and device that it has met."""
-
-    def __init__(self, step: Step, *stages: Stage) -> None:
-        self._step, self._stages = step, stages
-        self._kernels: dict[object, _Kernel | None] = {}
-        self.obstacles: dict[Backend, Unsupported | KernelFailure] = {}
-
-    def __call__(self, columns: Columns, target: Target) -> Columns | None:
-        """The new columns, or None if the graph must do this."""
-        kernel = self.kernel_for(columns, target)
-        return kernel and kernel(columns)
-
-    def kernel_for(
-        self, columns: Columns, target: Target
-    ) -> Callable[[Columns], Columns | None] | None:
-        """A function for columns like these, which gives None for any that need the graph."""
-        forms = forms_of(columns)
-        if (key := (target.signature, *forms.items())) not in self._kernels:
-            self._kernels[key] = self._build(forms, target.numbers, target.backend)
-        if (kernel := self._kernels[key]) is None:
-            return None
-        scalars = target.scalars(kernel.numbers)
-
-        def run(columns: Columns) -> Columns | None:
-            results = kernel.launch(scalars, [columns[name] for name in kernel.inputs])
-            if results is not None:
-                return dict(zip(kernel.outputs, results))
-            return self._one_by_one(columns, target)
-
-        return run
-
-    def _one_by_one(self, columns: Columns, target: Target) -> Columns | None:
-        """For a batch whose gradients differ in dtype."""
-        rows = [{n: [x] for n, x in zip(columns, row)} for row in zip(*columns.values())]
-        results = [new for row in rows if (new := self(row, target))]
-        if len(results) < len(rows):
-            return None
-        return {name: [new[name][0] for new in results] for name in results[0]}
-
-    def _build(self, forms: Layout, numbers: Numbers, backend: Backend) -> _Kernel | None:
-        try:
-            blueprint = draw_up(self._stages, self._step.shape, forms, numbers)
-            return _Kernel(blueprint.program, backend.build(blueprint))
-        except Unsupported as obstacle:
-            self.obstacles[backend] = Unsupported(str(obstacle))  # without the frames' arrays
-            return None
-        except KernelFailure as failure:
-            self.obstacles[backend] = KernelFailure(str(failure))
-            warn_once(
-                "kernel",
-                f"{self._step.name} takes the slower graph path, since its "
-                f"{backend.name} kernel cannot be used: {failure}",
-            )
-            return None
+    return kernel
 
 
 def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Numbers) -> Blueprint:
@@ -113,7 +41,7 @@ def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Num
     ]
     skeleton = replace_leaves(numbers, blanks)
 
-    def on_graph(arrays: Sequence[mx.array]) -> list[mx.array]:
+    def on_fallback(arrays: Sequence[mx.array]) -> list[mx.array]:
         given = {operand.name: array for operand, array in zip(program.operands, arrays)}
         own = {name: given.get(name, mx.zeros(*form)) for name, form in forms.items()}
         leaves = (given.get(position, blank) for position, blank in enumerate(blanks))
@@ -137,5 +65,5 @@ def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Num
     made = {str(x.name): (shape, x.dtype) for x in program.outputs if x.name not in forms}
     if any(x.name in forms and forms[str(x.name)][1] != x.dtype for x in program.outputs):
         raise Unsupported("an array would change its dtype")
-    blueprint = Blueprint(program, shape, forms | made, on_graph, of_odd_size)
+    blueprint = Blueprint(program, shape, forms | made, on_fallback, of_odd_size)
     return blueprint

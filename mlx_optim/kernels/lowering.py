@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_optim.kernels.program import REGISTERS, Assembler, Register, Unsupported
 from mlx_optim.precision.residual import HALF
-from mlx_optim.quirks.export import arguments_of
+from mlx_optim.quirks.tracing import arguments_of
 
 
 class Value(NamedTuple):

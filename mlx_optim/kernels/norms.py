@@ -22,8 +22,8 @@ def norm(array: mx.array, axes: Sequence[int] | None = None) -> mx.array:
 _fused_norm = mx.compile(norm)
 
 
-def graph_norm(arrays: Sequence[mx.array]) -> mx.array:
-    """The norm of all the arrays' elements together, on the graph path."""
+def fallback_norm(arrays: Sequence[mx.array]) -> mx.array:
+    """The norm of all the arrays' elements together, on the fallback."""
     norms = [_fused_norm(piece) for piece in pieces(arrays)]
     if not norms:
         return mx.array(0.0)

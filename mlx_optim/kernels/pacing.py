@@ -1,56 +1,55 @@
-"""Bounds what a step holds at once: gradients, and the float32 copies of the graph path.
+"""Bounds what a step holds at once: gradients, and the float32 copies of the fallback.
 
 MLX evaluates twenty tensors' graphs side by side, so all their temporaries would coexist. Here they
 go in single file, and a tensor that is too large even alone goes in pieces.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import mlx.core as mx
 
 from mlx_optim.kernels.program import Unsupported
-from mlx_optim.kernels.step import GRADIENT, SALT, Columns, Step, is_stored
+from mlx_optim.kernels.step import GRADIENT, SEED, Columns, Step, is_stored
 from mlx_optim.kernels.trace import shape_of, trace
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.blocks import BLOCK
 from mlx_optim.precision.slots import Layout, Shape, is_packed, is_scale
 from mlx_optim.quirks.tracing import after
 
+Kind = TypeVar("Kind")
 Update = Callable[[Columns], Columns]
 
 # The dozens of operations that are in flight each hold four bytes for each element of a piece.
 _SMALLEST_PIECE = 1 << 17
 _PIECES_IN_A_MODEL = 256
 _GATED = 4  # a group of more tensors than this has small ones
-_LARGE, _LARGE_IN_A_SPAN = 1 << 16, 12
+_LARGE, _LARGE_IN_A_BATCH = 1 << 16, 12
 
 
-def in_spans(parameters: Iterable[mx.array]) -> Iterator[int]:
-    """For each parameter, the number of the run of layers that it lies in.
+def batches(kinds: Iterable[Kind], tensors: Iterable[mx.array]) -> list[tuple[Kind, list[int]]]:
+    """Sort tensors into batches of one kind, the last layers first, as the backward pass goes.
 
-    No batch reaches beyond one. A node that joined every layer's small tensors would need the whole
-    backward pass first, and would keep its activations for the large tensors' gradients.
+    A batch stays within a few layers. One that joined every layer's small tensors would need the
+    whole backward pass first, and would keep its activations for the large tensors' gradients.
     """
+    found: dict[tuple[Kind, int], list[int]] = {}
     large = 0
-    for parameter in parameters:
-        yield large // _LARGE_IN_A_SPAN
-        large += parameter.size >= _LARGE
+    for position, (kind, tensor) in enumerate(zip(kinds, tensors)):
+        found.setdefault((kind, large // _LARGE_IN_A_BATCH), []).append(position)
+        large += tensor.size >= _LARGE
+    return [(kind, positions) for (kind, _), positions in reversed(found.items())]
 
 
 class Queue:
-    """Orders the updates of one step. Give it the last layers first, as the backward pass does."""
+    """Orders the updates of one step, which has `size` elements in all."""
 
-    def __init__(self, parameters: list[mx.array], may_be_mapped: bool) -> None:
-        self._parameters, self._may_be_mapped = parameters, may_be_mapped
-        self._ahead: list[mx.array] = []
-
-    @cached_property
-    def piece(self) -> int:
+    def __init__(self, size: int, may_be_mapped: bool) -> None:
+        self.piece = max(_SMALLEST_PIECE, size // _PIECES_IN_A_MODEL) // BLOCK * BLOCK
         """The elements to work on at a time, in whole blocks."""
-        share = sum(parameter.size for parameter in self._parameters) // _PIECES_IN_A_MODEL
-        return max(_SMALLEST_PIECE, share) // BLOCK * BLOCK
+        self._may_be_mapped = may_be_mapped
+        self._ahead: list[mx.array] = []
 
     def if_large(self, update: Update, columns: Columns) -> Columns:
         """For a single kernel: a large tensor's gradient is computed only when its turn comes."""
@@ -83,7 +82,7 @@ class Queue:
     def _next(self, update: Update, columns: Columns, waiting: Sequence[str] = ()) -> Columns:
         # In a graph all the arrays wait, or MLX might decode the slots long before their turn.
         # They wait apart from the rest, or `mx.grad` would take them to depend on the gradient.
-        given = [name for name in columns if name != SALT and not is_stored(name)]
+        given = [name for name in columns if name != SEED and not is_stored(name)]
         for names in [waiting] if waiting else [given, list(filter(is_stored, columns))]:
             if self._ahead and names and not self._may_be_mapped:
                 gated = iter(after([x for n in names for x in columns[n][:_GATED]], self._ahead))
@@ -114,7 +113,7 @@ def _pieces(shape: Shape, length: int) -> list[tuple[int, Shape]]:
 
 
 def _cut(name: str, array: mx.array, start: int, shape: Shape) -> mx.array:
-    if name == SALT:  # noise is a hash of the salt plus the index
+    if name == SEED:  # noise is a hash of the seed plus the index
         return array + mx.array(start % 2**32, mx.uint32)
     if is_scale(name) or is_packed(name):
         return array[start // BLOCK : start // BLOCK + shape_of(name, shape)[0]]

@@ -1,4 +1,4 @@
-"""The one place that chooses between generated kernels and the graph path."""
+"""The one place that chooses between generated kernels and the fallback."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlx_optim.kernels import cpu, gpu
 from mlx_optim.kernels.backend import Backend
-from mlx_optim.kernels.norms import graph_norm
+from mlx_optim.kernels.norms import fallback_norm
 from mlx_optim.options import checks
 from mlx_optim.quirks.tracing import is_compiling_on, is_transforming
 
@@ -16,12 +16,12 @@ SWITCH = "MLX_OPTIM_KERNELS"
 
 
 def choose_path(in_compiled_step: bool = False) -> Backend | str:
-    """The back end for the update that is being built, or why it takes the graph path.
+    """The back end for the update that is being built, or why it takes the fallback.
 
     Args:
         in_compiled_step: The transformation around this call, if any, is known to be `mx.compile`.
     """
-    if not checks.flag(SWITCH, os.environ.get(SWITCH) or True):
+    if (setting := os.environ.get(SWITCH)) and not checks.flag(SWITCH, setting):
         return f"{SWITCH} is off"
     is_linux_cpu = mx.default_device() == mx.cpu and sys.platform == "linux"
     if not is_compiling_on():  # someone is debugging a rule, or MLX has found no compiler
@@ -37,4 +37,4 @@ def global_norm(arrays: Sequence[mx.array], in_compiled_step: bool = False) -> m
     """The norm of all the arrays' elements together."""
     path = choose_path(in_compiled_step)
     size = None if isinstance(path, str) or not arrays else path.norm(arrays)
-    return graph_norm(arrays) if size is None else size
+    return fallback_norm(arrays) if size is None else size

@@ -21,7 +21,7 @@ REGISTERS: dict[mx.Dtype, Register] = {
 
 
 class Unsupported(Exception):
-    """No kernel can do this. That is no fault, and the graph path takes over without a word."""
+    """No kernel can do this. That is no fault, and the fallback takes over without a word."""
 
 
 class Extent(IntEnum):

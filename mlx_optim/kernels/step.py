@@ -1,5 +1,6 @@
 """The arithmetic of one tensor's update. The graph runs it, and kernels are traced from it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,7 +27,7 @@ from mlx_optim.storage.snapshot import COUNT
 
 # Names that no slot can have, since they are not identifiers. The first row is among a tensor's
 # arrays, and the second among the step's numbers.
-GRADIENT, PARAMETER, MASK, SALT, INDEX, CHANGE = "<g>", "<p>", "<mask>", "<salt>", "<i>", "<change>"
+GRADIENT, PARAMETER, MASK, SEED, INDEX, CHANGE = "<g>", "<p>", "<mask>", "<seed>", "<i>", "<change>"
 APPLIED, FACTOR = "<applied>", "<factor>"
 NEW = "<new>"
 """It goes before the name of a slot, for the rule's result."""
@@ -59,7 +60,7 @@ class Step(ABC):
     """For tensors of one shape: `decode` the slots, `apply` some arithmetic, and `store`."""
 
     def __init__(self, name: str, shape: Shape, slots: dict[str, Slot], precision: Precision):
-        self.name, self.shape, self.slots = name, shape, slots
+        self.name, self.shape, self.size, self.slots = name, shape, math.prod(shape), slots
         self.storage = {name: storage_of(slot, precision) for name, slot in slots.items()}
         self.used = [name for name, slot in slots.items() if slot.kind != "unused"]
         self.factorized = [name for name, slot in slots.items() if slot.kind == "factorized"]
@@ -71,7 +72,7 @@ class Step(ABC):
         self.converts = self.is_dithered
         """Something is stored in another form than float32."""
         self.is_stackable = False
-        """It has reductions, so the graph path does well to run small tensors as one stack."""
+        """It has reductions, so the fallback does well to run small tensors as one stack."""
         self.multiplies_matrices = False
 
         self.decode = Stage(self._decode, is_blockwise=True)
@@ -108,4 +109,4 @@ class Step(ABC):
 
 
 def dither_for(arrays: Slots, numbers: Numbers, stream: int) -> Dither:
-    return Dither(numbers[COUNT], arrays.get(SALT), arrays.get(INDEX), stream)
+    return Dither(numbers[COUNT], arrays.get(SEED), arrays.get(INDEX), stream)

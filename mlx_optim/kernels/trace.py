@@ -19,12 +19,12 @@ from mlx_optim.kernels.program import (
     Program,
     Unsupported,
 )
-from mlx_optim.kernels.step import INDEX, SALT, Stage
+from mlx_optim.kernels.step import INDEX, SEED, Stage
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.blocks import BLOCK, block_count
 from mlx_optim.precision.residual import HALF
 from mlx_optim.precision.slots import Layout, Shape, is_packed, is_scale
-from mlx_optim.quirks.export import arguments_of, records_of
+from mlx_optim.quirks.tracing import arguments_of, records_of
 from mlx_optim.tree.paths import flatten, replace_leaves
 
 # They leave each element at its index in row-major order.
@@ -36,14 +36,14 @@ _Known = dict[str, Value]
 
 
 def _extent_of(name: str) -> Extent:
-    if name == SALT:
+    if name == SEED:
         return Extent.TENSOR
     return Extent.BLOCK if is_scale(name) else Extent.ELEMENT
 
 
 def shape_of(name: str, tensor: Shape) -> Shape:
     """The shape of one of a tensor's arrays."""
-    if name == SALT:
+    if name == SEED:
         return ()
     if is_scale(name) or is_packed(name):
         return block_count(math.prod(tensor)), 1 if is_scale(name) else BLOCK // 2
@@ -122,7 +122,7 @@ class _Tracer:
         scalars = (mx.zeros(array.shape, array.dtype) for array in self._arrays.values())
         try:
             records = records_of(flat, *examples.values(), *scalars)
-        except (ValueError, RuntimeError) as error:  # a rule's own error recurs on the graph path
+        except (ValueError, RuntimeError) as error:  # a rule's own error recurs on the fallback
             raise Unsupported(str(error)) from error
         return names, records
 

@@ -15,10 +15,10 @@ from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.settings import describe
 from mlx_optim.options.types import canonical_names
-from mlx_optim.state.commit import Commit
+from mlx_optim.state.store import Commit
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Transforms
-from mlx_optim.tree.model import spellings, survey
+from mlx_optim.tree.model import index_model, spellings
 from mlx_optim.tree.paths import Selector, Tree, check_selector, selects
 
 _BY_NAME = {"muon": Muon, "normuon": NorMuon}
@@ -54,7 +54,7 @@ def muon_with_adamw(
         muon = _BY_NAME[checks.Choice(tuple(_BY_NAME))("muon", muon)]
     if not (isinstance(muon, type) and issubclass(muon, Muon)):
         raise BuildError(f"muon must be a subclass of Muon, or a name, but is {muon!r}.")
-    maps = HiddenMaps.within(survey(model), check_selector(include), check_selector(exclude))
+    maps = HiddenMaps.within(index_model(model), check_selector(include), check_selector(exclude))
     for_muon, for_adamw = _share_out(options, muon)
     for_adamw.setdefault("bias_correction", True)
     first = muon(lr, weight_decay=weight_decay, **for_muon)
@@ -96,7 +96,7 @@ class MuonWithAdamW(MultiOptimizer):
 
     def routing(self, model: Tree) -> Routing:
         """The optimizer, the shape and the reason of each trainable tensor, by its path."""
-        index, table = survey(model), Routing()
+        index, table = index_model(model), Routing()
         for position, (path, array) in enumerate(zip(index.paths, index.arrays)):
             if position in index.frozen:
                 continue

@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim.core.composite import Composite, check_optimizer
-from mlx_optim.core.part import Part
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.engine.preprocess import Preprocessed, Preprocessor, key_of
+from mlx_optim.engine.preprocess import Preprocessed, Preprocessor
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, GradientError
 from mlx_optim.kernels.rule import Slots
@@ -18,8 +17,7 @@ from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar, is_scaled, scaled
 from mlx_optim.options.types import Numeric, canonical_names
 from mlx_optim.quirks.tracing import is_placeholder
-from mlx_optim.state.commit import Commit
-from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.state.store import Commit
 from mlx_optim.transforms.base import Transforms, check_transforms
 from mlx_optim.tree.model import ModelIndex, spellings, warn_of_idle
 from mlx_optim.tree.paths import Path, Selector, check_selector, selects
@@ -62,7 +60,6 @@ class MultiOptimizer(Composite[Updatable]):
         self.transforms = check_transforms("transforms", transforms)
         self.skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
         self._filters_checked = False
-        self._routed: tuple[object, list[list[int]]] = (None, [])
         super().__init__()
 
     def __repr__(self) -> str:
@@ -127,7 +124,7 @@ class MultiOptimizer(Composite[Updatable]):
     def metrics(self) -> dict[str, mx.array]:
         return self._store.metrics()
 
-    def _parts(self) -> Mapping[Path, Part]:
+    def _parts(self) -> Mapping[Path, Updatable]:
         return {("states", index): part for index, part in enumerate(self.optimizers)}
 
     def _preprocessor(self) -> Preprocessor:
@@ -140,15 +137,12 @@ class MultiOptimizer(Composite[Updatable]):
         return all(part._is_shardable() for part in self.optimizers)
 
     def _first_scalars(self, at_hand: Slots) -> Slots:
-        scalars = self._preprocessor().scalars(key_of(at_hand))
+        scalars = self._preprocessor().scalars({n: x for n, x in at_hand.items() if n == "key"})
         if "ratios" in at_hand:
             scalars["ratios"] = mx.ones(len(self._rated()))
         elif (ratios := self._store.scalars().get("ratios")) is not None:
             scalars["ratios"] = ratios  # the rates are still zero after `state = {}`
         return scalars
-
-    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        return [*super()._prepare(snapshot), partial(setattr, self, "_routed", (None, []))]
 
     def _keeper(self, path: Path, model: ModelIndex) -> int | None:
         """For filters that say `follows_state`: the part whose restored state has this path."""
@@ -160,16 +154,18 @@ class MultiOptimizer(Composite[Updatable]):
             for inner in part._walk()
             if not inner._parts()
         )
-        return next((i for i, store in stores if store.restored and store.find(path, model)), None)
+        found = (i for i, s in stores if s.restored and s.entry(path, model) is not None)
+        return next(found, None)
 
     def _routes(self, request: Request) -> list[list[int]]:
         """The positions in the request that go to each optimizer."""
-        if request.structure is not None and request.structure == self._routed[0]:
-            return self._routed[1]
+        routes: list[list[int]] | None = self._store.plans.get(request.key)
+        if routes is not None:
+            return routes
         if not (self._filters_checked or request.is_single):
             warn_of_idle("filters", [f for f in self.filters if not callable(f)], request.model)
             self._filters_checked = True
-        routes: list[list[int]] = [[] for _ in self.optimizers]
+        routes = [[] for _ in self.optimizers]
         for position, (path, tag) in enumerate(zip(request.paths, request.tags)):
             names, parameter = spellings(path, request.model), request.parameters[position]
             if (keeper := self._keeper(path, request.model)) is not None:
@@ -188,7 +184,7 @@ class MultiOptimizer(Composite[Updatable]):
             routes[index].append(position)
         if not self.filters and len(routes) > 1 and not _has_ids(request):
             raise GradientError("MultiOptimizer needs filters, or a model with optimizer ids.")
-        self._routed = (request.structure, routes)
+        self._store.plans = {request.key: routes}
         return routes
 
     def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
@@ -205,12 +201,12 @@ class MultiOptimizer(Composite[Updatable]):
         return [commit for part, at in routes for commit in part._initialize(request.subset(at))]
 
     def _propose(self, request: Request) -> Proposal:
-        uncaptured = self._store.begin_step(request.parameters, request.gradients)
+        trace = self._store.begin_step(request.parameters, request.gradients)
         routes, preprocessor = self._routes(request), self._preprocessor()
         gradients = Preprocessed(request.gradients, request.when)
         if not request.flush and (preprocessor.steps or preprocessor.guard):
             scalars = preprocessor.scalars(self._store.scalars()) | {"step": self.step}
-            gradients = preprocessor(request, scalars, self._store.is_captured())
+            gradients = preprocessor(request, scalars, trace)
         request = replace(request, gradients=gradients.clipped(), when=gradients.applied)
         proposal, applied = Proposal(list(request.parameters)), []
         for part, positions in zip(self.optimizers, routes):
@@ -221,7 +217,7 @@ class MultiOptimizer(Composite[Updatable]):
         if not any(flag is None for flag in applied):  # a step counts if any part has taken it
             proposal.applied = reduce(mx.logical_or, applied)  # type: ignore[arg-type]
         proposal.also_evaluate += gradients.metrics.values()
-        if not uncaptured:
+        if not trace.is_uncaptured:
             proposal.commits.append(lambda: self._store.write(gradients.metrics))
         return proposal
 

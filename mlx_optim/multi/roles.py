@@ -6,6 +6,7 @@ Layers of other packages, such as mlx-lm's, are known by their class names, so n
 import re
 from enum import Enum
 
+import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from mlx_optim.precision.slots import Shape
@@ -15,6 +16,9 @@ _GAIN_OR_BIAS = re.compile(r"(^|_)(bias|biases|gain|gamma|scales?)($|_)")
 _WEIGHT = re.compile(r"weights?|kernel|matrix|w[a-z]{0,2}\d*|w_\w+|lora_[ab]|\w*(proj|experts)\w*")
 _TABLE = re.compile(r"(^|\.)(a_log|pos|positions|pos_emb|(\w+_)?(table|tokens?)|wte|wpe)($|\.)")
 _EXPERTS = re.compile(r"expert|switch|moe")
+_NORMS = ("batchnorm", "groupnorm", "instancenorm", "layernorm", "rmsnorm")
+_SAYS_NORM = re.compile(r"(?:[Nn]orm|NORM)(?![a-z])|[Nn]ormali[sz]ation")
+_SAYS_MAP = re.compile("linear|conv|dense|mlp")
 _OUTPUT = re.compile(r"(\w+_)?heads?|classifier|logits|score|output(_layer|_proj\w*)?")
 
 
@@ -32,9 +36,38 @@ class Role(Enum):
 MAPS = (Role.LINEAR, Role.STACK, Role.CONVOLUTION)
 
 
+def class_names(module: Module) -> list[str]:
+    return [kind.__name__ for kind in type(module).__mro__]
+
+
+def layer_name(name: str) -> str:
+    """The one spelling of a layer's name in MLX, PyTorch and RETURNN."""
+    name = re.sub(r"[\s_-]", "", name.rpartition(".")[2]).lower()
+    return re.sub(r"^(?:lazy|sync)|(?<=norm)\dd$", "", name).replace(
+        "transposedconv", "convtranspose"
+    )
+
+
+def is_layer(module: Module, names: set[str]) -> bool:
+    """A model's own `GemmaRMSNorm` is an `RMSNorm` without inheriting from one."""
+    norms = names.intersection(_NORMS)
+    return any(
+        kind in names or (any(norm in kind for norm in norms) and not _SAYS_MAP.search(kind))
+        for kind in map(layer_name, class_names(module))
+    )
+
+
+def is_norm_or_embedding(name: str, parameter: mx.array, owner: tuple[Module, str]) -> bool:
+    """A vector also counts if its layer's class or attribute is only called a norm."""
+    attribute = name.removesuffix(owner[1]).rstrip(".").rpartition(".")[2]
+    is_called_norm = any(map(_SAYS_NORM.search, [*class_names(owner[0]), attribute]))
+    is_vector = parameter.size == max(parameter.shape, default=1)
+    return is_layer(owner[0], {"embedding", *_NORMS}) or (is_vector and is_called_norm)
+
+
 def role_of(name: str, shape: Shape, owner: tuple[Module, str] | None = None) -> Role:
     """For one tensor alone. `owner` is the layer around it, and the tensor's name in that."""
-    layer = " ".join(kind.__name__ for kind in type(owner[0]).__mro__) if owner else ""
+    layer = " ".join(class_names(owner[0])) if owner else ""
     name = name.lower()
     key = next((part for part in reversed(name.split(".")) if not part.isdecimal()), "")
     if "Embedding" in layer:

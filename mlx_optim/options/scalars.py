@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import mlx.core as mx
 
-from mlx_optim.options.checks import MAX_STEP, from_data
+from mlx_optim.options.checks import from_data
 from mlx_optim.options.field import plain
 from mlx_optim.quirks.tracing import is_traced
 
@@ -46,10 +46,10 @@ class _Traced:
         return "<traced>"
 
 
-def kept_live(value: Any) -> Any:
+def traced_as_schedule(value: Any) -> Any:
     """An array that `mx.vmap` or `mx.grad` follows, as a schedule: a float would lose the trace."""
     if type(value) in (list, tuple):
-        return type(value)(map(kept_live, value))
+        return type(value)(map(traced_as_schedule, value))
     return _Traced(value) if isinstance(value, mx.array) and is_traced(value) else value
 
 
@@ -76,8 +76,3 @@ def read(schedule: Schedule, step: mx.array | float) -> mx.array:
     elif value.ndim > step.ndim and value.size == 1:
         value = value.reshape(())
     return mx.broadcast_to(value.astype(mx.float32), step.shape)
-
-
-def signed(step: mx.array) -> mx.array:
-    """MLX's counter is unsigned, so `step - 5` would wrap. This one stops short of wrapping too."""
-    return mx.minimum(step, MAX_STEP - 1).astype(mx.int32)

@@ -46,7 +46,7 @@ class ReadOnly(dict[Any, Any]):
 
 
 class Settings:
-    """Never changed: assigning an option makes new settings."""
+    """Assigning an option makes new settings."""
 
     def __init__(self, declared: Mapping[str, Option], values: Mapping[str, Any], owner: str):
         self.declared = {**declared, **_LR_SCALE}
@@ -55,6 +55,9 @@ class Settings:
         own = {name: value for name, value in self.values.items() if name not in _WHOLE_OPTIMIZER}
         self.selectors: list[Selector] = list(groups)
         self.option_sets: list[Mapping[str, Any]] = [own, *groups.values()]
+        self.unchecked_selectors = self.selectors
+        """Those that have not yet been tried on a model."""
+        self._variants: dict[OptionIds, Variant] = {(0,): variant_of(self.declared, own)}
         self.scheduled = [
             (at, name)
             for at, options in enumerate(self.option_sets)
@@ -109,7 +112,9 @@ class Settings:
         return {name: value for at in ids for name, value in self.option_sets[at].items()}
 
     def variant(self, ids: OptionIds) -> Variant:
-        return variant_of(self.declared, self.merged(ids))
+        if ids not in self._variants:
+            self._variants[ids] = variant_of(self.declared, self.merged(ids))
+        return self._variants[ids]
 
     def constants(self) -> list[dict[str, Any]]:
         """Each set's unscheduled numbers as arrays. The main rate has its own place in state."""

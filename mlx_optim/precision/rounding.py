@@ -12,7 +12,7 @@ from mlx_optim.tree.paths import Path, dotted
 _GOLDEN, _ODD = 0x9E3779B1, 0x846CA68B
 
 
-def salt_for(path: Path) -> mx.array:
+def rounding_seed(path: Path) -> mx.array:
     """What makes one parameter's noise differ from another's."""
     return _word(zlib.crc32(ascii(dotted(path)).encode()))
 
@@ -30,14 +30,14 @@ class Dither:
     """
 
     count: mx.array
-    salt: mx.array | None = None
+    seed: mx.array | None = None
     index: mx.array | None = None
     stream: int = 0
 
     def draw(self, shape: tuple[int, ...]) -> mx.array:
         seed = boundary(_folded(_folded(self.count.astype(mx.uint32))) * _word(_ODD))
-        if self.salt is not None:
-            seed = boundary(seed + boundary(self.salt))
+        if self.seed is not None:
+            seed = boundary(seed + boundary(self.seed))
         index = _positions(shape) if self.index is None else self.index
         return _folded(index + seed) * _word(pow(_ODD, self.stream + 1, 2**32))
 

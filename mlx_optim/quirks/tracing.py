@@ -1,14 +1,43 @@
-"""Whether a transformation is tracing, for which MLX has no query."""
+"""MLX's traces: whether one is running, for which it has no query, and what one records."""
 
 import threading
+from collections.abc import Callable
 from functools import cache
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_optim.quirks.capture import Captured
-from mlx_optim.quirks.export import records_of
 
 _probing = threading.local()
+
+
+class Trace(NamedTuple):
+    """What is tracing one update. It is asked once, and handed down."""
+
+    is_captured: bool = False
+    """`mx.compile`, with the optimizer's state among its inputs."""
+    is_uncaptured: bool = False
+    """`mx.compile`, without that state."""
+    may_be_mapped: bool = False
+    """Perhaps `mx.vmap`, which has no rule for `mx.depends`."""
+
+
+def records_of(function: Callable[..., Any], *examples: mx.array) -> list[Any]:
+    """The function's inputs, constants, primitives and outputs. MLX calls this experimental."""
+    records: list[Any] = []
+    mx.export_function(records.append, function, *examples)
+    return records
+
+
+@cache
+def arguments_of(operation: Callable[..., mx.array], *dtypes: mx.Dtype) -> list[Any]:
+    """What tells this operation from others of its primitive, as `log2` from `log`.
+
+    These are numbers from C++ enumerations, so they are asked of the MLX at hand.
+    """
+    records = records_of(operation, *(mx.zeros((2, 2), dtype) for dtype in dtypes))
+    return [record["arguments"] for record in records if record["type"] == "primitive"][-1]  # type: ignore[no-any-return]
 
 
 def _note_call(array: mx.array) -> mx.array:

@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_optim.errors import BuildError, suggest
 from mlx_optim.options import checks
 from mlx_optim.options.scalars import read
-from mlx_optim.options.settings import ANCHORS
+from mlx_optim.options.settings import ANCHORS, Settings
 
 RATE = "learning_rate"
 
@@ -101,7 +101,7 @@ class Rates:
 
 
 def _groups(part: Any) -> list[Mapping[str, Any]]:
-    is_ours = hasattr(part, "_engine") and part.lr is not None
+    is_ours = isinstance(getattr(part, "_settings", None), Settings) and part.lr is not None
     return list(part.groups.values()) if is_ours else []
 
 

@@ -5,7 +5,8 @@ A parameter that has been in every update has no counter: its count is `step`. A
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -14,6 +15,7 @@ import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
 from mlx_optim.kernels.rule import Slots
+from mlx_optim.options.checks import MAX_STEP
 from mlx_optim.storage.snapshot import CLOCK, COUNT
 from mlx_optim.tree.paths import Path, dotted
 
@@ -46,18 +48,18 @@ class SharedCounters:
     def _sizes(self) -> Counter[int]:
         return Counter(self.labels.values())
 
-    def divided(self, groups: Iterable[Sequence[Path]], gone: Iterable[Path | None]) -> Self:
-        """After each group has gone its own way, and the paths that are `gone` have left."""
+    def divided(self, groups: Iterable[Sequence[Path]]) -> Self:
+        """The labels after each of these groups has been updated on its own."""
         moved: dict[Path, int] = {}
         for label, paths in enumerate(groups, start=max(self._sizes, default=0) + 1):
             if len(paths) != self._sizes[self.labels.get(paths[0], -1)]:
                 moved |= dict.fromkeys(paths, label)
-            else:
-                moved |= {p: self.labels[paths[0]] for p in paths if p not in self.labels}
-        if not moved:
-            return self
-        left = set(gone)
-        return replace(self, labels={p: x for p, x in self.labels.items() if p not in left} | moved)
+        return replace(self, labels={**self.labels, **moved}) if moved else self
+
+
+def signed(step: mx.array) -> mx.array:
+    """MLX's counter is unsigned, so `step - 5` would wrap. This one stops short of wrapping too."""
+    return mx.minimum(step, MAX_STEP - 1).astype(mx.int32)
 
 
 # A compiled graph cannot skip work on the strength of a value, but MLX keeps one trace for each
@@ -69,8 +71,19 @@ def new_clock(period: int, position: int = 0) -> mx.array:
     return mx.zeros((period, position + 1), mx.uint8)
 
 
-def is_idle(clock: mx.array) -> bool:
-    return clock.ndim == 2 and 0 < clock.shape[1] - 1 < clock.shape[0]
+@contextmanager
+def clocks_rewound(entries: Iterable[Slots]) -> Iterator[None]:
+    """Make all times at which no periodic work is due look alike, so that they share one trace."""
+    clocks = [(slots, slots[CLOCK]) for slots in entries if CLOCK in slots]
+    clocks = [(s, x) for s, x in clocks if x.ndim == 2 and 0 < x.shape[1] - 1 < x.shape[0]]
+    shown = {clock.shape: new_clock(clock.shape[0], 1) for _, clock in clocks}
+    for slots, clock in clocks:
+        slots[CLOCK] = shown[clock.shape]
+    yield
+    for slots, clock in clocks:
+        if slots[CLOCK].shape[:1] == clock.shape[:1]:
+            ticks = slots[CLOCK].shape[1] - 2
+            slots[CLOCK] = new_clock(clock.shape[0], clock.shape[1] - 1 + ticks)
 
 
 def read_clock(clock: mx.array, period: int, skippable: bool) -> tuple[dict[str, bool], mx.array]:

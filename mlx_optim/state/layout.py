@@ -1,12 +1,16 @@
-"""The layout of `state`: its reserved keys, and where each parameter's slots lie."""
+"""The layout of `state`: its reserved keys, where each parameter's slots lie, and dotted keys."""
 
 import copy
+import os
+import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
 from mlx_optim.kernels.rule import Slots
+from mlx_optim.storage import files, foreign
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten
 
@@ -54,3 +58,94 @@ def kind_of(tree: Tree) -> str | None:
 def copied(arrays: Mapping[str, mx.array]) -> Slots:
     """New handles on the same memory, which `+=` on the old ones cannot reach."""
     return {name: copy.copy(array) for name, array in arrays.items()}
+
+
+class StateDict(dict[str, Any]):
+    """A nested dict in MLX's layout, in which a dotted key such as "layers.0.weight" finds what
+    is nested under it."""
+
+    kind: str | None = None
+    owner: weakref.ref[Any] | None = None
+    """The optimizer that restores it."""
+    outermost: weakref.ref[Any] | None = None
+    """The optimizer that last handed it out. That may be a `Sharded`, around the owner."""
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        """Restore as assigning `state` does. Merely swapping entries could reorder the arrays."""
+        if self.owner is None or (optimizer := self.owner()) is None:
+            super().update(*args, **kwargs)
+        else:
+            optimizer.state = self | dict(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As an argument, since `__setitem__` would take a key with a dot for a nested one.
+        return type(self), (dict(self),), {"kind": self.kind}
+
+    def __missing__(self, key: str) -> Any:
+        if (place := self._nested(key)) is None:
+            raise KeyError(key)
+        return place[0][place[1]]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if not super().__contains__(key) and (place := self._nested(key)):
+            place[0][place[1]] = value
+        else:
+            super().__setitem__(key, value)
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or self._nested(key) is not None
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        """`state[key]`, or the default."""
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def _nested(self, key: object) -> tuple[Any, Any] | None:
+        if not isinstance(key, str) or "." not in key:
+            return None
+        first, _, rest = key.partition(".")
+        return _find(self, f"{location_of((first,))[0]}.{rest}") or _find(self, key)
+
+    def flatten(self) -> list[tuple[str, mx.array]]:
+        """Pairs of a key and an array, as mlx-rs gives them.
+
+        For an optimizer or a slot that mlx-rs lacks, these are the arrays of `tree_flatten`.
+        """
+        if (pairs := self._as_in_rust()) is not None:
+            return pairs
+        return [(dotted(path), x) for path, x in flatten(self) if isinstance(x, mx.array)]
+
+    def save_safetensors(self, path: str | os.PathLike[str]) -> None:
+        """Write mlx-rs's file, or the optimizer's own if mlx-rs lacks it or one of its slots."""
+        is_rust = self._as_in_rust() is not None
+        if is_rust and not (self.outermost and self.outermost()):
+            files.save_optimizer(path, read_state(self), "mlx-rs", background=False)
+        else:
+            self._optimizer().save(path, "mlx-rs" if is_rust else "mlx_optim")
+
+    def load_safetensors(self, path: str | os.PathLike[str]) -> None:
+        """The optimizer's `load`."""
+        self._optimizer().load(path)
+
+    def _as_in_rust(self) -> list[tuple[str, mx.array]] | None:
+        try:
+            return foreign.rust_tensors(read_state(self))
+        except CheckpointError:
+            return None
+
+    def _optimizer(self) -> Any:
+        if (optimizer := self.outermost and self.outermost()) is None:
+            raise CheckpointError("This state is a copy, or has outlived its optimizer.")
+        return optimizer
+
+
+def _find(node: Any, name: str) -> tuple[Any, Any] | None:
+    """The container and the key that a dotted name leads to. Keys may hold dots themselves."""
+    for end in [*(at for at, letter in enumerate(name) if letter == "."), len(name)]:
+        key: Any = name[:end]
+        if isinstance(node, list | tuple) and key.isdecimal() and int(key) < len(node):
+            key = int(key)
+        elif not (isinstance(node, dict) and dict.__contains__(node, key)):
+            continue
+        if found := (node, key) if end == len(name) else _find(node[key], name[end + 1 :]):
+            return found
+    return None

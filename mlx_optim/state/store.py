@@ -1,13 +1,12 @@
 """The `state` dict: one object for life, since a compiled step holds on to it.
 
-Only this class writes to it. Every write is safe to repeat, and makes compiled steps and plans
+Every write is safe to repeat, and makes compiled steps and plans
 start anew if it changes anything that they have baked in.
 """
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import getitem, is_
@@ -16,27 +15,14 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError, GradientError
-from mlx_optim.kernels.rule import Slots
-from mlx_optim.kernels.step import Columns
+from mlx_optim.kernels import Columns, Slots
+from mlx_optim.quirks import tracing
 from mlx_optim.quirks.capture import Captured, next_revision
-from mlx_optim.quirks.tracing import (
-    is_placeholder,
-    is_traced,
-    is_transforming,
-    require_sound_probes,
-)
-from mlx_optim.state.commit import Commit
-from mlx_optim.state.counters import SharedCounters, is_idle, new_clock
-from mlx_optim.state.layout import (
-    CAPTURED,
-    EXTRAS,
-    TOP_LEVEL,
-    copied,
-    location_of,
-    read_state,
-)
-from mlx_optim.state.view import StateDict
-from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
+from mlx_optim.quirks.tracing import Trace, is_traced, is_transforming
+from mlx_optim.state import layout
+from mlx_optim.state.counters import SharedCounters
+from mlx_optim.state.layout import CAPTURED, EXTRAS, TOP_LEVEL, StateDict, copied, location_of
+from mlx_optim.storage.snapshot import COUNT, Snapshot
 from mlx_optim.tree.model import ModelIndex
 from mlx_optim.tree.paths import Path, Tree, dotted, insert, look_up, remove
 
@@ -48,6 +34,20 @@ UNCAPTURED = (
 _MANY_GROUPS = 16
 METRICS = ("grad_norm", "skipped_steps")
 
+Commit = Callable[[], None]
+"""Writes results that are already computed. It cannot fail, and may be called twice."""
+
+
+def commit(commits: Sequence[Commit]) -> None:
+    """Run all the commits, even if Ctrl-C arrives among them."""
+    done = 0
+    try:
+        for done in range(len(commits)):
+            commits[done]()
+    except KeyboardInterrupt:
+        commit(commits[done:])
+        raise
+
 
 @dataclass
 class Change:
@@ -56,8 +56,7 @@ class Change:
     scalars: Slots = field(default_factory=dict)
     columns: list[tuple[list[Slots], Columns]] = field(default_factory=list)
     """Entries, with a new array for each under some names."""
-    entries: list[tuple[Path, Slots, Path | None]] = field(default_factory=list)
-    """Whole entries, each with the path of the one that it replaces."""
+    entries: dict[Path, Slots] = field(default_factory=dict)
     dropped: Iterable[Path] = ()
     counters: SharedCounters | None = None
     changes_code: bool = False
@@ -68,12 +67,15 @@ class Store:
     """Scalars at the top, and an entry of slots for each parameter, nested like the parameters."""
 
     def __init__(self, kind: str, running: Iterable[str] = ()) -> None:
-        require_sound_probes()
+        tracing.require_sound_probes()
         self.kind, self._running = kind, tuple(running)
         self.entries: dict[Path, Slots] = {}
         self.counters = SharedCounters()
-        self.generation = 0
-        """It rises whenever a plan could be out of date."""
+        self.plans: dict[object, Any] = {}
+        """The engine's, by their key. They are dropped whenever one could be out of date."""
+        self.planned = 0
+        self.is_baked_in = False
+        """A step was compiled without this state, and so will not follow new options."""
         self.restored = self.released = False
         self._compiled_against = self._was_compiled = False
         """A compiled step has captured this revision of the state; or any at all."""
@@ -90,13 +92,18 @@ class Store:
         return tree
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_parked": None}
+        return self.__dict__ | {"_parked": None, "plans": {}, "is_baked_in": False}
 
     # Reading
 
     def scalars(self) -> Slots:
-        top = {name: self.tree[name] for name in TOP_LEVEL if name in self.tree}
-        return top | self.tree.get(EXTRAS, {})  # type: ignore[no-any-return]
+        tree, keys = self.tree, self.tree.keys()  # the dict's own, which looks for no dotted key
+        top = {name: tree[name] for name in TOP_LEVEL if name in keys}
+        return top | tree[EXTRAS] if EXTRAS in keys else top
+
+    def random_key(self) -> Slots:
+        """It is kept when a loaded state has none, where the metrics are reset."""
+        return {name: value for name, value in self.scalars().items() if name == "key"}
 
     def scalars_to_read(self) -> Slots:
         """For users: `optimizer.learning_rate *= 0.5` must not edit the state before it assigns."""
@@ -106,23 +113,22 @@ class Store:
     def metrics(self) -> Slots:
         return {name: value for name, value in self.scalars_to_read().items() if name in METRICS}
 
-    def find(self, path: Path, model: ModelIndex | None = None) -> Path | None:
-        """The entry for a parameter. One that came in as a dotted name may be nested otherwise."""
-        if path in self.entries:
-            return path
-        other = self._by_name.get(dotted(path))
-        if other is not None and model is not None and model.has_twins and other in model.paths:
-            return None
-        return other
+    def entry(self, path: Path, model: ModelIndex) -> Slots | None:
+        """A parameter's slots, which may be nested otherwise if they came in by a dotted name."""
+        return self.entries.get(self._stored_as(path, model))
 
-    def homes(
-        self, paths: Sequence[Path], model: ModelIndex, is_single: bool = False
-    ) -> list[Path | None]:
-        """`find` for each path, after checking that those without an entry can be given one."""
-        homes = [self.find(path, model) for path in paths]
-        newcomers = [path for path, home in zip(paths, homes) if home is None]
+    def _stored_as(self, path: Path, model: ModelIndex | None = None) -> Path:
+        other = path if path in self.entries else self._by_name.get(dotted(path), path)
+        return path if model is not None and model.has_twins and other in model.paths else other
+
+    def align(
+        self, paths: Sequence[Path], index: Callable[[], ModelIndex], is_single: bool
+    ) -> None:
+        """Nest these parameters' entries as the model does, and check that new ones have room."""
+        stored_as = {p: self._stored_as(p, index()) for p in paths if p not in self.entries}
+        newcomers = [path for path, other in stored_as.items() if path == other]
         if self.restored and newcomers and not is_single:
-            names = set(map(dotted, model.paths))
+            names = set(map(dotted, index().paths))
             if orphans := [name for name in self._by_name if name not in names]:
                 raise CheckpointError(
                     f"The restored state is for {orphans[0]!r}, which this model lacks, and has "
@@ -133,7 +139,11 @@ class Store:
                 path[:i] in self.entries for i in range(len(path))
             ):
                 raise GradientError(f"The key {dotted(path)!r} lies inside or around another.")
-        return homes
+        if moved := {old: new for new, old in stored_as.items() if old != new}:
+            labels = {moved.get(path, path): x for path, x in self.counters.labels.items()}
+            entries = {new: self.entries[old] for old, new in moved.items()}
+            counters = replace(self.counters, labels=labels)
+            commit([partial(self.apply, Change(entries=entries, dropped=moved, counters=counters))])
 
     def misfit(self, path: Path, problem: str) -> ValueError:
         error = CheckpointError if self.restored else GradientError
@@ -147,7 +157,7 @@ class Store:
         )
 
     def watch(self, paths: Iterable[Path]) -> Callable[[], bool]:
-        """A quick `is_intact` for these paths, for as long as the generation lasts."""
+        """A quick `is_intact` for these paths, for as long as the plans last."""
         edges: dict[int, tuple[Any, Any, Any]] = {0: (self.tree, CAPTURED, self.captured)}
         for path in paths:
             node: Any = self.tree
@@ -166,16 +176,18 @@ class Store:
 
     # Compiled steps
 
-    def begin_step(self, *inputs: Sequence[mx.array]) -> bool:
-        """Returns whether the step is being compiled without this state among its inputs."""
+    def begin_step(self, *inputs: Sequence[mx.array]) -> Trace:
         self.require()
+        if not is_transforming():
+            self._is_local = False
+            return Trace()
         # A state that is passed as an argument after `tree_map` has no revision, but has scalars.
         if self.is_captured() or any(map(is_traced, list(self.scalars().values())[:1])):
             self._compiled_against = self._was_compiled = True
-            return False
+            return Trace(self.is_captured(), may_be_mapped=self.may_be_mapped())
         # `mx.grad` clears the mark of the parameters that it has seen, but not of the gradients.
-        self._is_local = self._is_local and is_transforming()
-        return not self._is_local and any(is_placeholder(arrays[0]) for arrays in inputs if arrays)
+        placeholders = (tracing.is_placeholder(arrays[0]) for arrays in inputs if arrays)
+        return Trace(False, not self._is_local and any(placeholders), self.may_be_mapped())
 
     def is_captured(self) -> bool:
         """Whether `mx.compile` is tracing this step. No other transformation sees the revision."""
@@ -188,7 +200,7 @@ class Store:
         return self._is_local or not self._compiled_against
 
     def _invalidate(self) -> None:
-        self.generation += 1
+        self.plans = {}
         if self._compiled_against:
             self.captured["revision"] = next_revision(self.captured["revision"])
             self._compiled_against = False
@@ -202,9 +214,7 @@ class Store:
             self._invalidate()
         for path in change.dropped:
             self._drop(path)
-        for path, slots, replaced in change.entries:
-            if replaced not in (None, path):
-                self._drop(replaced)
+        for path, slots in change.entries.items():
             self._put(path, slots)
         for entries, columns in change.columns:
             if entries and not columns.keys() <= entries[0].keys():
@@ -229,10 +239,10 @@ class Store:
 
     def write(self, scalars: Mapping[str, mx.array]) -> None:
         for name, value in scalars.items():
-            holder = self.tree if name in TOP_LEVEL else self.tree.setdefault(EXTRAS, {})
-            if name not in holder:
+            container = self.tree if name in TOP_LEVEL else self.tree.setdefault(EXTRAS, {})
+            if not dict.__contains__(container, name):
                 self._invalidate()
-            holder[name] = value
+            dict.__setitem__(container, name, value)
 
     def configure(self, scalars: Slots, options: Any = (), *, changes_code: bool = False) -> None:
         """Hold just these scalars, and the options' arrays. With new code, steps trace again."""
@@ -248,19 +258,6 @@ class Store:
         """Have compiled steps capture these too."""
         self._invalidate()
         self.captured[name] = arrays
-
-    @contextmanager
-    def clocks_rewound(self) -> Iterator[None]:
-        """All times at which no periodic work is due look alike, and so share one trace."""
-        clocks = [(s, s[CLOCK]) for s in self.entries.values() if CLOCK in s and is_idle(s[CLOCK])]
-        shown = {clock.shape: new_clock(clock.shape[0], 1) for _, clock in clocks}
-        for slots, clock in clocks:
-            slots[CLOCK] = shown[clock.shape]
-        yield
-        for slots, clock in clocks:
-            if slots[CLOCK].shape[:1] == clock.shape[:1]:
-                ticks = slots[CLOCK].shape[1] - 2
-                slots[CLOCK] = new_clock(clock.shape[0], clock.shape[1] - 1 + ticks)
 
     def _put(self, path: Path, slots: Slots) -> None:
         insert(self.tree, location_of(path), slots)
@@ -282,7 +279,7 @@ class Store:
         return Snapshot(self.kind, scalars=copied(self.scalars()), slots=slots)
 
     def read(self, tree: Tree) -> Snapshot:
-        return read_state(tree)
+        return layout.read_state(tree)
 
     def check(self, snapshot: Snapshot, has_step: bool = True) -> None:
         if snapshot.kind not in (None, self.kind):
@@ -299,9 +296,8 @@ class Store:
             if saved.shape != default.shape:
                 raise CheckpointError(f"{name!r} has shape {saved.shape}, not {default.shape}.")
             scalars[name] = copy.copy(saved.astype(default.dtype))
-        known = {path: self.find(path) for path in snapshot.slots}
-        homes = {p: k if k and (k == p or k not in known) else p for p, k in known.items()}
-        slots = {homes[path]: copied(entry) for path, entry in snapshot.slots.items()}
+        known = {path: self._stored_as(path) for path in snapshot.slots}
+        slots = {p if k in known else k: copied(snapshot.slots[p]) for p, k in known.items()}
         mx.eval(scalars, list(slots.values()))  # a lazy array is tied to its file and its thread
         counters = SharedCounters.by_value(slots, self._running, is_fresh)
         return partial(self._restore, scalars, slots, counters)
@@ -309,7 +305,7 @@ class Store:
     def _restore(self, scalars: Slots, slots: dict[Path, Slots], counters: SharedCounters) -> None:
         if self._parked is not None and (parked := self._parked()) is not None:
             self.tree = parked
-        self.generation += 1
+        self.plans = {}
         if counters.is_fresh or self._running or any(COUNT in entry for entry in slots.values()):
             self._invalidate()  # a compiled step has the old counters' sharing baked in
         # A compiled step matches arrays by position, so keys must keep their order or it must go.

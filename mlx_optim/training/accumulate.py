@@ -14,16 +14,15 @@ from mlx_optim.errors import GradientError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import APPLIED, GRADIENT, PARAMETER
 from mlx_optim.options import checks
-from mlx_optim.options.scalars import signed
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.residual import HALF
 from mlx_optim.precision.slots import Precision, decode
 from mlx_optim.quirks.fusion import choose
 from mlx_optim.quirks.tracing import is_placeholder
-from mlx_optim.state.commit import Commit
-from mlx_optim.state.store import Change
+from mlx_optim.state.counters import signed
+from mlx_optim.state.store import Change, Commit
 from mlx_optim.storage.snapshot import COUNT, Snapshot
-from mlx_optim.training.wrapper import Wrapper
+from mlx_optim.training.wrapper import SlotWrapper
 from mlx_optim.tree.paths import Path, dotted
 
 __all__ = ["Accumulate"]
@@ -32,7 +31,7 @@ __all__ = ["Accumulate"]
 _MEAN_WEIGHT = "mean_weight"
 
 
-class Accumulate(Wrapper[Inner]):
+class Accumulate(SlotWrapper[Inner]):
     """Hands `optimizer` the mean of every `steps` micro-batches, summed in float32.
 
     Transforms, the guard and schedules see only that mean, as they would one large batch. Give
@@ -157,9 +156,9 @@ class Accumulate(Wrapper[Inner]):
 
     def _finished(self, request: Request, position: mx.array) -> set[Path]:
         """The sums of parameters that no longer get gradients, which must never be applied."""
-        store, model = self._store, request.model
-        absent = store.entries.keys() - {store.find(path, model) for path in request.paths}
+        absent = self._store.entries.keys() - request.paths
         if absent and not request.flush and (is_placeholder(position) or position > 0):
+            model = request.model
             trainable = {dotted(p) for at, p in enumerate(model.paths) if at not in model.frozen}
             if missing := trainable.intersection(map(dotted, absent)):
                 raise GradientError(
@@ -171,10 +170,10 @@ class Accumulate(Wrapper[Inner]):
     def _added(
         self, request: Request, old: list[Slots], **numbers: Any
     ) -> tuple[list[Slots], list[mx.array]]:
-        numbers |= {"is_compact": self._is_compact}
+        numbers |= {"is_low_precision": self._is_low_precision}
         numbers[COUNT] = signed(self.step) * self.steps + self._store.scalars()["position"]
         given = ({GRADIENT: g, PARAMETER: p} for g, p in zip(request.gradients, request.parameters))
-        return self._follow(_add, request, old, given, numbers)
+        return self._run_formula(_add, request, old, given, numbers)
 
 
 def _add(old: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array | None, mx.array | None]:
@@ -183,7 +182,7 @@ def _add(old: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array | Non
     if "keep" in numbers:  # a micro-batch of no tokens has no weight, and a gradient of 0/0
         old, added = numbers["keep"] * old, mx.where(numbers["gain"] == 0, 0.0, added)
     total = old + added
-    is_halved = numbers["is_compact"] and arrays[PARAMETER].dtype in HALF
+    is_halved = numbers["is_low_precision"] and arrays[PARAMETER].dtype in HALF
     mean = total.astype(mx.bfloat16) if is_halved else total
     if isinstance(due, bool):
         return (None, mean) if due else (total, None)

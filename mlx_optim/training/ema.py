@@ -10,15 +10,15 @@ from mlx_optim.core.composite import Inner
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import APPLIED, GRADIENT, PARAMETER
-from mlx_optim.options.scalars import Scalar, signed
+from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.types import BETA
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.residual import RESIDUAL, exact_weight, finite_part, remainder
 from mlx_optim.precision.slots import Precision, decode, slot_of
-from mlx_optim.state.commit import Commit
-from mlx_optim.state.store import Change
+from mlx_optim.state.counters import signed
+from mlx_optim.state.store import Change, Commit
 from mlx_optim.storage.snapshot import COUNT, Snapshot
-from mlx_optim.training.wrapper import Wrapper
+from mlx_optim.training.wrapper import SlotWrapper
 from mlx_optim.tree.model import ModelIndex
 from mlx_optim.tree.paths import Path
 
@@ -27,7 +27,7 @@ __all__ = ["Ema"]
 _AVERAGE, _LAG = "average", "lag"
 
 
-class Ema(Wrapper[Inner]):
+class Ema(SlotWrapper[Inner]):
     """Trains as `optimizer` does, and keeps `average += (1 − decay)·(weights − average)`.
 
     The average starts at the first weights, and stands still on a skipped step. `decay` may be a
@@ -52,13 +52,13 @@ class Ema(Wrapper[Inner]):
 
     @property
     def _slot(self) -> str:
-        return _LAG if self._is_compact else _AVERAGE
+        return _LAG if self._is_low_precision else _AVERAGE
 
     def _held_name(self, stored: Slots) -> str:
         return _LAG if _LAG in map(slot_of, stored) else _AVERAGE
 
     def _value(self, stored: Slots, parameter: mx.array) -> mx.array | None:
-        if not self._is_compact:
+        if not self._is_low_precision:
             return _average(stored, parameter)
         if _AVERAGE in stored:
             return _average(stored, parameter) - finite_part(parameter.astype(mx.float32))
@@ -67,14 +67,14 @@ class Ema(Wrapper[Inner]):
     def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
         self._store.require()
         return {
-            at: _average(self._store.entries[home], model.arrays[at])
+            at: _average(stored, model.arrays[at])
             for at, path in enumerate(model.paths)
-            if (home := self._store.find(path, model)) and home not in self._unstarted
+            if (stored := self._store.entry(path, model)) and path not in self._unstarted
         }
 
     def _initialize(self, request: Request) -> list[Commit]:
-        new = [path for path in request.paths if not self._store.find(path, request.model)]
-        unstarted = self._unstarted.union(() if self._is_compact else new)
+        new = [path for path in request.paths if not self._store.entry(path, request.model)]
+        unstarted = self._unstarted.union(() if self._is_low_precision else new)
         return [*super()._initialize(request), partial(setattr, self, "_unstarted", unstarted)]
 
     def _snapshot(self) -> Snapshot:
@@ -111,12 +111,12 @@ class Ema(Wrapper[Inner]):
         for arrays, path, old in zip(given, request.paths, request.parameters):
             if (residual := proposal.residual(path)) is not None:
                 arrays[RESIDUAL] = residual
-            if self._is_compact:
+            if self._is_low_precision:
                 arrays[PARAMETER] = old
         numbers[COUNT] = signed(self.step)
-        formula = _shorten_lag if self._is_compact else _approach
+        formula = _shorten_lag if self._is_low_precision else _approach
         return self._add_to(
-            proposal, request, self._follow(formula, request, kept, given, numbers)[0]
+            proposal, request, self._run_formula(formula, request, kept, given, numbers)[0]
         )
 
 

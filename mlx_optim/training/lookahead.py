@@ -12,7 +12,7 @@ from mlx_optim.options import checks
 from mlx_optim.precision.residual import exact_weight, finite_part, remainder, shifted
 from mlx_optim.precision.rounding import Dither
 from mlx_optim.training.ema import Ema
-from mlx_optim.training.wrapper import Wrapper
+from mlx_optim.training.wrapper import SlotWrapper
 
 __all__ = ["Lookahead"]
 
@@ -20,7 +20,7 @@ _Weight = tuple[mx.array, mx.array | None]
 """A parameter, with its residual if it has one."""
 
 
-class Lookahead(Wrapper[Inner]):
+class Lookahead(SlotWrapper[Inner]):
     """Every `steps` updates, `slow += alpha·(weights − slow)` and the weights return to `slow`.
 
     Zhang et al. 2019, arXiv 1907.08610. Skipped steps do not count. Only the `lead`, `weights −

@@ -12,7 +12,7 @@ from mlx_optim.options import checks
 from mlx_optim.options.checks import checked, count, positive_count
 from mlx_optim.quirks.tracing import is_placeholder, is_traced
 from mlx_optim.schedules.stateful import Stateful
-from mlx_optim.state.commit import commit
+from mlx_optim.state.store import commit
 from mlx_optim.transforms.base import floating
 from mlx_optim.tree.paths import Tree, flatten, replace_leaves
 

@@ -18,7 +18,7 @@ from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.schedules import EpochScheduler, ReduceOnPlateau
 from mlx_optim.schedules.rates import Rates
 from mlx_optim.schedules.stateful import Stateful
-from mlx_optim.training.screened import Screening
+from mlx_optim.training.driver_options import add_driver_options
 from mlx_optim.transforms import clip_by_global_norm
 from mlx_optim.tree.paths import Tree
 
@@ -74,9 +74,8 @@ class ScheduledOptimizer(Stateful):
         scheduler = as_schedule("scheduler", scheduler)
         _checked_period(scheduler, scheduler_period)
         self.optimizer, self._rates = check_optimizer(optim), Rates(optim)
-        self._screening = Screening(
-            "ScheduledOptimizer", optim, [clip_by_global_norm(limit)] * (limit > 0)
-        )
+        self._clipping = [clip_by_global_norm(limit)] * (limit > 0)
+        add_driver_options("ScheduledOptimizer", optim, self._clipping)
         self._scheduler: Schedule | EpochScheduler | None = None
         self.set_scheduler(scheduler, scheduler_period)
 
@@ -90,7 +89,7 @@ class ScheduledOptimizer(Stateful):
         """Update with `gradients`, or with `closure() -> (loss, gradients)` and return the loss."""
         if (gradients is None) == (closure is None):
             raise GradientError("step takes either the gradients or a closure.")
-        self._screening.apply()
+        add_driver_options("ScheduledOptimizer", self.optimizer, self._clipping)
         scheduler = self._scheduler
         if not isinstance(scheduler, EpochScheduler) or isinstance(scheduler, ReduceOnPlateau):
             return self.optimizer.minimize(model, closure or (lambda: (None, gradients)))

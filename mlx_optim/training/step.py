@@ -12,8 +12,8 @@ from mlx.nn.utils import value_and_grad
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import CheckpointError
 from mlx_optim.quirks.capture import Rollback
-from mlx_optim.state.commit import commit
-from mlx_optim.tree.model import ModelIndex, require_training_weights, survey
+from mlx_optim.state.store import commit
+from mlx_optim.tree.model import ModelIndex, index_model, require_training_weights
 from mlx_optim.tree.paths import Tree
 
 __all__ = ["compile_step"]
@@ -33,7 +33,7 @@ def compile_step(
     compilations: dict[object, tuple[Callable[..., Any], object]] = {}
 
     def step(*batch: Any, **options: Any) -> Any:
-        index = survey(model)
+        index = index_model(model)
         require_training_weights(index)
         if (key := _mode(index)) not in compilations:
             if len(compilations) == _KEPT_COMPILATIONS:
@@ -74,7 +74,7 @@ def _mode(index: ModelIndex) -> object:
 
 def _compiled(model: Tree, optimizer: Updatable, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
     def traced(*batch: Any, **options: Any) -> Any:
-        before = survey(model)
+        before = index_model(model)
         loss, gradients = _differentiate(before, model, loss_fn, batch, options)
         skipped = optimizer.metrics.get("skipped_steps")
         optimizer.update(model, gradients)

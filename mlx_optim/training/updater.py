@@ -18,11 +18,11 @@ from mlx_optim.schedules.rates import Rates
 from mlx_optim.schedules.stateful import Stateful
 from mlx_optim.training.blacklist import BLACKLIST, Undecayed
 from mlx_optim.training.config import Config, other_keys
+from mlx_optim.training.driver_options import add_driver_options
 from mlx_optim.training.loss_scaler import LossScaler
-from mlx_optim.training.screened import Screening
 from mlx_optim.training.unapplied import unapplied_keys
 from mlx_optim.transforms import gradient_noise
-from mlx_optim.tree.model import survey
+from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Tree, dotted
 
 __all__ = ["Updater", "gradient_noise_"]
@@ -115,13 +115,16 @@ class Updater(Stateful):
         built = config.optimizer if isinstance(config.optimizer, Updatable) else self._build()
         rate = self.learning_rate if self._has_rate else _rate_of(built)
         effective = self._effective(learning_rate=rate)
-        guard = config.allowed_invalid_steps is not None
-        self._screening = Screening("Updater", built, config.transforms, guard)
+        self._add_options(built)
         self.optimizer, self._rates = built, Rates(built)
         self.learning_rate = rate
         if self._has_rate or config.dynamic_learning_rate:  # or a schedule would be replaced
             self._assign(effective)
         self.updates, self.skipped_before_last_update = self._counts()
+
+    def _add_options(self, optimizer: Updatable) -> None:
+        guard = self._config.allowed_invalid_steps is not None
+        add_driver_options("Updater", optimizer, self._config.transforms, guard)
 
     def _build(self) -> Updatable:
         entry = self._config.optimizer
@@ -129,7 +132,7 @@ class Updater(Stateful):
         if "class" not in options:
             raise BuildError(f"The config's optimizer needs a 'class', but has {list(options)}.")
         name, blacklist = options.pop("class"), options.pop(BLACKLIST, self._config.blacklist)
-        index = survey(self.network)
+        index = index_model(self.network)
         undecayed, self._unknown_layers = Undecayed.within(index, blacklist)
         if not any(canonical(str(key).strip(), {"lr": None}) for key in options):
             is_scheduled = self._schedule is not None and not self._has_rate
@@ -170,7 +173,7 @@ class Updater(Stateful):
 
         Inside `mx.compile`, invalid steps are counted by the next `set_current_train_step`.
         """
-        self._screening.apply()
+        self._add_options(self.optimizer)
         if grad_scaler is None:
             self.optimizer.update(self.network, gradients)
         else:
@@ -248,7 +251,7 @@ def _rate_of(optimizer: Updatable) -> float:
 
 def gradient_noise_(gradients: Tree, std: float) -> None:
     """Add `transforms.gradient_noise(std)` to a dict or list of gradients, in place."""
-    index = survey(gradients)
+    index = index_model(gradients)
     positions = list(range(len(index.arrays)))
     index.require_writable(positions)
     index.write(positions, gradient_noise(std)(index.arrays))

@@ -7,13 +7,15 @@ from typing import cast, get_args
 
 import mlx.core as mx
 
+from mlx_optim import kernels
 from mlx_optim.core.composite import Composite, Inner, check_optimizer
 from mlx_optim.engine.request import Proposal, Request
+from mlx_optim.kernels.formula_step import RESULT, Formula, formula_executor
 from mlx_optim.kernels.rule import Slots
-from mlx_optim.kernels.step import SALT
+from mlx_optim.kernels.step import GRADIENT, SEED
 from mlx_optim.options import checks
 from mlx_optim.options.values import Numbers
-from mlx_optim.precision.rounding import salt_for
+from mlx_optim.precision.rounding import rounding_seed
 from mlx_optim.precision.slots import (
     Precision,
     Shape,
@@ -28,14 +30,12 @@ from mlx_optim.precision.slots import (
     storage_of,
 )
 from mlx_optim.quirks.fusion import both, choose
-from mlx_optim.state.commit import Commit, commit
 from mlx_optim.state.layout import copied
-from mlx_optim.state.store import UNCAPTURED, Change
-from mlx_optim.training.kept import RESULT, Formula, follow
+from mlx_optim.state.store import UNCAPTURED, Change, Commit, commit
 from mlx_optim.tree.paths import Path
 
 
-class Wrapper(Composite[Inner]):
+class SlotWrapper(Composite[Inner]):
     """Adds to what one optimizer does, and keeps one array for each parameter."""
 
     def __init__(self, optimizer: Inner, precision: Precision = "float32") -> None:
@@ -46,14 +46,14 @@ class Wrapper(Composite[Inner]):
     def __repr__(self) -> str:
         shown = (
             self._settings() | {"precision": self.precision}
-            if self._is_compact
+            if self._is_low_precision
             else self._settings()
         )
         settings = "".join(f", {name}={value!r}" for name, value in shown.items())
         return f"{type(self).__name__}({self.optimizer!r}{settings})"
 
     @property
-    def _is_compact(self) -> bool:
+    def _is_low_precision(self) -> bool:
         return self.precision != "float32"
 
     @property
@@ -76,19 +76,19 @@ class Wrapper(Composite[Inner]):
         """The stored arrays for each of the request's parameters, at this wrapper's precision."""
         store = self._store
         request.require_whole(f"{self.KIND} counts whole steps")
-        if store.begin_step(request.parameters, request.gradients):
+        if store.begin_step(request.parameters, request.gradients).is_uncaptured:
             raise RuntimeError(UNCAPTURED)
         if not store.is_intact(request.paths):  # `state` was edited from outside
             commit([store.prepare(store.read(store.tree), store.scalars())])
-        homes = store.homes(request.paths, request.model)
-        return list(map(self._conformed, request.paths, homes, request.parameters))
+        store.align(request.paths, request.index, is_single=False)
+        return list(map(self._conformed, request.paths, request.parameters))
 
-    def _conformed(self, path: Path, home: Path | None, parameter: mx.array) -> Slots:
-        stored, shape = self._store.entries[home] if home else {}, parameter.shape
+    def _conformed(self, path: Path, parameter: mx.array) -> Slots:
+        stored, shape = self._store.entries.get(path, {}), parameter.shape
         storage = storage_of(Slot.signed(shape), self.precision)
         if has_layout(stored, layout_of(self._slot, shape, storage)):
             return stored
-        if home and misfit_of(stored, name := self._held_name(stored), shape):
+        if stored and misfit_of(stored, name := self._held_name(stored), shape):
             raise self._store.misfit(path, f"it has no {name} of shape {shape}")
         if (value := self._value(stored, parameter)) is None:
             return self._zeros(shape)
@@ -104,7 +104,7 @@ class Wrapper(Composite[Inner]):
             for key, (own, dtype) in layout.items()
         }
 
-    def _follow(
+    def _run_formula(
         self,
         formula: Formula,
         request: Request,
@@ -117,11 +117,19 @@ class Wrapper(Composite[Inner]):
             {key: x for key, x in stored.items() if not is_fixed(key)} | more
             for stored, more in zip(kept, given)
         ]
-        for path, arrays in zip(request.paths, tensors if self._is_compact else ()):
-            arrays[SALT] = salt_for((self._slot, *path))
-        new = follow(
-            formula, self._slot, self.precision, tensors, numbers, self._store.is_captured()
-        )
+        for path, arrays in zip(request.paths, tensors if self._is_low_precision else ()):
+            arrays[SEED] = rounding_seed((self._slot, *path))
+        kinds = [(x[GRADIENT].shape, *((k, a.dtype) for k, a in x.items())) for x in tensors]
+        batches = [members for _, members in kernels.batches(kinds, request.parameters)]
+        work = []
+        for members in batches:
+            first = tensors[members[0]]
+            executor = formula_executor(formula, self._slot, first[GRADIENT].shape, self.precision)
+            work.append((executor, {k: [tensors[at][k] for at in members] for k in first}, numbers))
+        new: list[Slots] = [{} for _ in tensors]
+        for members, columns in zip(batches, kernels.update(work, self._store.begin_step())):
+            for at, row in zip(members, zip(*columns.values())):
+                new[at] = dict(zip(columns, row))
         results = [arrays.pop(RESULT) for arrays in new if RESULT in arrays]
         return [stored | arrays for stored, arrays in zip(kept, new)], results
 
@@ -131,7 +139,7 @@ class Wrapper(Composite[Inner]):
             if path in store.entries and store.entries[path].keys() == entry.keys():
                 change.columns.append(([store.entries[path]], {k: [x] for k, x in entry.items()}))
             else:
-                change.entries.append((path, copied(entry), store.find(path, request.model)))
+                change.entries[path] = copied(entry)
         return partial(store.apply, change)
 
     def _add_to(

@@ -20,7 +20,7 @@ TAGS = "_optim"
 Tag = dict[str, Any]
 """Any of `mask` (true is frozen), `values` (what was frozen) and `optimizer_id`."""
 
-_SWAPPED: list[int] = []
+SWAPPED: list[int] = []
 """The ids of the containers that `swapped` has changed for now."""
 
 
@@ -66,7 +66,7 @@ class ModelIndex:
                 )
 
     def put_back(self) -> None:
-        """Undo whatever has replaced the model's arrays since the survey."""
+        """Undo whatever has replaced the model's arrays since it was indexed."""
         for (container, key), array in zip(self.places, self.arrays):
             if container[key] is not array:
                 container[key] = array
@@ -85,7 +85,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]]:
     return node.items() if isinstance(node, dict) else enumerate(node)
 
 
-def survey(model: Tree) -> ModelIndex:
+def index_model(model: Tree) -> ModelIndex:
     """Walk a module, a dict or a list."""
     if not isinstance(model, dict | list | tuple):
         raise GradientError(f"A model is an nn.Module, a dict or a list, not {type(model)}.")
@@ -131,7 +131,9 @@ def survey(model: Tree) -> ModelIndex:
     visit = None  # type: ignore[assignment]  # a cycle through it would keep old arrays alive
     # To MLX a module's tuple holds no parameters, but the modules in it have frozen sets to save.
     for inner, path in tuples:
-        index.modules |= {path + rest: module for rest, module in survey(inner).modules.items()}
+        index.modules |= {
+            path + rest: module for rest, module in index_model(inner).modules.items()
+        }
     return index
 
 
@@ -167,21 +169,17 @@ def swapped(index: ModelIndex, values: Mapping[int, mx.array]) -> Iterator[None]
     stand_ins = [values[i].astype(index.arrays[i].dtype) for i in positions]
     marks = [id(index.places[i][0]) for i in positions]
     index.write(positions, stand_ins)
-    _SWAPPED.extend(marks)
+    SWAPPED.extend(marks)
     try:
         yield
     finally:
         index.write(positions, [index.arrays[i] for i in positions])
         for mark in marks:
-            _SWAPPED.remove(mark)
-
-
-def is_any_swapped() -> bool:
-    return bool(_SWAPPED)
+            SWAPPED.remove(mark)
 
 
 def require_training_weights(index: ModelIndex) -> None:
-    marks = set(_SWAPPED)
+    marks = set(SWAPPED)
     if marks and any(id(container) in marks for container, _ in index.places):
         raise GradientError("The model holds its averaged weights. Update it after the `with`.")
 

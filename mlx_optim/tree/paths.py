@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
@@ -19,7 +19,12 @@ Path = tuple[str | int, ...]
 Selector = str | Sequence[str] | Callable[[str, mx.array], bool]
 """A glob over dotted paths, a list of globs, or a predicate `(path, array) -> bool`."""
 
+Item = TypeVar("Item")
 MAX_DEPTH = 128
+
+
+def pick(items: Sequence[Item], indices: Iterable[int]) -> list[Item]:
+    return list(map(items.__getitem__, indices))
 
 
 def dotted(path: Path) -> str:

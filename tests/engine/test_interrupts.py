@@ -1,6 +1,7 @@
 """Ctrl-C at every line of a step leaves the old state or the new, and the run can go on."""
 
 import sys
+from bisect import bisect_left
 from pathlib import Path
 
 import mlx.core as mx
@@ -11,7 +12,6 @@ import mlx_optim as optim
 from mlx_optim.training import Accumulate, Ema, Lookahead, compile_step
 
 PACKAGE = str(Path(optim.__file__).parent)
-HOLDING = ("/training/", "/multi/", "/core/composite")
 
 
 class Halving(optim.compat.Optimizer):
@@ -89,12 +89,17 @@ class Run:
 def check_every_line(make, steps, is_compiled=False):
     old, new, last = (Run(make, n, is_compiled).look() for n in (steps, steps + 1, steps + 2))
     lines = lines_of(Run(make, steps, is_compiled).step)
-    # A line that runs many times is interrupted on its first and on its last. Before the commit
-    # only graphs are built, so there the lines that a plain step has already covered are left out.
+
+    def has_changed_by(number):
+        lines_of((run := Run(make, steps, is_compiled)).step, number)
+        return run.look() != old
+
+    # A line that runs many times is interrupted on its first and on its last.
     chosen = {*{line: n for n, line in enumerate(lines)}.values(), *map(lines.index, set(lines))}
-    commit = next((n for n, line in enumerate(lines) if line[0].endswith("commit.py")), 0)
-    if make is held:
-        chosen = {n for n in chosen if n >= commit or any(f in lines[n][0] for f in HOLDING)}
+    if make is held:  # until something changes, a plain step's own lines are covered already
+        plain = set(lines_of(Run(adam, steps, is_compiled).step))
+        first_change = bisect_left(range(len(lines)), True, key=has_changed_by)
+        chosen = {n for n in chosen if n >= first_change or lines[n] not in plain}
     outcomes = set()
     for number in sorted(chosen):
         run = Run(make, steps, is_compiled)

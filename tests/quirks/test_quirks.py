@@ -13,8 +13,8 @@ import mlx_optim as optim
 from benchmarks.launches import launches
 from mlx_optim.quirks import fusion, private, tracing
 from mlx_optim.quirks.capture import Captured, next_revision
-from mlx_optim.quirks.export import arguments_of, records_of
 from mlx_optim.quirks.random import current_key, seed_for
+from mlx_optim.quirks.tracing import arguments_of, records_of
 
 pytestmark = pytest.mark.usefixtures("compiled")
 

@@ -221,7 +221,7 @@ def test_paths_are_exact_whatever_the_keys_look_like(shape_of, path):
     ends = [train(o, m, steps[2:]) for o, m in ((optimizer, model), (other, other_model))]
     assert ascii(ends[0]) == ascii(ends[1])
     assert_identical(other.updatable_states(), optimizer.updatable_states())
-    assert len(mx.load(str(path))) == 3 * len(optim.tree.model.survey(model).paths) + 3
+    assert len(mx.load(str(path))) == 3 * len(optim.tree.model.index_model(model).paths) + 3
 
 
 def test_a_parameter_without_slots_keeps_its_entry(path):

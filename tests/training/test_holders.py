@@ -241,6 +241,13 @@ def test_two_drivers_of_one_optimizer_each_have_their_own_clipping(hold):
         assert model["w"].item() == pytest.approx(-(limit or 20))
 
 
+def test_a_drivers_clipping_outlasts_new_transforms():
+    driver = ScheduledOptimizer(optimizer := optim.Sgd(1.0), max_grad_norm=5)
+    optimizer.transforms = [optim.transforms.clip_by_value(10)]
+    driver.step(model := scalar(), gradient(20))
+    assert model["w"].item() == pytest.approx(-5)
+
+
 def test_a_second_driver_inherits_neither_the_guard_nor_the_schedule():
     optimizer, model = optim.Sgd(1.0), scalar()
     config = {

@@ -11,10 +11,11 @@ from typing import Any
 from mlx_optim import compat
 from mlx_optim.cli.lora.keys import mapping
 from mlx_optim.cli.lora.rates import learning_rate
+from mlx_optim.core.averaging import AveragingOptimizer
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, suggest
 from mlx_optim.multi import muon_with_adamw
-from mlx_optim.optimizers import ASGD, LBFGS, ScheduleFreeAdamW, ScheduleFreeSgd
+from mlx_optim.optimizers import LBFGS
 from mlx_optim.options.scalars import Scalar, scaled
 from mlx_optim.registry.lookup import NAMES, get_optimizer, spelt_as
 from mlx_optim.training import Accumulate, Ema
@@ -22,11 +23,7 @@ from mlx_optim.transforms import clip_by_global_norm
 from mlx_optim.tree.paths import Tree
 
 _OF_MLX_LM: dict[str, Any] = {
-    "adam": compat.Adam,
-    "adamw": compat.AdamW,
-    "muon": compat.Muon,
-    "sgd": compat.SGD,
-    "adafactor": compat.Adafactor,
+    name.lower(): getattr(compat, name) for name in ("Adam", "AdamW", "Muon", "SGD", "Adafactor")
 }
 """These keep MLX's defaults, so that a config of mlx-lm's keeps its result."""
 
@@ -89,9 +86,7 @@ def build(settings: SimpleNamespace, model: Tree) -> Built:
         )
     if settings.ema_decay:
         inner = Ema(inner, settings.ema_decay, precision=precision)
-    averaging = (
-        inner if isinstance(inner, Ema | ASGD | ScheduleFreeAdamW | ScheduleFreeSgd) else None
-    )
+    averaging = inner if isinstance(inner, Ema | AveragingOptimizer) else None
     if settings.grad_accumulation_steps > 1:
         inner = Accumulate(inner, settings.grad_accumulation_steps, precision=precision)
     return Built(inner, averaging)

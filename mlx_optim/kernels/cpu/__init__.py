@@ -25,7 +25,7 @@ def missing_compiler() -> str | None:
 def _warn(cause: str) -> str:
     warn_once(
         "cpu",
-        "mlx_optim takes the slower graph path, which MLX_OPTIM_KERNELS=0 selects without this "
+        "mlx_optim takes the slower fallback, which MLX_OPTIM_KERNELS=0 selects without this "
         f"warning. Its CPU kernels cannot be used: {cause}",
     )
     return cause

@@ -16,7 +16,7 @@ COMPILER = "g++"
 MISSING_COMPILER = f"{COMPILER} is not installed."
 
 # No fast math, which would hide NaN from the guard. No fused products either, so that results are
-# the graph path's to the bit, on any processor.
+# the fallback's to the bit, on any processor.
 FLAGS = [
     "-std=c++20", "-shared", "-fPIC", "-pipe", "-march=native", "-fwrapv",
     "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off",

@@ -23,7 +23,7 @@ struct Kernel {
   void (*body)(char* const* arrays, long first, long size, long blocks);
   size_t size, numbers, inputs, outputs;
   std::vector<Operand> operands;
-  PyObject* on_graph;
+  PyObject* on_fallback;
 
   // Queues the kernel for some tensors. `given` has the numbers and then each tensor's inputs,
   // and `made` each tensor's outputs, with their memory.

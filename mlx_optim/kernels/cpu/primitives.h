@@ -24,7 +24,7 @@ static void hold_back(mx::Stream stream, size_t allocated) {
 class Generated : public Transformable {
  public:
   Generated(mx::Stream stream, const Kernel& kernel)
-      : Transformable(stream, kernel.on_graph), kernel_(kernel) {}
+      : Transformable(stream, kernel.on_fallback), kernel_(kernel) {}
 
   const char* name() const override { return "GeneratedKernel"; }
 

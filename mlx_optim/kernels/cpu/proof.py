@@ -28,8 +28,8 @@ def _enumerated(arrays: Slots, numbers: Numbers) -> Slots:
 def prove_tracing(runtime: Runtime) -> None:
     x = mx.arange(1.0, 65.0).reshape(2, 32)
     blueprint = draw_up((Stage(_enumerated, True),), x.shape, {"x": (x.shape, x.dtype)}, {})
-    [[result]] = runtime.build(blueprint)(Scalars(), [[x]]) or []
-    _require("a trace means what it did", mx.allclose(result, blueprint.on_graph([x])[0]))
+    [[result]] = runtime.build(blueprint)(Scalars([]), [[x]]) or []
+    _require("a trace means what it did", mx.allclose(result, blueprint.on_fallback([x])[0]))
 
 
 def _require(fact: str, holds: mx.array | bool) -> None:

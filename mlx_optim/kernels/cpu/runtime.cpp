@@ -66,15 +66,15 @@ void reuse_memory(bool reuses) { reuses_memory = reuses; }
 
 // A kernel is never freed: a lazy array or a compiled function may use it at any later time.
 const Kernel* prepare(void* body, size_t size, size_t numbers, size_t inputs, PyObject* examples,
-                      const int* block_bytes, const int* replaces, PyObject* on_graph) {
+                      const int* block_bytes, const int* replaces, PyObject* on_fallback) {
   const Arrays arrays = python::unwrap_all(examples);
   auto* kernel = new Kernel{decltype(Kernel::body)(body),     size, numbers, inputs,
-                            arrays.size() - numbers - inputs, {},   on_graph};
+                            arrays.size() - numbers - inputs, {},   on_fallback};
   for (size_t i = 0; i < arrays.size(); i++) {
     kernel->operands.push_back(
         {arrays[i].shape(), arrays[i].dtype(), size_t(block_bytes[i]), replaces[i]});
   }
-  Py_IncRef(on_graph);
+  Py_IncRef(on_fallback);
   return kernel;
 }
 
@@ -105,15 +105,15 @@ PyObject* launch(const Kernel* kernel, PyObject* number_list, PyObject* columns,
   });
 }
 
-// The lazy norm of a list of arrays, or None if one has another dtype. `on_graph` must live on.
-PyObject* norm(PyObject* list, PyObject* on_graph) {
+// The lazy norm of a list of arrays, or None if one has another dtype. `on_fallback` must live on.
+PyObject* norm(PyObject* list, PyObject* on_fallback) {
   return python::guarded([&] {
     Arrays arrays = python::unwrap_all(list);
     for (const array& x : arrays) {
       if (!Norm::sum_for(x.dtype())) return python::none();
     }
     return python::wrap(
-        array({}, mx::float32, std::make_shared<Norm>(cpu_stream(), on_graph), std::move(arrays)));
+        array({}, mx::float32, std::make_shared<Norm>(cpu_stream(), on_fallback), std::move(arrays)));
   });
 }
 }

@@ -14,7 +14,7 @@ import mlx.core as mx
 from mlx_optim.kernels.backend import Blueprint, KernelFailure, Launch
 from mlx_optim.kernels.cpu.build import kernel_library
 from mlx_optim.kernels.cpu.source import source_of
-from mlx_optim.kernels.norms import graph_norm
+from mlx_optim.kernels.norms import fallback_norm
 from mlx_optim.kernels.program import Extent, Program
 from mlx_optim.precision.blocks import BLOCK
 
@@ -60,9 +60,9 @@ class Runtime:
         ]
         numbers, inputs = len(program.numbers), len(program.inputs)
 
-        def on_graph(arrays: list[mx.array]) -> list[mx.array]:
+        def on_fallback(arrays: list[mx.array]) -> list[mx.array]:
             rows = [arrays[at : at + inputs] for at in range(numbers, len(arrays), inputs)]
-            return [new for row in rows for new in blueprint.on_graph(arrays[:numbers] + row)]
+            return [new for row in rows for new in blueprint.on_fallback(arrays[:numbers] + row)]
 
         kernel = library.prepare(
             _body(program),
@@ -72,16 +72,18 @@ class Runtime:
             examples,
             (c_int * len(examples))(*block_bytes),
             (c_int * len(examples))(*replaces),
-            on_graph,
+            on_fallback,
         )
-        return lambda scalars, columns: library.launch(kernel, scalars, columns, len(columns[0]))
+        return lambda scalars, columns: library.launch(
+            kernel, scalars.read_by(program), columns, len(columns[0])
+        )
 
     def norm(self, arrays: Sequence[mx.array]) -> mx.array | None:
-        return self._library.norm(list(arrays), _norm_on_graph)  # type: ignore[no-any-return]
+        return self._library.norm(list(arrays), _norm_on_fallback)  # type: ignore[no-any-return]
 
 
-def _norm_on_graph(arrays: list[mx.array]) -> list[mx.array]:
-    return [graph_norm(arrays)]
+def _norm_on_fallback(arrays: list[mx.array]) -> list[mx.array]:
+    return [fallback_norm(arrays)]
 
 
 @cache

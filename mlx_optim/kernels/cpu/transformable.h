@@ -10,12 +10,12 @@
 }
 
 // Inside mx.compile nothing tells us of an mx.grad or mx.vmap around the update. If there is one,
-// it is given the graph path.
+// it is given the fallback.
 class Transformable : public mx::Primitive {
  public:
-  Transformable(mx::Stream stream, PyObject* on_graph)
+  Transformable(mx::Stream stream, PyObject* on_fallback)
       : Primitive(stream),
-        on_graph_([on_graph](const Arrays& x) { return python::call(on_graph, x); }) {}
+        on_fallback_([on_fallback](const Arrays& x) { return python::call(on_fallback, x); }) {}
 
   void eval_gpu(const Arrays&, Arrays&) override { refuse_gpu(); }
 
@@ -31,7 +31,7 @@ class Transformable : public mx::Primitive {
 
   std::pair<Arrays, std::vector<int>> vmap(const Arrays& inputs,
                                            const std::vector<int>& axes) override {
-    Arrays outputs = mx::vmap(on_graph_, axes)(inputs);
+    Arrays outputs = mx::vmap(on_fallback_, axes)(inputs);
     return {outputs, std::vector<int>(outputs.size(), 0)};
   }
 
@@ -48,9 +48,9 @@ class Transformable : public mx::Primitive {
     return [&](const Arrays& given) {
       Arrays all = primals;
       for (size_t i = 0; i < chosen.size(); i++) all[chosen[i]] = given[i];
-      return on_graph_(all);
+      return on_fallback_(all);
     };
   }
 
-  Function on_graph_;
+  Function on_fallback_;
 };

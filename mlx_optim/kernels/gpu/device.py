@@ -11,7 +11,7 @@ from mlx_optim.kernels.backend import Blueprint, KernelFailure, Launch, Scalars,
 from mlx_optim.kernels.gpu.norm import combined, norm_kernel, try_norm
 from mlx_optim.kernels.gpu.source import THREADGROUP, Dialect, kernel_for
 from mlx_optim.kernels.gpu.trial import OnGraph, try_kernel
-from mlx_optim.kernels.norms import graph_norm, pieces
+from mlx_optim.kernels.norms import fallback_norm, pieces
 from mlx_optim.kernels.program import Extent, Program
 from mlx_optim.precision.residual import HALF
 from mlx_optim.quirks.tracing import is_transforming
@@ -46,7 +46,10 @@ class Gpu:
                 return None
             each = partial(run, scalars)
             if is_transforming():
-                each = partial(_differentiable(each, blueprint.on_graph), *scalars)
+                each = partial(
+                    _differentiable(each, blueprint.on_fallback),
+                    *scalars.read_by(blueprint.program),
+                )
             return list(map(list, zip(*(each(*row) for row in zip(*columns)))))
 
         return launch
@@ -65,7 +68,7 @@ class Gpu:
                 flags = (operand.extent == Extent.ELEMENT for operand in program.inputs)
                 row = tuple(x[None] if is_own else x for x, is_own in zip(row, flags))
             return kernel(  # type: ignore[no-any-return]
-                inputs=[elements, *([scalars.words] if scalars else []), *row],
+                inputs=[elements, *([scalars.words(program)] if program.numbers else []), *row],
                 output_shapes=shapes,
                 output_dtypes=dtypes,
                 grid=grid,
@@ -84,7 +87,7 @@ class Gpu:
             return [combined([kernel(part) for kernel, part in zip(kernels, parts) if kernel])]
 
         if is_transforming():
-            return _differentiable(run, lambda parts: [graph_norm(parts)])(*parts)[0]
+            return _differentiable(run, lambda parts: [fallback_norm(parts)])(*parts)[0]
         return run(*parts)[0]
 
     def _tried_norm(self, dtype: mx.Dtype, is_small: bool) -> Callable[[mx.array], mx.array] | None:
@@ -94,7 +97,7 @@ class Gpu:
         if failure := try_norm(kernel, dtype, size=_FEW - 1 if is_small else 40_001):
             warn_once(
                 "kernel",
-                f"The gradients' norm takes the slower graph path, since its {self.name} kernel "
+                f"The gradients' norm takes the slower fallback, since its {self.name} kernel "
                 f"cannot be used: {failure}",
             )
             return None
@@ -102,14 +105,14 @@ class Gpu:
 
 
 def _differentiable(
-    run: Callable[..., list[mx.array]], on_graph: OnGraph
+    run: Callable[..., list[mx.array]], on_fallback: OnGraph
 ) -> Callable[..., list[mx.array]]:
     """Inside mx.compile nothing tells us of an `mx.grad` around the update. It gets the graph."""
     function = mx.custom_function(lambda *arrays: tuple(run(*arrays)))
 
     @function.vjp
     def _(primals: Any, cotangents: Any, _outputs: Any) -> Any:
-        return mx.vjp(lambda *arrays: on_graph(arrays), _listed(primals), _listed(cotangents))[1]
+        return mx.vjp(lambda *arrays: on_fallback(arrays), _listed(primals), _listed(cotangents))[1]
 
     return function  # type: ignore[return-value]
 

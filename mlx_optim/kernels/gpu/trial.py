@@ -1,4 +1,4 @@
-"""Runs a new kernel once on throwaway arrays, beside the graph path. Time plays no part in it."""
+"""Runs a new kernel once on throwaway arrays, beside the fallback. Time plays no part in it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ def verdict(find_disagreement: Callable[[], str | None]) -> KernelFailure | None
         return KernelFailure(f"it does not compile or run ({telling.strip():.300}). {_REPORT}")
     if found is None:
         return None
-    return KernelFailure(f"it disagrees with the graph path ({found}). {_REPORT}")
+    return KernelFailure(f"it disagrees with the fallback ({found}). {_REPORT}")
 
 
 def try_kernel(blueprint: Blueprint, run: Callable[..., list[mx.array]]) -> KernelFailure | None:
@@ -34,13 +34,14 @@ def try_kernel(blueprint: Blueprint, run: Callable[..., list[mx.array]]) -> Kern
     def find_disagreement() -> str | None:
         for flag in (True, False):
             keys = iter(mx.random.split(mx.random.key(flag), len(program.operands)))
-            scalars = Scalars(_number(number.dtype, flag, next(keys)) for number in program.numbers)
+            numbers = {int(x.name): _number(x.dtype, flag, next(keys)) for x in program.numbers}
+            scalars = Scalars([numbers.get(at) for at in range(max(numbers, default=0) + 1)])
             old = {str(x.name): _array(x, blueprint, next(keys)) for x in program.inputs}
             if not flag and GRADIENT in old:
                 old[GRADIENT] = _spoilt(old[GRADIENT])
             names = [str(output.name) for output in program.outputs]
             actual = dict(zip(names, run(scalars, *old.values())))
-            expected = dict(zip(names, blueprint.on_graph([*scalars, *old.values()])))
+            expected = dict(zip(names, blueprint.on_fallback([*numbers.values(), *old.values()])))
             if found := disagreement(actual, expected, old, blueprint.shape):
                 return found
         return None

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import mlx.core as mx
 
+from mlx_optim.engine.reconcile import restoring
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, GradientError
 from mlx_optim.kernels.paths import global_norm
@@ -16,9 +17,9 @@ from mlx_optim.options.settings import Settings
 from mlx_optim.precision import residual
 from mlx_optim.precision.residual import HALF, RESIDUAL
 from mlx_optim.rules import Count, NonNegative, Optimizer, Shape, Slot, Slots, Values
-from mlx_optim.state.commit import Commit, commit
+from mlx_optim.state.store import Commit, commit
 from mlx_optim.storage.snapshot import Snapshot
-from mlx_optim.tree.model import survey
+from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Tree
 
 _Tolerance = Annotated[float, checks.non_negative]
@@ -83,7 +84,7 @@ class LBFGS(Optimizer):
         `GradientError`, or a skipped step with `skip_nonfinite`.
         """
         self._store.require()
-        index = survey(model)
+        index = index_model(model)
         try:
             objective = Objective(index, closure)
             commits = self._descend(objective) if objective.request.paths else []
@@ -122,19 +123,19 @@ class LBFGS(Optimizer):
             "grad_norm": global_norm([gradient]),
         }
         snapshot = Snapshot(self.KIND, scalars=scalars, slots=dict(zip(request.paths, slots)))
-        restore = self._engine.prepare(snapshot, self._engine.settings)
+        restore = restoring(type(self), self._settings, self._store, snapshot)
         return [lambda: objective.move_to(end), restore]
 
     def _kept(self, request: Request) -> list[Slots]:
         """Each parameter's slots. A history of another set of parameters is of no use."""
         store = self._store
-        homes = store.homes(request.paths, request.model)
-        same_parameters = set(homes) == set(store.entries)
+        store.align(request.paths, request.index, is_single=False)
+        same_parameters = set(request.paths) == set(store.entries)
         kept = []
-        for path, home, parameter in zip(request.paths, homes, request.parameters):
-            slots = dict(store.entries[home]) if home else {}
+        for path, parameter in zip(request.paths, request.parameters):
+            slots, is_stored = dict(store.entries.get(path, {})), path in store.entries
             for name, axes in _LEADING_AXES.items():
-                if home and (name not in slots or slots[name].shape[axes:] != parameter.shape):
+                if is_stored and (name not in slots or slots[name].shape[axes:] != parameter.shape):
                     raise store.misfit(path, f"it has no {name} for shape {parameter.shape}")
                 if not same_parameters:
                     slots[name] = mx.zeros((1,) * axes + parameter.shape)

@@ -1,6 +1,5 @@
-"""The graph path: MLX's own operations under `mx.compile`. It is portable, and the reference."""
+"""The fallback: MLX's own operations under `mx.compile`. It is portable, and the reference."""
 
-import math
 from collections.abc import Callable, Iterator
 
 import mlx.core as mx
@@ -18,11 +17,11 @@ _STACKED_TENSORS = 128
 _BATCH = 32
 
 
-class Graph:
+class Fallback:
     """Runs a function of one tensor on a batch. A rule with reductions gets small ones stacked."""
 
     def __init__(self, step: Step, function: Callable[[Slots, Numbers], Slots]) -> None:
-        self._size = size = math.prod(step.shape)
+        self._size = size = step.size
         limit = (
             _STACKED_FOR_PRODUCTS
             if step.multiplies_matrices and size > _SMALL

@@ -1,0 +1,31 @@
+"""Gives an optimizer that is already built a driver's transforms, and the non-finite guard."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlx_optim.core.updatable import Updatable
+from mlx_optim.errors import BuildError
+from mlx_optim.transforms.base import Transform
+
+
+def add_driver_options(
+    driver: str, optimizer: Updatable, transforms: Sequence[Transform], guard: bool = False
+) -> None:
+    """Assign these, in place of what another driver of this kind has added.
+
+    Call it before each step, since two drivers may take turns with one optimizer.
+    """
+    inner: Any = next((part for part in optimizer._walk() if "transforms" in vars(part)), None)
+    if inner is None and (transforms or guard):
+        raise BuildError(f"This {type(optimizer).__name__} takes no transforms and no guard.")
+    added, wanted = getattr(inner, "_added_by_drivers", {}), (tuple(transforms), guard)
+    asked, surplus, added_guard = added.get(driver, (((), False), (), False))
+    if asked == wanted and all(transform in inner.transforms for transform in transforms):
+        return
+    own = [transform for transform in inner.transforms if transform not in surplus]
+    is_guard_assigned = vars(inner).get("_is_guard_assigned", False)
+    own_guard = (is_guard_assigned or not added_guard) and inner.skip_nonfinite
+    chain = (*(transform for transform in own if transform not in transforms), *transforms)
+    inner.configure(transforms=chain, skip_nonfinite=own_guard or guard)
+    record = (wanted, [x for x in transforms if x not in own], guard and not own_guard)
+    inner._is_guard_assigned, inner._added_by_drivers = False, added | {driver: record}
