@@ -13,6 +13,7 @@ from mlx_optim.compat.namesake import Namesake
 from mlx_optim.compat.unfused import Unfused
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError
+from mlx_optim.options.checks import Guard
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.settings import Groups
 from mlx_optim.options.types import Numeric
@@ -45,7 +46,7 @@ class Common(TypedDict, total=False):
 
     transforms: Transforms
     groups: Groups
-    skip_nonfinite: bool
+    skip_nonfinite: Guard
     precision: Precision
 
 

@@ -10,8 +10,10 @@ from mlx_optim.compat import ranges
 from mlx_optim.compat.open_store import Draft, OpenStore
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.engine.preprocess import Preprocessor
+from mlx_optim.engine.reconcile import NOT_PER_TENSOR
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
+from mlx_optim.options.checks import PER_TENSOR, Guard
 from mlx_optim.options.scalars import Scalar, as_schedule
 from mlx_optim.options.settings import COMMON
 from mlx_optim.options.types import canonical_names
@@ -68,6 +70,8 @@ class Unfused(Updatable):
                 "Use a MultiOptimizer, or write it as a rule of mlx_optim.Optimizer."
             )
         preprocessor = Preprocessor(values["transforms"], values["skip_nonfinite"])
+        if preprocessor.guard == PER_TENSOR:
+            raise BuildError(f"{owner} runs its own apply_single, so {NOT_PER_TENSOR}")
         self._store.configure(
             preprocessor.scalars(self._store.scalars_to_read()), changes_code=True
         )
@@ -143,7 +147,7 @@ class Unfused(Updatable):
             value = ranges.ANY("learning_rate", value)
         self._maybe_schedule("learning_rate", value)
 
-    def _is_guarded(self) -> bool:
+    def _guard(self) -> Guard:
         return self._preprocessor.guard
 
     def _entry(self, path: Path, parameter: mx.array) -> dict[str, Any]:
@@ -199,6 +203,8 @@ class Unfused(Updatable):
         return [self._try("init", _nested(request, request.parameters))[2]]
 
     def _propose(self, request: Request) -> Proposal:
+        if request.when_each is not None:
+            raise BuildError(f"{self.KIND} runs its own apply_single, so {NOT_PER_TENSOR}")
         trace = self._begin(request)
         prepared = self._preprocessor(request, self._store.scalars_to_read(), trace)
         gradients = [new.astype(g.dtype) for new, g in zip(prepared.clipped(), request.gradients)]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from mlx_optim.errors import suggest
+from mlx_optim.options.checks import Guard
 from mlx_optim.options.field import Field, plain, setter
 from mlx_optim.options.settings import COMMON, Groups
 from mlx_optim.options.types import canonical
@@ -64,7 +65,7 @@ class Builder(Generic[Built]):
         return self._set("groups", groups)
 
     @setter
-    def skip_nonfinite(self, skip_nonfinite: bool) -> Self:
+    def skip_nonfinite(self, skip_nonfinite: Guard) -> Self:
         return self._set("skip_nonfinite", skip_nonfinite)
 
     @setter

@@ -13,10 +13,12 @@ from mlx_optim.core.builder import FindsBuilder
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.engine import update
 from mlx_optim.engine.plan import find_plan
-from mlx_optim.engine.reconcile import restoring, scalars_for
+from mlx_optim.engine.reconcile import NOT_PER_TENSOR, restoring, scalars_for
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, suggest
 from mlx_optim.kernels.rule import Rule
+from mlx_optim.options import checks
+from mlx_optim.options.checks import Guard
 from mlx_optim.options.declaration import Declared
 from mlx_optim.options.scalars import Scalar, traced_as_schedule
 from mlx_optim.options.settings import ANCHORS, COMMON, Groups, Settings, describe
@@ -44,6 +46,7 @@ class Optimizer(Declared, Rule, Updatable):
         transforms: Applied to the gradients in order.
         groups: Other options, and `lr_scale`, for the parameters that a selector matches.
         skip_nonfinite: Leave out a step whose gradients hold NaN or infinity, or would overflow.
+            With "per_tensor", leave out only those tensors, which needs less memory.
         precision: How slots are stored: "float32", "bfloat16", "int8" or "int4".
     """
 
@@ -65,7 +68,7 @@ class Optimizer(Declared, Rule, Updatable):
     _: KW_ONLY
     transforms: Annotated[Transforms, check_transforms] = DEFAULT_TRANSFORMS
     groups: Groups = DEFAULT_GROUPS
-    skip_nonfinite: bool = DEFAULT_SKIP_NONFINITE
+    skip_nonfinite: Annotated[Guard, checks.guard] = DEFAULT_SKIP_NONFINITE
     precision: Precision = DEFAULT_PRECISION
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -129,6 +132,8 @@ class Optimizer(Declared, Rule, Updatable):
             settings = Settings(self._options, values, type(self).__name__)
             for at in range(len(settings.option_sets)):
                 self.validate(settings.merged((0, at)))
+            if self.TOTALS and settings.values["skip_nonfinite"] == checks.PER_TENSOR:
+                raise BuildError(f"{type(self).__name__} {NOT_PER_TENSOR}")
         return settings
 
     @classmethod
@@ -182,7 +187,7 @@ class Optimizer(Declared, Rule, Updatable):
         else:
             self.configure(lr=value)
 
-    def _is_guarded(self) -> bool:
+    def _guard(self) -> Guard:
         return self.skip_nonfinite
 
     def _compiled_call(self) -> AbstractContextManager[None]:  # type: ignore[override]

@@ -16,12 +16,13 @@ import mlx.core as mx
 from mlx_optim.engine.pairing import Pairer, is_trainable, locate, pair
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import CheckpointError, GradientError
+from mlx_optim.options.checks import Guard
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.quirks.tracing import is_traced, is_transforming
 from mlx_optim.state.layout import StateDict
 from mlx_optim.state.store import Commit, Store, commit
 from mlx_optim.storage import files
-from mlx_optim.storage.snapshot import CLOCK, Snapshot
+from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.tree.model import ModelIndex, index_model
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten, nest, replace_leaves, undotted
 
@@ -218,7 +219,7 @@ class Updatable(ABC):
 
     @property
     def metrics(self) -> dict[str, mx.array]:
-        """`grad_norm` (before any transform) and `skipped_steps`, if they are computed."""
+        """Whichever it keeps of `grad_norm` (as given), `skipped_steps` and `skipped_tensors`."""
         return self._store.metrics()
 
     # What wrappers and drivers call, so that they nest freely. Commits have changed nothing yet.
@@ -238,8 +239,15 @@ class Updatable(ABC):
     def _initialize(self, request: Request) -> list[Commit]:
         """Make the state for the request's parameters."""
 
-    def _is_guarded(self) -> bool:
-        return any(part._is_guarded() for part in self._parts().values())
+    def _guard(self) -> Guard:
+        """The strictest `skip_nonfinite` inside."""
+        guards = [part._guard() for part in self._parts().values()]
+        return True in guards or next(filter(None, guards), False)
+
+    def _update_counts(self) -> dict[str, int]:
+        """By name, the updates of each parameter that has its own count. This synchronises."""
+        leaves = (part._store.entries for part in self._walk() if not part._parts())
+        return {dotted(p): int(s[COUNT]) for each in leaves for p, s in each.items() if COUNT in s}
 
     def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
         """Each average of a weight that it keeps, in float32, by its position in the model."""

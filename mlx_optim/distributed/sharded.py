@@ -19,6 +19,7 @@ from mlx_optim.distributed.order import ORDER, catch_up_at_exit, launch, require
 from mlx_optim.distributed.ownership import Ownership, RankShare, keep_only
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError
+from mlx_optim.options.checks import PER_TENSOR
 from mlx_optim.quirks.fusion import both
 from mlx_optim.quirks.tracing import is_transforming
 from mlx_optim.state.store import Commit, commit
@@ -188,6 +189,8 @@ class Sharded(Wrapper[Inner]):
     def _can_scatter(self) -> bool:
         """A user's transform may look at any gradient. Ours need no more than the global norm."""
         steps = steps_of(x for part in self.optimizer._walk() for x in vars(part)["transforms"])
+        if any(part._guard() == PER_TENSOR for part in self._walk()):
+            return False  # every rank counts the tensors that sit out
         return self.group.size() == 2 and all(isinstance(step, Builtin) for step in steps)
 
     @contextmanager

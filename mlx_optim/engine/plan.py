@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlx_optim import kernels
 from mlx_optim.engine.preprocess import Preprocessor, preprocessor_of
-from mlx_optim.engine.reconcile import EntryMaker, reconcile
+from mlx_optim.engine.reconcile import EntryMaker, is_guarded_apart, reconcile
 from mlx_optim.engine.request import Request
 from mlx_optim.kernels import Executor, Rule, Slots
 from mlx_optim.options.settings import OptionIds, Settings
@@ -28,6 +28,8 @@ class Group:
     option_ids: OptionIds
     variant: Variant
     period: int | None
+    first: int
+    """The position of its first parameter. One that is guarded apart is alone in its group."""
     paths: list[Path] = field(default_factory=list)
     entries: list[Slots] = field(default_factory=list)
 
@@ -65,19 +67,21 @@ def find_plan(
         return plan, []
     reconcile(rule, settings, store, request)
 
-    maker, owned = EntryMaker(rule, store, request), request.owned()
+    is_apart = is_guarded_apart(settings, request)
+    maker, owned = EntryMaker(rule, store, request, is_apart), request.owned()
     numbered: dict[object, int] = {}
     groups: list[Group] = []
     kinds, entries = [], []
     for position in owned:
         path, parameter = request.paths[position], request.parameters[position]
         ids = settings.match(spellings(path, request.model), parameter)
-        number = numbered.setdefault((store.counters.labels.get(path), ids), len(groups))
+        label = path if is_apart else store.counters.labels.get(path)
+        number = numbered.setdefault((label, ids), len(groups))
         if number == len(groups):
             if len(ids) > 2:  # each group of options alone was checked when it was assigned
                 rule.validate(settings.merged(ids))
             variant = settings.variant(ids)
-            groups.append(Group(ids, variant, rule.period(Values(variant))))
+            groups.append(Group(ids, variant, rule.period(Values(variant)), position))
         group = groups[number]
         executor = kernels.executor_for(rule, group.variant, parameter.shape, parameter.dtype)
         entries.append(maker.entry(path, executor.step, group.period))

@@ -10,12 +10,13 @@ import mlx.core as mx
 from mlx_optim.engine.request import Request
 from mlx_optim.kernels import global_norm
 from mlx_optim.options import checks
+from mlx_optim.options.checks import PER_TENSOR
 from mlx_optim.options.settings import Settings
 from mlx_optim.quirks.fusion import both, boundary, choose
-from mlx_optim.quirks.tracing import Trace
+from mlx_optim.quirks.tracing import Trace, after
 from mlx_optim.state.counters import signed
 from mlx_optim.transforms.base import Context, check_transforms, run, steps_of
-from mlx_optim.transforms.clipping import clip_by_global_norm, clip_factor
+from mlx_optim.transforms.clipping import clip_by_global_norm, clip_by_norm, clip_factor
 from mlx_optim.transforms.noise import gradient_noise, new_key
 from mlx_optim.tree.paths import pick
 
@@ -27,19 +28,25 @@ LARGEST_SAFE_NORM = 1e18
 class Preprocessed:
     gradients: list[mx.array]
     applied: mx.array | None
+    """False on the device if the whole step is skipped."""
+    applied_each: list[mx.array] | None = None
+    """The same for each tensor, if they are guarded apart. No kernel then waits for `applied`."""
     factor: mx.array | None = None
     """The clipping that is still to be applied to every gradient."""
+    factors: list[mx.array] | None = None
+    """The same for each gradient alone."""
     metrics: dict[str, mx.array] = field(default_factory=dict)
 
     def clipped(self) -> list[mx.array]:
-        factor = self.factor
-        return self.gradients if factor is None else [g * factor for g in self.gradients]
+        if self.factors is not None:
+            return [g * factor for g, factor in zip(self.gradients, self.factors)]
+        return self.gradients if self.factor is None else [g * self.factor for g in self.gradients]
 
 
 class Preprocessor:
     def __init__(self, transforms: Any, skip_nonfinite: Any) -> None:
         self.transforms = check_transforms("transforms", transforms)
-        self.guard = checks.flag("skip_nonfinite", skip_nonfinite)
+        self.guard = checks.guard("skip_nonfinite", skip_nonfinite)
         self.steps = steps_of(self.transforms)
         self.measures = self.guard or any(isinstance(s, clip_by_global_norm) for s in self.steps)
 
@@ -50,6 +57,8 @@ class Preprocessor:
         scalars = {"grad_norm": mx.array(0.0)} if self.measures else {}
         if self.guard:
             scalars["skipped_steps"] = mx.array(0, mx.uint32)
+        if self.guard == PER_TENSOR:
+            scalars["skipped_tensors"] = mx.array(0, mx.uint32)
         if needs_key or any(isinstance(step, gradient_noise) for step in self.steps):
             scalars["key"] = existing["key"] if "key" in existing else new_key()
         return {name: existing.get(name, first) for name, first in scalars.items()}
@@ -57,33 +66,90 @@ class Preprocessor:
     def __call__(
         self, request: Request, scalars: Mapping[str, mx.array], trace: Trace
     ) -> Preprocessed:
-        result = Preprocessed(request.gradients, request.when)
+        result = Preprocessed(request.gradients, request.when, request.when_each)
         steps = self.steps if request.paths and not request.is_single else []
         if not (steps or self.guard):
             return result
-        step = signed(scalars["step"])
+        step, is_apart = signed(scalars["step"]), self.guard == PER_TENSOR and bool(request.paths)
         context = Context(request.paths, request.parameters, step, scalars.get("key"))
-        norm = partial(_norm, request, trace.is_captured)
-        incoming = size = norm(request.gradients) if self.measures else None
+        total = partial(_norm, request, trace.is_captured)
+
+        def each() -> list[mx.array]:
+            return [global_norm([gradient], trace.is_captured) for gradient in result.gradients]
+
+        # `norm` and `norms` follow the gradients through clipping, so that each is read only once.
+        norms = each() if is_apart or (steps and isinstance(steps[0], clip_by_norm)) else []
+        norm = total(norms or request.gradients) if self.measures and not is_apart else None
+        incoming, incoming_each = norm, norms
         for transform in steps:
-            result.gradients, result.factor = result.clipped(), None
+            result.gradients, result.factor, result.factors = result.clipped(), None, None
             if isinstance(transform, clip_by_global_norm):
-                size = norm(result.gradients) if size is None else size
-                factor = clip_factor(size, context.read(transform.max_norm))
-                result.factor, size = boundary(factor), size * factor
+                if is_apart:  # a tensor that will sit out must not spoil the others' factor
+                    norms = norms or each()
+                    norm = total([mx.where(x < mx.inf, x, 0.0) for x in norms])
+                norm = total(norms or result.gradients) if norm is None else norm
+                result.factor = factor = boundary(
+                    clip_factor(norm, context.read(transform.max_norm))
+                )
+                norm, norms = norm * factor, [x * factor for x in norms]
+            elif isinstance(transform, clip_by_norm):
+                limit, norms = context.read(transform.max_norm), norms or each()
+                result.factors = [boundary(clip_factor(x, limit)) for x in norms]
+                norm, norms = None, [x * factor for x, factor in zip(norms, result.factors)]
             else:
-                result.gradients, size = run(transform, result.gradients, context), None
-        if incoming is None:
+                result.gradients, norm, norms = run(transform, result.gradients, context), None, []
+
+        if is_apart:
+            incoming, skipped = _guard_each(result, incoming_each, norms or each(), trace)
+            is_sound = skipped < len(request.paths)
+            counted = choose(request.when, skipped, mx.zeros_like(skipped))
+            result.metrics["skipped_tensors"] = scalars["skipped_tensors"] + counted
+        elif incoming is None:
             return result
+        elif self.guard:
+            norm = total(norms or result.gradients) if norm is None else norm
+            is_sound = boundary(_is_sound(incoming, norm))
+            if result.applied_each is not None:
+                result.applied_each = [flag & is_sound for flag in result.applied_each]
         result.metrics["grad_norm"] = choose(request.when, incoming, scalars["grad_norm"])
         if self.guard:
-            # Clipping by value would hide an infinity, and a user's transform may make a NaN.
-            size = norm(result.gradients) if size is None else size
-            sound = boundary((incoming < mx.inf) & (size < LARGEST_SAFE_NORM))
-            result.applied = both(request.when, sound)
-            skipped = ~sound if request.when is None else request.when & ~sound
-            result.metrics["skipped_steps"] = scalars["skipped_steps"] + skipped
+            result.applied = both(request.when, is_sound)
+            is_skipped = ~is_sound if request.when is None else request.when & ~is_sound
+            result.metrics["skipped_steps"] = scalars["skipped_steps"] + is_skipped
         return result
+
+
+def _is_sound(incoming: mx.array, outgoing: mx.array) -> mx.array:
+    """Clipping by value would hide an infinity, and a user's transform may make a NaN."""
+    return (incoming < mx.inf) & (outgoing < LARGEST_SAFE_NORM)
+
+
+def _guard_each(
+    result: Preprocessed, incoming: list[mx.array], outgoing: list[mx.array], trace: Trace
+) -> tuple[mx.array, mx.array]:
+    """Decide for each tensor. Returns the global norm, and how many tensors sit out.
+
+    Both are running sums, in the order of the backward pass, and each tensor waits for its own
+    term. One node over all the norms could make MLX compute every gradient before any update.
+    """
+    squares, skipped, flags = mx.array(0.0), mx.array(0, mx.uint32), []
+    for at in reversed(range(len(incoming))):
+        flag, squares, skipped = _tally(incoming[at], outgoing[at], squares, skipped)
+        if result.applied_each is not None:
+            flag = flag & result.applied_each[at]
+        elif result.applied is not None:
+            flag = flag & result.applied
+        flags += [flag] if trace.may_be_mapped else after([flag], [squares, skipped])
+    result.applied_each = flags[::-1]
+    return mx.sqrt(squares), skipped
+
+
+@mx.compile
+def _tally(
+    incoming: mx.array, outgoing: mx.array, squares: mx.array, skipped: mx.array
+) -> tuple[mx.array, mx.array, mx.array]:
+    is_sound = _is_sound(incoming, outgoing)
+    return is_sound, squares + mx.square(incoming), skipped + ~is_sound
 
 
 def _norm(request: Request, is_captured: bool, gradients: list[mx.array]) -> mx.array:

@@ -9,7 +9,9 @@ import mlx.core as mx
 
 from mlx_optim.engine.preprocess import preprocessor_of
 from mlx_optim.engine.request import Request
+from mlx_optim.errors import BuildError
 from mlx_optim.kernels import Executor, Rule, Slots, Step
+from mlx_optim.options.checks import PER_TENSOR
 from mlx_optim.options.settings import ANCHORS, Settings
 from mlx_optim.options.values import Values
 from mlx_optim.precision import slots as stored
@@ -22,11 +24,20 @@ from mlx_optim.transforms.noise import key_for
 from mlx_optim.tree.model import warn_of_idle
 from mlx_optim.tree.paths import Path
 
+NOT_PER_TENSOR = "cannot leave one tensor out of a step. Use skip_nonfinite=True, not 'per_tensor'."
+
+
+def is_guarded_apart(settings: Settings, request: Request) -> bool:
+    """Whether a tensor may sit a step out on the device, and so needs a count of its own."""
+    return settings.values["skip_nonfinite"] == PER_TENSOR or request.when_each is not None
+
 
 def reconcile(rule: type[Rule], settings: Settings, store: Store, request: Request) -> None:
     """Check a new kind of request, and line the store up with it. No value changes."""
     if rule.TOTALS:
         request.require_whole(f"{store.kind} sums over all parameters, so cannot update one alone")
+        if is_guarded_apart(settings, request):
+            raise BuildError(f"{store.kind} {NOT_PER_TENSOR}")
     if not request.is_single:
         warn_of_idle("groups", settings.unchecked_selectors, request.model)
         settings.unchecked_selectors = []
@@ -73,8 +84,9 @@ def allow_uncaptured(executors: Iterable[Executor], settings: Settings, store: S
 class EntryMaker:
     """Gives each parameter the entry that its step expects, from what is stored or from zeros."""
 
-    def __init__(self, rule: type[Rule], store: Store, request: Request) -> None:
+    def __init__(self, rule: type[Rule], store: Store, request: Request, is_apart: bool) -> None:
         self._rule, self._store, self._request = rule, store, request
+        self._needs_count = is_apart or request.is_single
         self._made: dict[Path, Slots] = {}
         self._zeros: dict[object, mx.array] = {}
 
@@ -136,7 +148,7 @@ class EntryMaker:
             counters[COUNT] = old[COUNT]
         elif is_new and not self._store.counters.is_fresh:
             counters[COUNT] = mx.array(0, mx.int32)
-        elif self._request.is_single:
+        elif self._needs_count:
             counters[COUNT] = signed(self._store.tree["step"])
         if period is not None:
             counters[CLOCK] = old.get(CLOCK, new_clock(period) if is_new else mx.zeros(1, mx.uint8))

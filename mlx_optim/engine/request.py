@@ -47,6 +47,8 @@ class Request:
     """It comes from `init`: state is made, and no step is taken."""
     when: mx.array | None = None
     """A boolean on the device. If it is false, nothing may change."""
+    when_each: list[mx.array] | None = None
+    """The same for each tensor. If it is given, `when` is false only if all of these are."""
     weight: mx.array | None = None
     """How much these gradients count in a mean over micro-batches or ranks."""
     flush: Sequence[object] = ()
@@ -72,6 +74,7 @@ class Request:
             paths=pick(self.paths, positions),
             gradients=pick(self.gradients, positions),
             parameters=pick(self.parameters, positions),
+            when_each=self.when_each and pick(self.when_each, positions),
             tags=pick(self.tags, positions),
             key=(self.key, tuple(positions)),
         )

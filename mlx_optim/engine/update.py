@@ -16,6 +16,7 @@ from mlx_optim.options.settings import ANCHORS, OptionIds, Settings
 from mlx_optim.options.values import Numbers, Variant
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.quirks.fusion import boundary, choose
+from mlx_optim.quirks.tracing import after
 from mlx_optim.state.counters import read_clock, signed
 from mlx_optim.state.store import Change, Store
 from mlx_optim.storage.snapshot import CLOCK, COUNT
@@ -30,7 +31,7 @@ def propose(rule: type[Rule], settings: Settings, store: Store, request: Request
     scalars = store.scalars()
 
     # 2. Run the transforms and the guard.
-    gradients = Preprocessed(request.gradients, request.when)
+    gradients = Preprocessed(request.gradients, request.when, request.when_each)
     if plan.preprocessor is not None:
         gradients = plan.preprocessor(request, scalars, trace)
     proposal = Proposal(list(request.parameters), gradients.applied)
@@ -47,17 +48,22 @@ def propose(rule: type[Rule], settings: Settings, store: Store, request: Request
         for group, own in zip(plan.groups, numbers):
             own |= kernels.concluded(rule, group.variant, totals, own)
 
-    # 4. Run the batches.
+    # 4. Advance each group's counters, unless it is skipped.
+    for group, own in zip(plan.groups, numbers):
+        if counters := _counters(rule, group, own):
+            columns = {name: [x] * len(group.entries) for name, x in counters.items()}
+            change.columns.append((group.entries, columns))
+            if gradients.applied_each is None or trace.may_be_mapped:
+                proposal.also_evaluate += counters.values()
+            else:  # with its own tensor, or these would bring every gradient forward
+                own[APPLIED] = after([own[APPLIED]], list(counters.values()))[0]
+
+    # 5. Run the batches.
     for batch, new in zip(plan.batches, kernels.update(work, trace)):
         _collect(batch, new, proposal)
         change.columns.append((batch.entries, new))
 
-    # 5. Advance the counters, unless the step is skipped.
-    for group, own in zip(plan.groups, numbers):
-        if new_counters := _counters(rule, group, own, gradients.applied):
-            columns = {name: [x] * len(group.entries) for name, x in new_counters.items()}
-            change.columns.append((group.entries, columns))
-            proposal.also_evaluate += new_counters.values()
+    # 6. Advance the step.
     following = {"step": scalars["step"] + 1}
     if request.is_single:
         following["step"] = mx.maximum(scalars["step"], numbers[0][COUNT].astype(mx.uint64))
@@ -68,7 +74,7 @@ def propose(rule: type[Rule], settings: Settings, store: Store, request: Request
     change.scalars |= {n: choose(gradients.applied, x, scalars[n]) for n, x in following.items()}
     proposal.also_evaluate += change.scalars.values()
 
-    # 6. Hand over the commits. Without the state captured, they would store only placeholders.
+    # 7. Hand over the commits. Without the state captured, they would store only placeholders.
     if trace.is_uncaptured:
         allow_uncaptured(plan.executors(), settings, store)
     else:
@@ -112,9 +118,10 @@ def _numbers(
     numbers[COUNT] = boundary((signed(shared[COUNT]) if COUNT in shared else step) + 1)
     numbers |= {name: shared[name] for name in rule.RUNNING}
     numbers |= kernels.coefficients(rule, group.variant, numbers)
+    applied = gradients.applied_each[group.first] if gradients.applied_each else gradients.applied
     if group.period is not None:
-        numbers |= read_clock(shared[CLOCK], group.period, gradients.applied is not None)[0]
-    controls = {APPLIED: gradients.applied, FACTOR: gradients.factor}
+        numbers |= read_clock(shared[CLOCK], group.period, applied is not None)[0]
+    controls = {APPLIED: applied, FACTOR: gradients.factor}
     return numbers | {name: x for name, x in controls.items() if x is not None}
 
 
@@ -124,6 +131,8 @@ def _inputs(batch: Batch, request: Request, gradients: Preprocessed) -> Columns:
         columns[SEED] = batch.seeds
     columns[GRADIENT] = list(map(gradients.gradients.__getitem__, batch.positions))
     columns[PARAMETER] = list(map(request.parameters.__getitem__, batch.positions))
+    if gradients.factors:
+        columns[FACTOR] = list(map(gradients.factors.__getitem__, batch.positions))
     if batch.is_masked:
         columns[MASK] = [(request.tags[at] or {})["mask"] for at in batch.positions]
     return columns
@@ -152,8 +161,8 @@ def _collect(batch: Batch, new: Columns, proposal: Proposal) -> None:
         proposal.residuals.update(zip(batch.paths, places))
 
 
-def _counters(rule: type[Rule], group: Group, numbers: Numbers, applied: mx.array | None) -> Slots:
-    old = group.entries[0]
+def _counters(rule: type[Rule], group: Group, numbers: Numbers) -> Slots:
+    old, applied = group.entries[0], numbers.get(APPLIED)
     new = {n: choose(applied, numbers[n], old[n]) for n in (COUNT, *rule.RUNNING) if n in old}
     if group.period is not None:
         new[CLOCK] = read_clock(old[CLOCK], group.period, applied is not None)[1]

@@ -13,7 +13,7 @@ from mlx_optim.kernels.paths import choose_path
 from mlx_optim.kernels.program import Unsupported
 from mlx_optim.kernels.rule import Rule, Slots
 from mlx_optim.kernels.rule_step import RuleStep
-from mlx_optim.kernels.step import GRADIENT, NEW, Columns, Stage, Step, run_stages
+from mlx_optim.kernels.step import FACTOR, GRADIENT, NEW, Columns, Stage, Step, run_stages
 from mlx_optim.options.values import Numbers, Variant
 from mlx_optim.precision.slots import Layout, Shape, slot_of
 from mlx_optim.quirks.tracing import Trace
@@ -156,7 +156,7 @@ class Executor:
         plain = {key: column for key, column in columns.items() if key not in quantized}
         results = self._rule(plain | decoded, scalars.numbers)
         stored = {key: results.pop(key) for key in self._other & results.keys()}
-        old = {key: x for key, x in columns.items() if key not in (*self._other, GRADIENT)}
+        old = {key: x for key, x in columns.items() if key not in (*self._other, GRADIENT, FACTOR)}
         new = self._run(backend, (self.step.store,), old | results, scalars)
         return None if new is None else new | stored
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import mlx.core as mx
 
 from mlx_optim.kernels.program import Unsupported
-from mlx_optim.kernels.step import GRADIENT, SEED, Columns, Step, is_stored
+from mlx_optim.kernels.step import FACTOR, GRADIENT, SEED, Columns, Step, is_stored
 from mlx_optim.kernels.trace import shape_of, trace
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.blocks import BLOCK
@@ -115,6 +115,8 @@ def _pieces(shape: Shape, length: int) -> list[tuple[int, Shape]]:
 def _cut(name: str, array: mx.array, start: int, shape: Shape) -> mx.array:
     if name == SEED:  # noise is a hash of the seed plus the index
         return array + mx.array(start % 2**32, mx.uint32)
+    if name == FACTOR:
+        return array
     if is_scale(name) or is_packed(name):
         return array[start // BLOCK : start // BLOCK + shape_of(name, shape)[0]]
     return array.flatten()[start : start + shape[-1]].reshape(shape)

@@ -57,8 +57,8 @@ class RuleStep(Step):
         self, arrays: Slots, numbers: Numbers
     ) -> tuple[mx.array, mx.array, Slots, Values]:
         gradient = arrays[GRADIENT].astype(mx.float32)
-        if FACTOR in numbers:
-            gradient = gradient * numbers[FACTOR]
+        if (factor := arrays.get(FACTOR, numbers.get(FACTOR))) is not None:
+            gradient = gradient * factor
         slots = _GivenSlots({name: decode(arrays, name) for name in self.used})
         return gradient, self._weight(arrays), slots, Values(self.variant, numbers)
 

@@ -26,7 +26,7 @@ from mlx_optim.quirks.fusion import choose
 from mlx_optim.storage.snapshot import COUNT
 
 # Names that no slot can have, since they are not identifiers. The first row is among a tensor's
-# arrays, and the second among the step's numbers.
+# arrays, and the second among the step's numbers. A tensor may also have its own `FACTOR`.
 GRADIENT, PARAMETER, MASK, SEED, INDEX, CHANGE = "<g>", "<p>", "<mask>", "<seed>", "<i>", "<change>"
 APPLIED, FACTOR = "<applied>", "<factor>"
 NEW = "<new>"

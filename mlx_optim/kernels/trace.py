@@ -19,7 +19,7 @@ from mlx_optim.kernels.program import (
     Program,
     Unsupported,
 )
-from mlx_optim.kernels.step import INDEX, SEED, Stage
+from mlx_optim.kernels.step import FACTOR, INDEX, SEED, Stage
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.blocks import BLOCK, block_count
 from mlx_optim.precision.residual import HALF
@@ -36,14 +36,14 @@ _Known = dict[str, Value]
 
 
 def _extent_of(name: str) -> Extent:
-    if name == SEED:
+    if name in (SEED, FACTOR):
         return Extent.TENSOR
     return Extent.BLOCK if is_scale(name) else Extent.ELEMENT
 
 
 def shape_of(name: str, tensor: Shape) -> Shape:
     """The shape of one of a tensor's arrays."""
-    if name == SEED:
+    if name in (SEED, FACTOR):
         return ()
     if is_scale(name) or is_packed(name):
         return block_count(math.prod(tensor)), 1 if is_scale(name) else BLOCK // 2

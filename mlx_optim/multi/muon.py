@@ -33,7 +33,7 @@ def muon_with_adamw(
     weight_decay: Scalar = 0.01,
     exclude: Selector = OUTER_LAYERS,
     transforms: Transforms = (),
-    skip_nonfinite: bool = False,
+    skip_nonfinite: checks.Guard = False,
     include: Selector = (),
     muon: str | type[Muon] = "Muon",
     **options: Any,

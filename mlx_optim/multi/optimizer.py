@@ -43,7 +43,7 @@ class MultiOptimizer(Composite[Updatable]):
         filters: Sequence[Selector] = (),
         *,
         transforms: Transforms = (),
-        skip_nonfinite: bool = False,
+        skip_nonfinite: checks.Guard = False,
     ) -> None:
         self.optimizers = tuple(map(check_optimizer, optimizers))
         if not self.optimizers or len(set(map(id, self._walk()))) < len(self._walk()):
@@ -58,7 +58,7 @@ class MultiOptimizer(Composite[Updatable]):
                 f"not {len(self.filters)}: the last optimizer takes what is left."
             )
         self.transforms = check_transforms("transforms", transforms)
-        self.skip_nonfinite = checks.flag("skip_nonfinite", skip_nonfinite)
+        self.skip_nonfinite = checks.guard("skip_nonfinite", skip_nonfinite)
         self._filters_checked = False
         super().__init__()
 
@@ -128,10 +128,10 @@ class MultiOptimizer(Composite[Updatable]):
         return {("states", index): part for index, part in enumerate(self.optimizers)}
 
     def _preprocessor(self) -> Preprocessor:
-        return Preprocessor(self.transforms, self._is_guarded())
+        return Preprocessor(self.transforms, self._guard())
 
-    def _is_guarded(self) -> bool:
-        return self.skip_nonfinite or super()._is_guarded()
+    def _guard(self) -> checks.Guard:
+        return self.skip_nonfinite or super()._guard()
 
     def _is_shardable(self) -> bool:
         return all(part._is_shardable() for part in self.optimizers)
@@ -203,11 +203,16 @@ class MultiOptimizer(Composite[Updatable]):
     def _propose(self, request: Request) -> Proposal:
         trace = self._store.begin_step(request.parameters, request.gradients)
         routes, preprocessor = self._routes(request), self._preprocessor()
-        gradients = Preprocessed(request.gradients, request.when)
+        gradients = Preprocessed(request.gradients, request.when, request.when_each)
         if not request.flush and (preprocessor.steps or preprocessor.guard):
             scalars = preprocessor.scalars(self._store.scalars()) | {"step": self.step}
             gradients = preprocessor(request, scalars, trace)
         request = replace(request, gradients=gradients.clipped(), when=gradients.applied)
+        if gradients.applied_each is not None:
+            request.when_each, request.key = (
+                gradients.applied_each,
+                (request.key, checks.PER_TENSOR),
+            )
         proposal, applied = Proposal(list(request.parameters)), []
         for part, positions in zip(self.optimizers, routes):
             is_asked = not request.flush or any(p in request.flush for p in part._walk())

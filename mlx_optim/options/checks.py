@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final, Literal
 
 from mlx_optim.errors import BuildError, suggest
 
@@ -86,6 +86,21 @@ def flag(name: str, value: Any) -> bool:
     if word in ("false", "no", "off", "0"):
         return False
     raise BuildError(f"{name} must be true or false, but is {value!r}.")
+
+
+Guard = bool | Literal["per_tensor"]
+PER_TENSOR: Final = "per_tensor"
+
+
+def guard(name: str, value: Any) -> Guard:
+    if re.sub(r"[\s_-]", "", str(value)).lower() == "pertensor":
+        return PER_TENSOR
+    try:
+        return flag(name, value)
+    except BuildError:
+        raise BuildError(
+            f"{name} must be true or false, or 'per_tensor', but is {value!r}."
+        ) from None
 
 
 finite = Number()

@@ -32,7 +32,7 @@ UNCAPTURED = (
     "`training.compile_step`."
 )
 _MANY_GROUPS = 16
-METRICS = ("grad_norm", "skipped_steps")
+METRICS = ("grad_norm", "skipped_steps", "skipped_tensors")
 
 Commit = Callable[[], None]
 """Writes results that are already computed. It cannot fail, and may be called twice."""

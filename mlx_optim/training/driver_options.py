@@ -19,13 +19,13 @@ def add_driver_options(
     if inner is None and (transforms or guard):
         raise BuildError(f"This {type(optimizer).__name__} takes no transforms and no guard.")
     added, wanted = getattr(inner, "_added_by_drivers", {}), (tuple(transforms), guard)
-    asked, surplus, added_guard = added.get(driver, (((), False), (), False))
+    asked, surplus, replaced = added.get(driver, (((), False), (), None))
     if asked == wanted and all(transform in inner.transforms for transform in transforms):
         return
     own = [transform for transform in inner.transforms if transform not in surplus]
     is_guard_assigned = vars(inner).get("_is_guard_assigned", False)
-    own_guard = (is_guard_assigned or not added_guard) and inner.skip_nonfinite
+    own_guard = inner.skip_nonfinite if is_guard_assigned or replaced is None else replaced
     chain = (*(transform for transform in own if transform not in transforms), *transforms)
-    inner.configure(transforms=chain, skip_nonfinite=own_guard or guard)
-    record = (wanted, [x for x in transforms if x not in own], guard and not own_guard)
+    inner.configure(transforms=chain, skip_nonfinite=guard or own_guard)
+    record = (wanted, [x for x in transforms if x not in own], own_guard if guard else None)
     inner._is_guard_assigned, inner._added_by_drivers = False, added | {driver: record}

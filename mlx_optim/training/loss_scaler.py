@@ -104,7 +104,7 @@ class LossScaler(Stateful):
             )
         unscaled = {path: _divided(gradient, scale) for path, gradient in scaled.items()}
         finite = optimizer._on_all_ranks(global_norm(list(unscaled.values())) < mx.inf)
-        when = finite | (scale <= _SMALLEST_SCALE) if optimizer._is_guarded() else finite
+        when = finite | (scale <= _SMALLEST_SCALE) if optimizer._guard() else finite
         gradients = replace_leaves(gradients, (unscaled.get(path, g) for path, g in leaves))
         optimizer.update(model, gradients, when=when)
         adjusted = _adjusted(state, scale, finite)

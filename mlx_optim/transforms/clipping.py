@@ -56,7 +56,10 @@ def clip_grad_norm(gradients: Tree, max_norm: float | mx.array) -> tuple[Tree, m
 
 @dataclass(frozen=True)
 class clip_by_norm(Builtin):
-    """Multiply each gradient by `min(1, max_norm / (‖that gradient‖ + 1e-6))`."""
+    """Multiply each gradient by `min(1, max_norm / (‖that gradient‖ + 1e-6))`.
+
+    As an optimizer's last transform it only hands each factor to the update's own kernel.
+    """
 
     max_norm: Scalar
 

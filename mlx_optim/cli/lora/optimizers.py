@@ -16,10 +16,11 @@ from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, suggest
 from mlx_optim.multi import muon_with_adamw
 from mlx_optim.optimizers import LBFGS
+from mlx_optim.options.checks import PER_TENSOR
 from mlx_optim.options.scalars import Scalar, scaled
 from mlx_optim.registry.lookup import NAMES, get_optimizer, spelt_as
 from mlx_optim.training import Accumulate, Ema
-from mlx_optim.transforms import clip_by_global_norm
+from mlx_optim.transforms import clip_by_global_norm, clip_by_norm
 from mlx_optim.tree.paths import Tree
 
 _OF_MLX_LM: dict[str, Any] = {
@@ -109,13 +110,16 @@ def _options(settings: SimpleNamespace) -> dict[str, Any]:
     options = dict(settings.optimizer_config)
     for key in options.keys() & _AT_THE_TOP.keys():
         raise BuildError(f"Move {key} out of optimizer_config, to the key {_AT_THE_TOP[key]}.")
-    options["skip_nonfinite"] = settings.skip_nonfinite
+    options["skip_nonfinite"] = settings.skip_nonfinite and (
+        PER_TENSOR if settings.per_tensor else True
+    )
     if settings.precision:
         options["precision"] = settings.precision
     if settings.max_grad_norm:
         earlier = options.get("transforms") or []
         listed = earlier if isinstance(earlier, list) else [earlier]
-        options["transforms"] = [*listed, clip_by_global_norm(settings.max_grad_norm)]
+        clip = clip_by_norm if settings.per_tensor else clip_by_global_norm
+        options["transforms"] = [*listed, clip(settings.max_grad_norm)]
     if settings.lora_plus_ratio:
         if settings.fine_tune_type == "full":
             raise BuildError("lora_plus_ratio needs LoRA or DoRA, but fine_tune_type is full.")

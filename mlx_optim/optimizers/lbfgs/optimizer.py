@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import mlx.core as mx
 
-from mlx_optim.engine.reconcile import restoring
+from mlx_optim.engine.reconcile import NOT_PER_TENSOR, restoring
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, GradientError
 from mlx_optim.kernels.paths import global_norm
@@ -68,6 +68,8 @@ class LBFGS(Optimizer):
                     f"LBFGS cannot take {name}={value!r}: it models the curvature of the whole "
                     "loss from exact gradients."
                 )
+        if settings.values["skip_nonfinite"] == checks.PER_TENSOR:
+            raise BuildError(f"LBFGS {NOT_PER_TENSOR}")
         return settings
 
     @classmethod
