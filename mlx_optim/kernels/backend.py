@@ -61,22 +61,25 @@ class Blueprint:
     shape: Shape
     forms: Layout
     """The shape and dtype of each of the program's inputs and outputs."""
+    number_names: tuple[str, ...]
+    """The option or coefficient that each of the program's numbers belongs to."""
     on_fallback: Callable[[Sequence[mx.array]], list[mx.array]]
-    """The same as MLX operations: from the numbers and one tensor's inputs, to its outputs."""
+    """The same as MLX operations: from the numbers and some tensors' inputs, to their outputs."""
     of_odd_size: Callable[[], "Blueprint"]
     """The same program for a small tensor, or for this one if the rule's trace would differ."""
 
 
 class Backend(Protocol):
     name: str
-    beats_one_launch: bool
-    """Whether a kernel is worth having where the graph is a single launch too."""
+
+    def beats_one_launch(self, tensors: int, size: int) -> bool:
+        """Whether a batch gains from a kernel where the fallback takes one launch a tensor."""
 
     def build(self, blueprint: Blueprint) -> Launch:
         """Raises `Unsupported` or `KernelFailure`."""
 
     def norm(self, arrays: Sequence[mx.array]) -> mx.array | None:
-        """The norm of all the elements, or None if the graph must find it."""
+        """The norm of all the elements, or None if the fallback must find it."""
 
 
 _reported: set[str] = set()

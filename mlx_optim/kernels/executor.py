@@ -62,7 +62,8 @@ class Executor:
         """Return the new parameters and stored arrays."""
         step, split_on = self.step, None
         fallback = partial(self._fallback, numbers=scalars.numbers)
-        if backend and not (step.converts or backend.beats_one_launch):
+        tensors = len(columns[GRADIENT])
+        if backend and not (step.converts or backend.beats_one_launch(tensors, step.size)):
             self.route = "graph: with nothing to decode or round, a kernel would gain nothing"
         elif backend:
             kernel = self._kernel(backend, step.stages, columns, scalars)

@@ -42,6 +42,11 @@ def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Num
     skeleton = replace_leaves(numbers, blanks)
 
     def on_fallback(arrays: Sequence[mx.array]) -> list[mx.array]:
+        shared, each = len(program.numbers), len(program.inputs)
+        rows = (arrays[at : at + each] for at in range(shared, len(arrays), each))
+        return [new for row in rows for new in of_one_tensor([*arrays[:shared], *row])]
+
+    def of_one_tensor(arrays: Sequence[mx.array]) -> list[mx.array]:
         given = {operand.name: array for operand, array in zip(program.operands, arrays)}
         own = {name: given.get(name, mx.zeros(*form)) for name, form in forms.items()}
         leaves = (given.get(position, blank) for position, blank in enumerate(blanks))
@@ -65,5 +70,6 @@ def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Num
     made = {str(x.name): (shape, x.dtype) for x in program.outputs if x.name not in forms}
     if any(x.name in forms and forms[str(x.name)][1] != x.dtype for x in program.outputs):
         raise Unsupported("an array would change its dtype")
-    blueprint = Blueprint(program, shape, forms | made, on_fallback, of_odd_size)
+    names = tuple(str(flatten(numbers)[int(x.name)][0][0]) for x in program.numbers)
+    blueprint = Blueprint(program, shape, forms | made, names, on_fallback, of_odd_size)
     return blueprint

@@ -44,6 +44,10 @@ def _which(operations: Mapping[str, Any], state: list[Any], *dtypes: mx.Dtype) -
 
 
 class Lowering(Assembler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._before_wrapping: dict[int, int] = {}
+
     def lower(self, name: str, state: list[Any], inputs: Sequence[Value], dtype: mx.Dtype) -> Value:
         if name == "Reduce":
             raise Unsupported("it reduces over elements")
@@ -84,7 +88,7 @@ class Lowering(Assembler):
         if name == "Square":
             return self.emit("multiply", register, x, x)
         if name == "Abs" and register == "int":
-            return self.emit("maximum", register, x, self.emit("negate", register, x))
+            return self.emit("abs", register, x)
         if name == "Sign" and register != "uint":
             above = self._select(self.emit("greater", "bool", x, zero), one, zero)
             below = self.emit("less", "bool", x, zero)
@@ -138,15 +142,19 @@ class Lowering(Assembler):
             return Value(self.emit("unequal", "bool", x, self.constant(source, 0)), dtype)
         if source == "bool":
             return Value(self._select(x, self.constant(target, 1), self.constant(target, 0)), dtype)
-        return self._wrapped(x if source == target else self.emit("convert", target, x), dtype)
+        if source != target:
+            x = self.emit("convert" if "float" in (source, target) else "bits_as", target, x)
+        return self._wrapped(x, dtype)
 
     def _wrapped(self, x: int, dtype: mx.Dtype) -> Value:
         """A narrow integer overflows as it would in memory."""
-        spare = 32 - 8 * dtype.size
+        spare, wide = 32 - 8 * dtype.size, x
         if spare and REGISTERS[dtype] == "uint" and self._width(x) > 32 - spare:
             x = self._with("and", x, 2 ** (32 - spare) - 1)
         elif spare and REGISTERS[dtype] == "int":
             x = self._with("shift_right", self._with("shift_left", x, spare), spare)
+        if x != wide:
+            self._before_wrapping[x] = wide
         return Value(x, dtype)
 
     def _width(self, x: int) -> int:
@@ -172,9 +180,14 @@ class Lowering(Assembler):
 
     def stored_bits(self, value: Value) -> int:
         """The value as memory holds it."""
+        operation, _, _, arguments, _ = self.instructions[value.position]
+        if value.dtype in (mx.int8, mx.uint8):  # only quantized values are, and they are in range
+            if operation != "select":
+                return self._before_wrapping.get(value.position, value.position)
+            choices = (self.stored_bits(Value(x, value.dtype)) for x in arguments[1:])
+            return self._select(arguments[0], *choices)
         if value.dtype != mx.bfloat16:
             return value.position
-        operation, _, _, arguments, _ = self.instructions[value.position]
         if operation == "shift_left":  # it is a view of these bits
             return arguments[0]
         return self._with("shift_right", value.position, 16)

@@ -24,13 +24,13 @@ _fused_norm = mx.compile(norm)
 
 def fallback_norm(arrays: Sequence[mx.array]) -> mx.array:
     """The norm of all the arrays' elements together, on the fallback."""
-    norms = [_fused_norm(piece) for piece in pieces(arrays)]
+    norms = [_fused_norm(piece) for piece in _pieces(arrays)]
     if not norms:
         return mx.array(0.0)
     return norms[0] if len(norms) == 1 else _fused_norm(mx.stack(norms))
 
 
-def pieces(arrays: Sequence[mx.array]) -> Iterator[mx.array]:
+def _pieces(arrays: Sequence[mx.array]) -> Iterator[mx.array]:
     """The large arrays, and the small ones joined."""
     waiting: list[mx.array] = []
     waiting_size = 0

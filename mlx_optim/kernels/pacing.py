@@ -25,7 +25,9 @@ Update = Callable[[Columns], Columns]
 _SMALLEST_PIECE = 1 << 17
 _PIECES_IN_A_MODEL = 256
 _GATED = 4  # a group of more tensors than this has small ones
-_LARGE, _LARGE_IN_A_BATCH = 1 << 16, 12
+_LARGE_IN_A_BATCH = 12
+LARGE = 1 << 16
+"""From this size on a tensor has a launch of its own."""
 
 
 def batches(kinds: Iterable[Kind], tensors: Iterable[mx.array]) -> list[tuple[Kind, list[int]]]:
@@ -38,7 +40,7 @@ def batches(kinds: Iterable[Kind], tensors: Iterable[mx.array]) -> list[tuple[Ki
     large = 0
     for position, (kind, tensor) in enumerate(zip(kinds, tensors)):
         found.setdefault((kind, large // _LARGE_IN_A_BATCH), []).append(position)
-        large += tensor.size >= _LARGE
+        large += tensor.size >= LARGE
     return [(kind, positions) for (kind, _), positions in reversed(found.items())]
 
 
@@ -53,7 +55,7 @@ class Queue:
 
     def if_large(self, update: Update, columns: Columns) -> Columns:
         """For a single kernel: a large tensor's gradient is computed only when its turn comes."""
-        if columns[GRADIENT][0].size < _LARGE:
+        if columns[GRADIENT][0].size < LARGE:
             return update(columns)
         return self.in_groups(update, columns, 1, waiting=[GRADIENT])
 

@@ -24,6 +24,7 @@ _OPERATORS = {
 
 _COMMON = {name: f"{{0}} {symbol} {{1}}" for name, symbol in _OPERATORS.items()} | {
     "negate": "-{0}",
+    "abs": "{0} < 0 ? -{0} : {0}",
     "not": "!{0}",
     "select": "{0} ? {1} : {2}",
     "maximum": "{0} > {1} ? {0} : {1}",

@@ -26,7 +26,8 @@ class Grid:
     """The magnitudes that codes 1 to `levels` stand for. Code 0 is zero.
 
     A depth is how far a magnitude lies under the scale, as a difference of float32 bits. A place is
-    the same distance in codes, with as many fractional bits as the finest level drops.
+    the same distance in codes, with as many fractional bits as the finest level drops. Each band is
+    a straight line between the two, with its constants gathered so that an element pays for few.
     """
 
     levels: int
@@ -49,13 +50,34 @@ class Grid:
         depth, place, shift = [(0, 0, 0), *self._knees()][-1]
         return depth + ((((self.levels - 1) << self.fraction_bits) - place) << shift)
 
-    def place_at(self, depth: mx.array) -> mx.array:
-        lines = ((depth >> shift) + (place - (at >> shift)) for at, place, shift in self._knees())
-        return reduce(mx.minimum, lines, depth)
+    def height_of(self, top: mx.array, size: mx.array) -> mx.array:
+        """The depth counted upwards from code 0, as if there were only the first band."""
+        return size + (self._ceiling - 1 - top)
 
-    def depth_at(self, place: mx.array) -> mx.array:
-        lines = (((place - at) << shift) + depth for depth, at, shift in self._knees())
-        return reduce(mx.maximum, lines, place)
+    @property
+    def lowest_height(self) -> int:
+        """That of code 1."""
+        return self._ceiling - 1 - self.span
+
+    @property
+    def _ceiling(self) -> int:
+        return (self.levels + 1) << self.fraction_bits
+
+    def code_at(self, height: mx.array, dither: mx.array) -> mx.array:
+        ceiling = self._ceiling
+        lines = (
+            (height >> shift) + (ceiling - (ceiling >> shift) - place + (depth >> shift))
+            for depth, place, shift in self._knees()
+        )
+        return (reduce(mx.maximum, lines, height) - dither) >> self.fraction_bits
+
+    def size_at(self, top: mx.array, code: mx.array) -> mx.array:
+        bits, full = self.fraction_bits, self.levels << self.fraction_bits
+        lines = (
+            (code << (bits + shift)) + (full - depth - ((full - place) << shift))
+            for depth, place, shift in self._knees()
+        )
+        return reduce(mx.minimum, lines, code << bits) + (top - full)
 
     def _knees(self) -> list[tuple[int, int, int]]:
         """For each band but the first: its depth, its place, and how many bits coarser it is."""
@@ -93,15 +115,15 @@ def quantize(
     lowest_top = grid.span + (1 << _MANTISSA)  # GPUs flush subnormal levels to zero
     top = (mx.maximum(largest, lowest_top) + (grid.coarsest_step - 1)) & -grid.coarsest_step
 
-    depth, dither_bits = top - size, (noise >> (32 - grid.fraction_bits)).astype(mx.int32)
-    codes = grid.levels - ((grid.place_at(depth) + dither_bits) >> grid.fraction_bits)
+    height = grid.height_of(top, size)
+    codes = grid.code_at(height, (noise >> (32 - grid.fraction_bits)).astype(mx.int32))
     if dtype == mx.int8:
         smallest = (top - grid.span).view(mx.float32)
         survives = unit_interval(noise) * smallest < size.view(mx.float32)
-        codes = mx.where(depth > grid.span, survives, codes)
+        codes = mx.where(height < grid.lowest_height, survives, codes)
         codes = mx.where(blocks < 0, -codes, codes)
     else:  # a second moment that rounded to zero under a live first moment would blow up the step
-        codes = mx.where(size > 0, mx.maximum(codes, 1), 0)
+        codes = mx.maximum(codes, mx.minimum(size, 1))
     scales = mx.where(largest > 0, top >> 16, 0).astype(mx.uint16).view(mx.bfloat16)
     return from_blocks(codes.astype(dtype), values.shape), scales
 
@@ -112,9 +134,10 @@ def dequantize(codes: mx.array, scales: mx.array, bits: int = 8) -> mx.array:
         return _dequantize_format_1(codes, scales)
     grid, blocks = _GRIDS[codes.dtype, bits], _to_blocks(codes).astype(mx.int32)
     top = scales.view(mx.uint16).astype(mx.int32) << 16
-    steps = grid.levels - (mx.abs(blocks) if codes.dtype == mx.int8 else blocks)
-    depth = grid.depth_at(steps << grid.fraction_bits)
-    words = mx.where(blocks == 0, 0, top - depth) | mx.where(top >= _INFINITY, _NAN, 0)
+    code, is_bad = mx.abs(blocks) if codes.dtype == mx.int8 else blocks, top >= _INFINITY
+    # One select serves both for code 0 and for a whole block of NaN.
+    is_special = code <= mx.where(is_bad, grid.levels + 1, 0)
+    words = mx.where(is_special, mx.where(is_bad, _NAN, 0), grid.size_at(top, code))
     if codes.dtype == mx.int8:
         words = words | (blocks & ~_MAGNITUDE)
     return from_blocks(words.view(mx.float32), codes.shape)

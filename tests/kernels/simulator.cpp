@@ -75,9 +75,10 @@ static Outcome run_grid(Thread thread, void** buffers, uint3 grid, unsigned grou
 }
 
 int simulate(Thread thread, void** buffers, unsigned width, unsigned height, unsigned group) {
-  struct sigaction ours = {}, theirs;
+  struct sigaction ours = {}, theirs[3];
+  const int signals[] = {SIGSEGV, SIGILL, SIGTRAP};  // the sanitizer traps a misaligned access
   ours.sa_handler = [](int) { siglongjmp(crash, 1); };
-  sigaction(SIGSEGV, &ours, &theirs);
+  for (int i = 0; i < 3; i++) sigaction(signals[i], &ours, &theirs[i]);
   const uint64_t mode = float_mode();
   volatile Outcome outcome = BAD_ACCESS;
   if (!sigsetjmp(crash, 1)) {
@@ -85,7 +86,7 @@ int simulate(Thread thread, void** buffers, unsigned width, unsigned height, uns
     outcome = run_grid(thread, buffers, {width, height, 1}, group);
   }
   set_float_mode(mode);
-  sigaction(SIGSEGV, &theirs, nullptr);
+  for (int i = 0; i < 3; i++) sigaction(signals[i], &theirs[i], nullptr);
   return outcome;
 }
 }

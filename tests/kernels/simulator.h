@@ -64,7 +64,7 @@ inline int simd_max(int x) {
   return x;
 }
 
-inline uint simd_shuffle_xor(uint x, ushort mask) { return exchange(x)[lane() ^ mask]; }
+inline int simd_shuffle_xor(int x, ushort mask) { return exchange(x)[lane() ^ mask]; }
 
 inline float simd_sum(float x) {
   const uint32_t* all = exchange(same_bits<uint32_t>(x));

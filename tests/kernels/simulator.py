@@ -1,7 +1,8 @@
-"""Stand-ins for `mx.fast.metal_kernel` and `cuda_kernel` that run the source on the CPU, at once.
+"""Stand-ins for `mx.fast.metal_kernel` and `cuda_kernel` that run the source on the CPU.
 
 For Metal it is the very source that MLX generates for the call. Every buffer lies between pages
-that cannot be touched, once against each, and inputs cannot be written.
+that cannot be touched, once against each, and inputs cannot be written. A call runs at once, but
+inside `mx.compile` whenever MLX evaluates it.
 """
 
 import ctypes
@@ -9,13 +10,16 @@ import mmap
 import re
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from itertools import count, takewhile
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+
+from mlx_optim.kernels.cpu import build, disk
+from mlx_optim.quirks.tracing import is_placeholder
 
 HERE = Path(__file__).parent
 CUDA_TYPES = {
@@ -26,9 +30,10 @@ CUDA_TYPES = {
 }
 _REAL_METAL_KERNEL = mx.fast.metal_kernel
 _numbers = count()
+_Callback, _callbacks = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p)), []
 _MOAT = 1 << 22
 _FAULTS = {
-    1: "an access is out of bounds, or writes an input",
+    1: "an access is out of bounds or misaligned, or writes an input",
     2: "lanes are missing from a simdgroup",
 }
 
@@ -67,8 +72,9 @@ def _thread_function(source, language):
     zig, path = files("ziglang") / "zig", f"{_folder().name}/{next(_numbers)}.so"
     command = [zig, "clang", "-std=c++14", f"-D{language}", "-O1", "-fPIC", "-nostdinc", "-c"]
     command += ["-march=native", "-ffp-contract=fast", "-Wno-unknown-attributes"]
+    command += ["-fsanitize=alignment", "-fsanitize-trap=alignment"]
     command += ["-Werror=double-promotion", "-include", HERE / "simulator.h", "-x", "c++", "-"]
-    _run([*command, "-o", f"{path}.o"], source)
+    _run([*command, "-o", f"{path}.o"], source.replace("#pragma unroll", ""))
     _run(["ld", "-shared", f"{path}.o", "-o", path])
     return ctypes.CDLL(path).run_thread
 
@@ -95,8 +101,18 @@ def _launch(source, language, inputs, output_shapes, output_dtypes, grid, thread
     function = _thread_function(source, language)
     if grid[2] != 1 or threadgroup[1:] != (1, 1) or threadgroup[0] % 32 or threadgroup[0] > 1024:
         raise Rejected(f"error: the grid {grid} in groups of {threadgroup} is not simulated")
+    blanks = [mx.zeros(*form) for form in zip(output_shapes, output_dtypes)]
+    run = partial(_simulate, function, [blank.nbytes for blank in blanks], grid, threadgroup)
+    if any(map(is_placeholder, inputs)):
+        return _later(run, [mx.contiguous(x) for x in inputs], blanks)
     given = [np.array(mx.contiguous(x.flatten()).view(mx.uint8)).tobytes() for x in inputs]
-    sizes = [mx.zeros(*form).nbytes for form in zip(output_shapes, output_dtypes)]
+    return [
+        mx.array(np.frombuffer(contents, np.uint8)).view(blank.dtype).reshape(blank.shape)
+        for contents, blank in zip(run(given), blanks)
+    ]
+
+
+def _simulate(function, sizes, grid, threadgroup, given):
     results = []
     for at_the_end, rubbish in ((True, b"\x55"), (False, b"\xaa")):
         outputs = [_Buffer(rubbish * size, at_the_end, True) for size in sizes]
@@ -107,10 +123,34 @@ def _launch(source, language, inputs, output_shapes, output_dtypes, grid, thread
         results.append([output.contents() for output in outputs])
     if results[0] != results[1]:
         raise Rejected("error: part of an output is never written")
-    return [
-        mx.array(np.frombuffer(contents, np.uint8)).view(dtype).reshape(shape)
-        for contents, shape, dtype in zip(results[0], output_shapes, output_dtypes)
-    ]
+    return results[0]
+
+
+@cache
+def _node():
+    mlx, headers = Path(mx.__file__).parent, Path(build.__file__).parent
+    source, library = HERE / "simulator_node.cpp", mlx / "lib" / "libmlx.so"
+    command = ["g++", "-std=c++20", "-shared", "-fPIC", f"-I{headers}", f"-I{mlx / 'include'}"]
+    ingredients = [source.read_text(), build.runtime_library().name]
+    path = disk.cached(ingredients, lambda path: _run([*command, source, library, "-o", path]))
+    node = ctypes.PyDLL(path).node
+    node.restype = held = ctypes.py_object
+    node.argtypes = [_Callback, held, held, ctypes.c_size_t, held, held]
+    return node
+
+
+def _later(run, inputs, blanks):
+    """An error in the callback cannot be raised, and pytest fails the test for that."""
+    sizes, count = [x.nbytes for x in inputs], len(inputs)
+
+    def callback(buffers):
+        results = run([ctypes.string_at(buffers[at], size) for at, size in enumerate(sizes)])
+        for at, contents in enumerate(results, count):
+            ctypes.memmove(buffers[at], contents, len(contents))
+
+    _callbacks.append(_Callback(callback))
+    layout = object.__basicsize__, mx.array, mx.array(False).__copy__
+    return _node()(_callbacks[-1], inputs, blanks, *layout)
 
 
 def _entry(call):

@@ -14,14 +14,24 @@ import pytest
 import mlx_optim as optim
 import simulator
 from benchmarks.launches import launches
+from benchmarks.metal_launches import metal_launches, operations_per_element, recording_metal
+from benchmarks.workloads import SHAPES
 from kernel_support import DIALECTS, graph_path, simulated, use_gpu
-from mlx_optim.kernels import cpu, gpu
 from mlx_optim.kernels.agreement import disagreement
 from mlx_optim.kernels.gpu import CUDA, METAL, Gpu, device
 from mlx_optim.kernels.paths import global_norm
 from mlx_optim.kernels.step import PARAMETER
 from mlx_optim.precision import Precision
-from support import RULES, as_numpy, assert_identical, build, gradient_stream, tensors, train
+from support import (
+    RULES,
+    as_numpy,
+    assert_identical,
+    build,
+    gradient_stream,
+    stepper,
+    tensors,
+    train,
+)
 
 pytestmark = pytest.mark.usefixtures("kernels", "uncompiled")
 
@@ -66,35 +76,40 @@ def on(devices, monkeypatch):
     return use
 
 
-def masked_model(shape, dtype):
+def masked_model(shape, dtype, count=1):
     model = nn.Module()
-    model.w = tensors(0, {"w": shape}, dtype)["w"]
+    model.w = list(tensors(0, dict.fromkeys(range(count), shape), dtype).values())
     mask = mx.arange(math.prod(shape)).reshape(shape) % 3 == 1
-    optim.parameters.freeze_weights(model, "w", {"w": mask})
+    optim.parameters.freeze_weights(model, "w.*", {f"w.{n}": mask for n in range(count)})
     return model
 
 
-def assert_follows_the_graph(optimizer, shape, dtype):
+def assert_follows_the_graph(optimizer, shape, dtype, count=1, compile_it=False):
     """Three steps, the second of them skipped, each from one state on both paths."""
-    model, steps = masked_model(shape, dtype), gradient_stream(3, {"w": shape}, dtype)
-    steps[1]["w"] = steps[1]["w"] * mx.nan
+    model, shapes = masked_model(shape, dtype, count), {f"w.{n}": shape for n in range(count)}
+    steps = gradient_stream(3, shapes, dtype)
+    steps[1]["w.0"] = steps[1]["w.0"] * mx.nan
     optimizer.init(model)
+    step = stepper(optimizer, model, compile_it)
 
     def stored(optimizer, model):
-        arrays = {name: x for name, x in optimizer.state["w"].items() if name != "clock"}
-        return arrays | {PARAMETER: model.w}
+        return [
+            {name: x for name, x in slots.items() if name != "clock"} | {PARAMETER: weight}
+            for slots, weight in zip(optimizer.state["w"], model.w, strict=True)
+        ]
 
     for index, gradients in enumerate(steps):
-        old, twin, twin_model = (
-            stored(optimizer, model),
-            optimizer.clone(),
-            masked_model(shape, dtype),
-        )
-        twin_model.w = model.w
+        old, twin = stored(optimizer, model), optimizer.clone()
+        twin_model = masked_model(shape, dtype, count)
+        twin_model.w = list(model.w)
         with graph_path():
             twin.update(twin_model, gradients)
-        optimizer.update(model, gradients)
-        assert disagreement(stored(optimizer, model), stored(twin, twin_model), old, shape) is None
+        if compile_it:
+            mx.enable_compile()
+        step(gradients)
+        mx.disable_compile()
+        for each in zip(stored(optimizer, model), stored(twin, twin_model), old):
+            assert disagreement(*each, shape) is None
         if index == 1:
             assert_identical(stored(optimizer, model), old)
     assert optimizer.metrics["skipped_steps"].item() == 1
@@ -105,14 +120,43 @@ def assert_follows_the_graph(optimizer, shape, dtype):
 def test_every_elementwise_rule_at_every_precision_matches_the_graph(name, on):
     backend = on(DIALECTS[0])
     for dtype, precision in CONVERTING:
-        assert_follows_the_graph(build(name, precision=precision, **GUARDED), (33, 35), dtype)
-    assert backend.tensors == 3 * len(CONVERTING)
+        assert_follows_the_graph(build(name, precision=precision, **GUARDED), (33, 35), dtype, 2)
+    assert backend.tensors == 3 * 2 * len(CONVERTING)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "AdamW")) for n in ELEMENTWISE]
+)
+def test_every_elementwise_rule_runs_inside_a_compiled_step(name, on):
+    backend, optimizer = on(DIALECTS[0]), build(name, precision="int8", **GUARDED)
+    assert_follows_the_graph(optimizer, (33, 35), mx.bfloat16, count=3, compile_it=True)
+    assert backend.tensors == 3  # Python ran only for the trace
+
+
+@every_dialect
+@pytest.mark.parametrize(("dtype", "precision"), [FORMS[0], (mx.bfloat16, "int4")], ids=str)
+def test_small_tensors_share_launches(dtype, precision, dialect, on):
+    backend = on(dialect)
+    assert_follows_the_graph(build("AdamW", precision=precision, **GUARDED), (33, 35), dtype, 11)
+    assert backend.tensors == 3 * 11
+
+
+def test_each_tensor_of_a_launch_has_its_own_clipping(on):
+    backend, scales = on(DIALECTS[0]), [0.1, 1.0, 10.0, mx.nan]
+    for guard in (False, "per_tensor"):
+        clip, model = optim.transforms.clip_by_norm(2.0), [mx.zeros(16, mx.bfloat16)] * 4
+        optimizer = optim.Sgd(1.0, transforms=[clip], skip_nonfinite=guard)
+        optimizer.update(model, [mx.full(16, scale) for scale in scales])
+        expected = [-0.1, -0.5, -0.5, 0 if guard else np.nan]
+        np.testing.assert_allclose([weight[-1].item() for weight in model], expected, rtol=2**-8)
+    assert backend.tensors == 8
 
 
 @every_dialect
 @pytest.mark.parametrize(("dtype", "precision"), CONVERTING, ids=str)
 def test_both_dialects_at_awkward_sizes(dialect, dtype, precision, on, monkeypatch):
-    monkeypatch.setattr(device, "_WIDEST_GRID", 1024)  # as a tensor of billions would need rows
+    monkeypatch.setattr(device, "LARGE", 2000)  # so that the last has a launch of its own,
+    monkeypatch.setattr(device, "_MOST_FOR_32_BITS", 2000)  # and indices of 64 bits
     backend, shapes = on(dialect), [(), (7,), (8,), (2, 1297)]
     for shape in shapes:
         assert_follows_the_graph(build("AdamW", precision=precision, **GUARDED), shape, dtype)
@@ -123,7 +167,7 @@ def test_both_dialects_at_awkward_sizes(dialect, dtype, precision, on, monkeypat
 def test_other_rules_decode_and_store_in_kernels(name, on):
     backend, optimizer = on(DIALECTS[0]), build(name, precision="int8", skip_nonfinite=True)
     assert_follows_the_graph(optimizer, (33, 35), mx.bfloat16)
-    has_codes = any(key.endswith("_codes") for key in optimizer.state["w"])
+    has_codes = any(key.endswith("_codes") for key in optimizer.state["w"][0])
     assert backend.tensors == 3 * (1 + has_codes)
 
 
@@ -157,39 +201,43 @@ def test_float32_keeps_the_graph(on):
     assert backend.tensors == 0
 
 
+@simulated
 @pytest.mark.parametrize(("dtype", "precision"), CONVERTING, ids=str)
-def test_a_tensor_takes_one_launch_and_its_norm_two(dtype, precision, on, monkeypatch):
-    """MLX records a Metal kernel anywhere while it exports."""
-    monkeypatch.setattr(device, "try_kernel", lambda *_: None)
-    monkeypatch.setattr(device, "try_norm", lambda *_, **__: None)
-    monkeypatch.setattr(device, "is_transforming", lambda: False)
-    monkeypatch.setattr(cpu, "backend", lambda backend=Gpu(DIALECTS[0]): backend)  # noqa: B008
-    monkeypatch.setattr(gpu, "backend", cpu.backend)
-
+def test_a_large_tensor_takes_one_launch_and_shares_its_norms(dtype, precision):
     def count(tensors, **options):
-        optimizer, totals = build("AdamW", precision=precision, **options), []
-        model = [mx.ones((300, 300), dtype) for _ in range(tensors)]
-        optimizer.init(model)
-        mx.eval(model)
+        optimizer = build("AdamW", precision=precision, **options)
+        return metal_launches(optimizer, [(300, 300)] * tensors, dtype).total()
 
-        def step(unused):
-            optimizer.update(model, list(model))
-            totals.append(launches(model, optimizer.state).total())
-            return unused
+    assert count(5) - count(3) == count(5, **GUARDED) - count(3, **GUARDED) == 2
 
-        mx.export_function(lambda _: None, step, mx.array(0))
-        return totals[0]
 
-    assert count(5) - count(3) == 2
-    assert count(5, **GUARDED) - count(3, **GUARDED) == 2 * 3
+@simulated
+@pytest.mark.parametrize(("dtype", "precision"), [FORMS[0], FORMS[4], FORMS[6]], ids=str)
+def test_a_guarded_lora_step_takes_fewer_launches_than_mlxs_unguarded_one(
+    dtype, precision, compiled
+):
+    optimizer = build("AdamW", precision=precision, **GUARDED)
+    assert metal_launches(optimizer, SHAPES["lora"], dtype).total() < 0.5 * len(SHAPES["lora"])
+
+
+@simulated
+def test_the_norm_of_a_lora_model_takes_few_launches():
+    with recording_metal():
+        size = global_norm([mx.array(np.ones(shape, np.float32)) for shape in SHAPES["lora"]])
+    assert 15 <= launches(size).total() <= 25
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("int8", 107), ("int4", 91)])
+def test_quantized_state_takes_few_operations_for_each_element(precision, limit):
+    assert 60 < operations_per_element(optim.AdamW(0.1, precision=precision)) <= limit
 
 
 @every_dialect
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16], ids=str)
 def test_the_norm_is_float64s_at_any_scale(dialect, dtype, on):
-    backend = on(dialect)
+    backend, shapes = on(dialect), {"a": (70_001,), "c": ()} | dict.fromkeys(range(30), (3, 5))
     for scale in [1.0, 100.0] if dtype == mx.float16 else [1e-30, 1e-15, 1.0, 1e12, 1e34]:
-        arrays = [scale * x for x in tensors(0, {"a": (70_001,), "b": (3, 5), "c": ()}).values()]
+        arrays = [scale * x for x in tensors(0, shapes).values()]
         arrays = [array.astype(dtype) for array in arrays]
         expected = math.hypot(*(np.linalg.norm(x.ravel()) for x in as_numpy(arrays).values()))
         assert backend.norm(arrays).item() == pytest.approx(expected, rel=2e-6, abs=0)
@@ -216,9 +264,10 @@ BREAKAGES = {
     "does not compile": ({"fabs": "no_such_function({0})", "sqrt": "nor_this({0})"}, "not compile"),
     "is 0.1% off": ({"divide": "{0} / {1} * 1.001f"}, "disagrees"),
     "has other noise": ({"index": "uint(index + 1)"}, "disagrees"),
-    "has no block maximum": ({"block_max": "{0}"}, "disagrees"),
+    "has no block maximum": ({"exchange": "{0}"}, "disagrees"),
+    "is wrong beside a tiny eps": ({"add": "{0} + ({1} == 1e-8f ? 0 : {1})"}, "disagrees"),
     "ignores the guard": ({"select": "{0} || true ? {1} : {2}"}, "disagrees"),
-    "is wrong in one element": ({"negate": "inside && at + 1 == size ? {0} : -{0}"}, "disagrees"),
+    "is wrong in one element": ({"negate": "index + 1 == size ? {0} : -{0}"}, "disagrees"),
 }
 
 
@@ -242,7 +291,7 @@ def test_a_broken_kernel_is_caught_and_training_goes_on(breakage, monkeypatch):
 
 
 def test_a_broken_norm_is_caught(monkeypatch):
-    spellings = DIALECTS[0].spellings | {"block_sum": "{0}"}
+    spellings = DIALECTS[0].spellings | {"simd_sum": "{0}"}
     use_gpu(Gpu(replace(DIALECTS[0], spellings=spellings)), monkeypatch)
     with pytest.warns(UserWarning, match="norm.*disagrees"):
         assert global_norm([mx.ones(100)]).item() == pytest.approx(10)
@@ -299,10 +348,15 @@ def test_every_kernel_compiles_for_cuda(monkeypatch):
         for dtype, precision in CONVERTING:
             model = masked_model((33, 35), dtype)
             build(name, precision=precision, **GUARDED).update(model, {"w": model.w})
+    monkeypatch.setattr(device, "_MOST_FOR_32_BITS", 0)
+    optim.AdamW(0.1, precision="int4", **GUARDED).update(*[[mx.ones((300, 300), mx.bfloat16)]] * 2)
+    optim.AdamW(0.1).update(*[[mx.ones(64)] * 3] * 2)
     assert len(functions) > 0.7 * len(ELEMENTWISE) * len(CONVERTING)  # some rules trace alike
 
     types = "using int8_t = signed char; using uint8_t = unsigned char; using int16_t = short;"
     types += "using uint32_t = unsigned; using uint64_t = unsigned long;"
     start = f"#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n{types}{CUDA.header}"
-    assert nvrtc_errors(start + "".join(functions)) is None
+    # Unrolling takes minutes, and can find no other error. The last kernels keep it.
+    rolled = [text.replace("#pragma unroll", "#pragma unroll 1") for text in list(functions)[:-2]]
+    assert nvrtc_errors(start + "".join(rolled + list(functions)[-2:])) is None
     assert "__shfl_xor" in nvrtc_errors(start.replace("_sync(0xffffffff, ", "_sync("))

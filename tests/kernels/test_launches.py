@@ -1,10 +1,11 @@
 """The graph path's launch counts are the same on every back end, so they are tests."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
 import mlx_optim as optim
-from benchmarks.launches import launches
+from benchmarks.launches import dot_graph, launches
 from support import RULES, build
 
 pytestmark = pytest.mark.usefixtures("compiled", "graph")
@@ -89,3 +90,22 @@ def test_scalar_work_is_not_fused_into_a_lone_tensors_kernel():
     mx.compile(lambda g: optimizer.update(model, g), state, state)([mx.ones(9)])
     (kernel,) = [name for name in launches(state) if "NegativeSelect" in name]
     assert not any(scalar_work in kernel for scalar_work in ("Expm1", "Log1p", "Cos", "Sin"))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "AdamW")) for n in RULES]
+)
+def test_no_fused_kernel_of_the_fallback_needs_more_than_metals_buffers(name):
+    """MLX does not check. Its kernel takes the arrays, and at most three buffers of layout."""
+    for dtype, precision in [
+        (mx.float32, "float32"),
+        (mx.float16, "float32"),
+        (mx.bfloat16, "int4"),
+    ]:
+        model, optimizer = nn.Linear(40, 32), build(name, precision=precision, **GUARDED)
+        model.set_dtype(dtype)
+        optim.parameters.freeze_weights(model, "weight")
+        optimizer.update(model, model.parameters())
+        nodes = dot_graph(model, optimizer.state).split("{ ")
+        edges = [node.count(" -> ") for node in nodes if '[label ="Compiled' in node]
+        assert 4 < max(edges) <= 31 - 3

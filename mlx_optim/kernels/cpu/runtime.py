@@ -33,7 +33,6 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
 
 class Runtime:
     name = "CPU"
-    beats_one_launch = True  # which has one thread, and cannot work in place
 
     def __init__(self, path: Path) -> None:
         self._library = library = _opened(path)
@@ -42,6 +41,9 @@ class Runtime:
             function.restype, function.argtypes = result, arguments
         library.start(object.__basicsize__, mx.array, mx.array(False).__copy__)
         self.use_threads(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+
+    def beats_one_launch(self, tensors: int, size: int) -> bool:
+        return True  # that launch has one thread, and cannot work in place
 
     def use_threads(self, count: int) -> None:
         self._library.use_threads(count)
@@ -58,21 +60,15 @@ class Runtime:
         replaces = [
             program.inputs.index(x) if x in program.inputs else -1 for x in program.operands
         ]
-        numbers, inputs = len(program.numbers), len(program.inputs)
-
-        def on_fallback(arrays: list[mx.array]) -> list[mx.array]:
-            rows = [arrays[at : at + inputs] for at in range(numbers, len(arrays), inputs)]
-            return [new for row in rows for new in blueprint.on_fallback(arrays[:numbers] + row)]
-
         kernel = library.prepare(
             _body(program),
             math.prod(blueprint.shape),
-            numbers,
-            inputs,
+            len(program.numbers),
+            len(program.inputs),
             examples,
             (c_int * len(examples))(*block_bytes),
             (c_int * len(examples))(*replaces),
-            on_fallback,
+            blueprint.on_fallback,
         )
         return lambda scalars, columns: library.launch(
             kernel, scalars.read_by(program), columns, len(columns[0])

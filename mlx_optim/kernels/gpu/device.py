@@ -8,93 +8,113 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.kernels.backend import Blueprint, KernelFailure, Launch, Scalars, warn_once
-from mlx_optim.kernels.gpu.norm import combined, norm_kernel, try_norm
-from mlx_optim.kernels.gpu.source import THREADGROUP, Dialect, kernel_for
-from mlx_optim.kernels.gpu.trial import OnGraph, try_kernel
-from mlx_optim.kernels.norms import fallback_norm, pieces
+from mlx_optim.kernels.gpu import source
+from mlx_optim.kernels.gpu.norm import TENSORS, PartialNorms, norm_kernel, try_norm
+from mlx_optim.kernels.gpu.source import FEW, PER_THREAD, THREADGROUP, Dialect, filler
+from mlx_optim.kernels.gpu.trial import OnFallback, Run, try_kernel
+from mlx_optim.kernels.norms import fallback_norm
+from mlx_optim.kernels.pacing import LARGE
 from mlx_optim.kernels.program import Extent, Program
+from mlx_optim.precision.blocks import BLOCK
 from mlx_optim.precision.residual import HALF
 from mlx_optim.quirks.tracing import is_transforming
 
-_WIDEST_GRID = 1 << 30  # its sides are int32
-# MLX declares an input with fewer elements in another address space, which makes another kernel.
-_FEW = 8
+_MOST_FOR_32_BITS = 1 << 31
+_MOST_TENSORS = 8  # each thread has to pick its own tensor's buffers
 
 
 class Gpu:
-    # For float32 the graph is one launch as well, and it is MLX's own tested code.
-    beats_one_launch = False
-
     def __init__(self, dialect: Dialect) -> None:
         self.name, self._dialect = dialect.name, dialect
-        self._kernel_for = cache(partial(kernel_for, dialect=dialect))
+        self._kernel_for = cache(partial(source.kernel_for, dialect=dialect))
         self._norm_for = cache(self._tried_norm)
-        self._verdicts: dict[tuple[Program, bool], KernelFailure | None] = {}
+        self._verdicts: dict[tuple[Program, int, str, bool], KernelFailure | None] = {}
+
+    def beats_one_launch(self, tensors: int, size: int) -> bool:
+        """Only by sharing launches. `mx.vmap` and `mx.jvp` could not pass it in a compiled step."""
+        return tensors > 2 and FEW <= size < LARGE and not is_transforming()
 
     def build(self, blueprint: Blueprint) -> Launch:
-        run = self._runner(blueprint)
-        key = (blueprint.program, math.prod(blueprint.shape) < _FEW)
-        if key not in self._verdicts:
-            sample = blueprint if key[1] else blueprint.of_odd_size()
-            self._verdicts[key] = try_kernel(sample, self._runner(sample))
+        program, size = blueprint.program, math.prod(blueprint.shape)
+        forms = [blueprint.forms[str(operand.name)] for operand in program.inputs]
+        room = (self._dialect.most_buffers - 2 - len(program.outputs)) // len(forms)
+        together = max(1, min(room, _MOST_TENSORS)) if FEW <= size < LARGE else 1
+        run = self._runner(blueprint, together, index := _index_type(size))
+        if (key := (program, together, index, size < FEW)) not in self._verdicts:
+            sample = blueprint if size < FEW else blueprint.of_odd_size()
+            self._verdicts[key] = try_kernel(
+                sample, self._runner(sample, together, index), together
+            )
         if failure := self._verdicts[key]:
             raise KernelFailure(*failure.args)  # a new one, which keeps no frames of older steps
-        forms = [blueprint.forms[str(operand.name)] for operand in blueprint.program.inputs]
 
         def launch(scalars: Scalars, columns: list[list[mx.array]]) -> list[list[mx.array]] | None:
             if any((x.shape, x.dtype) != form for form, xs in zip(forms, columns) for x in xs):
                 return None
-            each = partial(run, scalars)
+            each: Callable[..., list[mx.array]] = partial(run, scalars)
             if is_transforming():
-                each = partial(
-                    _differentiable(each, blueprint.on_fallback),
-                    *scalars.read_by(blueprint.program),
-                )
-            return list(map(list, zip(*(each(*row) for row in zip(*columns)))))
+                numbers = scalars.read_by(program)
+                after_numbers = partial(_without_first, len(numbers), each)
+                each = partial(_differentiable(after_numbers, blueprint.on_fallback), *numbers)
+            arrays, step = [x for row in zip(*columns) for x in row], together * len(forms)
+            new = [x for at in range(0, len(arrays), step) for x in each(*arrays[at : at + step])]
+            return [new[at :: len(program.outputs)] for at in range(len(program.outputs))]
 
         return launch
 
-    def _runner(self, blueprint: Blueprint) -> Callable[..., list[mx.array]]:
-        """A function of the numbers and one tensor's inputs. It ignores anything in between."""
+    def _runner(self, blueprint: Blueprint, together: int, index: str) -> Run:
         program, size = blueprint.program, math.prod(blueprint.shape)
-        kernel, elements = self._kernel_for(program), mx.array(size, mx.uint64)
+        kernel, elements = self._kernel_for(program, together, index), mx.array(size, mx.uint64)
         shapes, dtypes = zip(*(blueprint.forms[str(output.name)] for output in program.outputs))
-        rows = -(-size // _WIDEST_GRID)
-        grid = (-(-size // (rows * THREADGROUP)) * THREADGROUP, rows, 1)
+        threads = -(-size // BLOCK) * (BLOCK // PER_THREAD)
+        width = -(-threads // THREADGROUP) * THREADGROUP
 
         def run(scalars: Scalars, *arrays: mx.array) -> list[mx.array]:
-            row = arrays[-len(program.inputs) :]
+            count = len(arrays) // len(program.inputs)
             if not blueprint.shape:  # Metal would pass a 0-d array by reference
                 flags = (operand.extent == Extent.ELEMENT for operand in program.inputs)
-                row = tuple(x[None] if is_own else x for x, is_own in zip(row, flags))
-            return kernel(  # type: ignore[no-any-return]
-                inputs=[elements, *([scalars.words(program)] if program.numbers else []), *row],
-                output_shapes=shapes,
+                arrays = tuple(x[None] if is_own else x for x, is_own in zip(arrays, flags))
+            numbers = [scalars.words(program)] if program.numbers else []
+            spare = arrays[: len(program.inputs)] * (together - count)
+            joined: list[mx.array] = kernel(
+                inputs=[elements, *numbers, *arrays, *map(filler, spare)],
+                output_shapes=shapes if count == 1 else [(count * x[0], *x[1:]) for x in shapes],
                 output_dtypes=dtypes,
-                grid=grid,
+                grid=(width, count, 1),
                 threadgroup=(THREADGROUP, 1, 1),
             )
+            if count == 1:
+                return joined
+            return [x for row in zip(*(mx.split(x, count) for x in joined)) for x in row]  # views
 
         return run
 
     def norm(self, arrays: Sequence[mx.array]) -> mx.array | None:
-        parts = list(pieces(arrays))
-        kernels = [self._norm_for(part.dtype, part.size < _FEW) for part in parts]
-        if not parts or None in kernels:
+        # Metal would pass a 0-d array by reference.
+        arrays = [array if array.ndim else array[None] for array in arrays if array.size]
+        if not arrays or not all(self._norm_for(*kind) for kind in set(map(_kind, arrays))):
             return None
-
-        def run(*parts: mx.array) -> list[mx.array]:
-            return [combined([kernel(part) for kernel, part in zip(kernels, parts) if kernel])]
-
         if is_transforming():
-            return _differentiable(run, lambda parts: [fallback_norm(parts)])(*parts)[0]
-        return run(*parts)[0]
+            return _differentiable(self._norm, lambda x: [fallback_norm(x)])(*arrays)[0]
+        return self._norm(*arrays)[0]
 
-    def _tried_norm(self, dtype: mx.Dtype, is_small: bool) -> Callable[[mx.array], mx.array] | None:
+    def _norm(self, *arrays: mx.array) -> list[mx.array]:
+        """The norm of the partial norms, until one is left. Tensors stay in the model's order."""
+        alike: dict[tuple[mx.Dtype, bool, str], list[mx.array]] = {}
+        for array in arrays:
+            alike.setdefault(_kind(array), []).append(array)
+        parts = []
+        for kind, members in alike.items():
+            if (kernel := self._norm_for(*kind)) is None:
+                return [fallback_norm(arrays)]
+            parts += [kernel(members[at : at + TENSORS]) for at in range(0, len(members), TENSORS)]
+        return [parts[0].reshape(())] if sum(x.size for x in parts) == 1 else self._norm(*parts)
+
+    def _tried_norm(self, dtype: mx.Dtype, is_small: bool, index: str) -> PartialNorms | None:
         if dtype not in (mx.float32, *HALF):
             return None
-        kernel = norm_kernel(dtype, self._dialect)
-        if failure := try_norm(kernel, dtype, size=_FEW - 1 if is_small else 40_001):
+        kernel = norm_kernel(dtype, index, self._dialect)
+        if failure := try_norm(kernel, dtype, size=FEW - 1 if is_small else 40_001):
             warn_once(
                 "kernel",
                 f"The gradients' norm takes the slower fallback, since its {self.name} kernel "
@@ -104,8 +124,20 @@ class Gpu:
         return kernel
 
 
+def _index_type(size: int) -> str:
+    return "uint" if size <= _MOST_FOR_32_BITS else "ulong"
+
+
+def _kind(array: mx.array) -> tuple[mx.Dtype, bool, str]:
+    return array.dtype, array.size < FEW, _index_type(array.size)
+
+
+def _without_first(count: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments[count:])
+
+
 def _differentiable(
-    run: Callable[..., list[mx.array]], on_fallback: OnGraph
+    run: Callable[..., list[mx.array]], on_fallback: OnFallback
 ) -> Callable[..., list[mx.array]]:
     """Inside mx.compile nothing tells us of an `mx.grad` around the update. It gets the graph."""
     function = mx.custom_function(lambda *arrays: tuple(run(*arrays)))

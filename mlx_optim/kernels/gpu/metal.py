@@ -1,6 +1,6 @@
 """Metal's spellings."""
 
-from mlx_optim.kernels.gpu.source import Dialect
+from mlx_optim.kernels.gpu.source import VECTOR, Dialect
 from mlx_optim.kernels.render import FUNCTIONS, calls
 
 # The bare functions are the fast variants, and Metal has none at all for these.
@@ -13,9 +13,8 @@ METAL = Dialect(
     spellings=calls("metal::precise::{}", [name for name in FUNCTIONS if name not in _LACKING])
     | {
         "prologue": "",
-        "thread": (
-            "ulong(thread_position_in_grid.y) * threads_per_grid.x + thread_position_in_grid.x"
-        ),
+        "column": "thread_position_in_grid.x",
+        "row": "thread_position_in_grid.y",
         "threads": "threads_per_grid.x",
         "scalar": "{0}",
         "bits_as": "as_type<{type}>({0})",
@@ -24,8 +23,11 @@ METAL = Dialect(
         "as_float16": "as_type<float16_t>(ushort({0}))",
         "from_float16": "float(as_type<half>(ushort({0})))",
         "to_float16": "uint(as_type<ushort>(half({0})))",
-        "block_max": "simd_max({0})",
-        "other_half": "simd_shuffle_xor({0}, ushort(16))",
-        "block_sum": "simd_sum({0})",
+        # A view may start at any element, so a pointer is never cast to a vector type. As in MLX's
+        # own kernels, the compiler is left to join the neighbouring accesses.
+        "load": " ".join(f"{{0}}[{k}] = {{1}}[{k}];" for k in range(VECTOR)),
+        "store": " ".join(f"{{1}}[{k}] = {{0}}[{k}];" for k in range(VECTOR)),
+        "exchange": "simd_shuffle_xor({0}, ushort({1}))",
+        "simd_sum": "simd_sum({0})",
     },
 )

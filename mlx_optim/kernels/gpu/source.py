@@ -1,4 +1,9 @@
-"""A program as a GPU kernel: one thread for each element, and one simdgroup for each block."""
+"""A program as a GPU kernel. Four threads share a block of 32 elements, and each takes eight.
+
+A thread has four neighbours from each half of the block. Those are two vector loads, and they are
+also the elements whose four-bit values share four bytes. What a whole block or tensor has in
+common is worked out once for all eight.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +18,17 @@ from mlx_optim.kernels.render import Spellings, expression
 from mlx_optim.precision.blocks import BLOCK
 from mlx_optim.precision.residual import HALF
 
-THREADGROUP = 256
+THREADGROUP, SIMDGROUP = 256, 32
+PER_THREAD, VECTOR = 8, 4
+FEW = 8
+"""MLX puts an input with fewer elements in another address space, which makes another kernel."""
 
-_HALF = BLOCK // 2
-_BYTE = f"block * {_HALF} + lane % {_HALF}"
+_HALF, _SHARING = BLOCK // 2, BLOCK // PER_THREAD
 _SCALAR = {"constant": "{0}", "flag": "bool({0})", "convert": "{type}({0})", "index": "uint(index)"}
+_EACH = (
+    f"\n#pragma unroll\nfor (uint k = 0; k < {PER_THREAD}; k++) {{ "
+    f"const auto index = first + (k / {VECTOR} * {_HALF} + k % {VECTOR});"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +43,13 @@ class Dialect:
     def spell(self, operation: str, *arguments: str, type: str = "") -> str:
         return self.spellings[operation].format(*arguments, type=type)
 
+    def type_of(self, dtype: mx.Dtype) -> str:
+        """The type that MLX gives an array's elements."""
+        name = str(dtype).rpartition(".")[2]
+        return {"float32": "float", "bool": "bool"}.get(name) or self.spellings.get(
+            name, f"{name}_t"
+        )
+
     def element(self, text: str, dtype: mx.Dtype) -> str:
         """An element of an array, as its register holds it."""
         if dtype not in HALF:
@@ -41,72 +59,164 @@ class Dialect:
     def kernel(
         self, inputs: Sequence[str], outputs: Sequence[str], lines: Sequence[str]
     ) -> Callable[..., Any]:
-        """Its source may use `size`, an input that comes first, and `index`."""
-        if 1 + len(inputs) + len(outputs) > self.most_buffers:
+        """Build the kernel. Its source may use its `column` in the grid, and its row, `tensor`."""
+        if len(inputs) + len(outputs) > self.most_buffers:
             raise Unsupported(f"it needs more than {self.name}'s {self.most_buffers} buffers")
-        start = [
-            self.spell("prologue"),
-            f"const ulong size = {self.spell('scalar', 'elements')};",
-            f"const ulong index = {self.spell('thread')};",
-        ]
-        source = "\n".join([*start, *lines])
+        place = f"const uint column = {self.spell('column')}, tensor = {self.spell('row')};"
+        source = "\n".join([self.spell("prologue"), place, *lines])
         name = "mlx_optim_" + hashlib.sha256(source.encode()).hexdigest()[:16]
-        arguments = (name, ["elements", *inputs], list(outputs), source)
+        arguments = (name, list(inputs), list(outputs), source)
         # It is made in its first call, which is its trial, so that a failure is caught there.
         made = cache(lambda: getattr(mx.fast, self.constructor)(*arguments, header=self.header))
         return lambda **call: made()(**call)
 
 
-def kernel_for(program: Program, dialect: Dialect) -> Callable[..., Any]:
-    """It takes the size, the numbers as one array of words if there are any, and the inputs."""
-    names = [f"a{position}" for position in range(len(program.numbers), len(program.operands))]
-    inputs = ["numbers"] * bool(program.numbers) + names[: len(program.inputs)]
-    return dialect.kernel(inputs, names[len(program.inputs) :], list(_lines(program, dialect)))
+def filler(like: mx.array) -> mx.array:
+    """For a buffer that no row of the grid reads. MLX declares it as it would `like`."""
+    return _filler(like.dtype, like.ndim and min(like.size, FEW))
 
 
-def _lines(program: Program, dialect: Dialect) -> Iterator[str]:
-    # Lanes past the end stay for their block's maximum. They load the last element, and count as 0.
-    yield f"const ulong block = index / {BLOCK};"
-    yield f"const uint lane = uint(index) % {BLOCK};"
-    yield f"if (block * {BLOCK} >= size) return;"
-    yield "const bool inside = index < size;"
-    yield "const ulong at = inside ? index : size - 1;"
+@cache
+def _filler(dtype: mx.Dtype, size: int) -> mx.array:
+    return mx.array([0] * size if size else 0, dtype)
+
+
+def of_this_tensor(choices: Sequence[str]) -> str:
+    """An expression for the choice that belongs to this row of the grid."""
+    return "".join(f"tensor == {n} ? {x} : " for n, x in enumerate(choices[:-1])) + choices[-1]
+
+
+def kernel_for(program: Program, tensors: int, index: str, dialect: Dialect) -> Callable[..., Any]:
+    """Build the kernel for this many tensors of one size, with `index` as the type of an index.
+
+    Its arguments are the element count, the packed scalars (if any) and each tensor's inputs. Each
+    output holds all the tensors' results, one after the other.
+    """
+    first_output = len(program.numbers) + len(program.inputs)
+    own = dict(enumerate(program.inputs, len(program.numbers)))
+    lines = [f"const {index} size = {index}({dialect.spell('scalar', 'elements')});"]
+    for at, operand in own.items():
+        form = dialect.spellings["scalar"] if operand.extent == Extent.TENSOR else "{0}"
+        choices = [form.format(f"in{at}_{tensor}") for tensor in range(tensors)]
+        lines.append(f"const auto a{at} = {of_this_tensor(choices)};")
+    lines += [
+        # A simdgroup leaves only as a whole, since its threads exchange values.
+        f"if ({index}(column / {SIMDGROUP}) * {SIMDGROUP * PER_THREAD} >= size) return;",
+        f"const {index} blocks = (size + {BLOCK - 1}) / {BLOCK}, block = column / {_SHARING};",
+        f"const {index} first = block * {BLOCK} + column % {_SHARING} * {VECTOR};",
+        f"const {index} safe_block = block < blocks ? block : blocks - 1;",
+        f"const {index} byte = safe_block * {_HALF} + column % {_SHARING} * {VECTOR};",
+        f"const bool is_whole = block < size / {BLOCK};",
+    ]
+    for at, output, _ in program.stores():
+        length = "size" if output.extent == Extent.ELEMENT else "blocks"
+        length = f"blocks * {_HALF}" if output.is_packed else length
+        lines.append(f"const auto a{at} = out{at}" + f" + tensor * {length}" * (tensors > 1) + ";")
+    inputs = [f"in{at}_{tensor}" for tensor in range(tensors) for at in own]
+    return dialect.kernel(
+        ["elements", *["numbers"] * bool(program.numbers), *inputs],
+        [f"out{at}" for at in range(first_output, len(program.operands))],
+        [*lines, *_loads(program, dialect), *_body(program, dialect), *_stores(program, dialect)],
+    )
+
+
+def _loads(program: Program, dialect: Dialect) -> Iterator[str]:
+    """Each input's eight elements as memory holds them. Past the end, they repeat the last."""
+    whole, partial = [], []
+    for at, operand in enumerate(program.inputs, len(program.numbers)):
+        if operand.extent == Extent.ELEMENT:
+            yield f"{dialect.type_of(operand.dtype)} x{at}[{PER_THREAD}];"
+        if operand.is_packed:
+            yield dialect.spell("load", f"x{at}", f"(a{at} + byte)")
+        elif operand.extent == Extent.ELEMENT:
+            whole += [dialect.spell("load", *pair) for pair in _halves(f"x{at}", f"a{at}")]
+            partial.append(f"x{at}[k] = a{at}[index < size ? index : size - 1];")
+    yield from ["if (is_whole) {", *whole, "} else {", _EACH, *partial, "}}"]
+
+
+def _halves(values: str, array: str) -> list[tuple[str, str]]:
+    return [(f"({values} + {n * VECTOR})", f"({array} + first + {n * _HALF})") for n in (0, 1)]
+
+
+def _name(program: Program, at: int) -> str:
+    return f"v{at}[k]" if program.instructions[at].extent == Extent.ELEMENT else f"v{at}"
+
+
+def _body(program: Program, dialect: Dialect) -> Iterator[str]:
+    """A loop over the thread's elements ends wherever a block's maximum is needed."""
     spellings = {**_SCALAR, **dialect.spellings}
+    rounds: list[int] = []
+    once: dict[int, list[str]] = {}
+    looped: dict[int, list[str]] = {}
     for at, each in enumerate(program.instructions):
-        arguments = [f"v{argument}" for argument in each.arguments]
+        arguments = [_name(program, argument) for argument in each.arguments]
+        rounds.append(max((rounds[argument] for argument in each.arguments), default=0))
+        if each.operation == "block_max":
+            rounds[at] += 1
+            once.setdefault(rounds[at], []).extend(_block_max(f"v{at}", arguments[0], dialect))
+            continue
         if each.operation == "load":
             value = _load(int(each.literal), program.operands[int(each.literal)], dialect)
-        elif each.operation == "block_max":
-            value = dialect.spell("block_max", f"inside ? {arguments[0]} : 0")
         else:
             value = expression(each, arguments, spellings)
-        yield f"const {each.register} v{at} = {value};"
-    for position, output, result in program.stores():
-        value = f"v{result}"
-        if output.dtype in HALF:
-            value = dialect.spell(
-                "as_bfloat16" if output.dtype == mx.bfloat16 else "as_float16", value
-            )
-        if output.extent == Extent.BLOCK:
-            yield f"if (lane == 0) a{position}[block] = {value};"
-        elif output.is_packed:
-            yield f"const uint low{position} = inside ? uint({value}) & 15u : 0u;"
-            yield f"const uint high{position} = {dialect.spell('other_half', f'low{position}')};"
-            yield f"if (lane < {_HALF}) a{position}[{_BYTE}] = low{position} | high{position} << 4;"
+        if each.extent == Extent.ELEMENT:
+            yield f"{each.register} v{at}[{PER_THREAD}];"
+            looped.setdefault(rounds[at], []).append(f"v{at}[k] = {value};")
         else:
-            yield f"if (inside) a{position}[at] = {value};"
+            once.setdefault(rounds[at], []).append(f"const {each.register} v{at} = {value};")
+    for number in range(max(rounds) + 1):
+        yield from [*once.get(number, ()), _EACH, *looped.get(number, ()), "}"]
+
+
+def _block_max(name: str, value: str, dialect: Dialect) -> Iterator[str]:
+    yield f"int {name} = 0;"
+    yield f"if (is_whole) {{ {_EACH} {name} = {value} > {name} ? {value} : {name}; }} }}"
+    yield f"else {{ {_EACH} if (index < size && {value} > {name}) {name} = {value}; }} }}"
+    for distance in ("1", "2"):
+        other = dialect.spell("exchange", name, distance)
+        yield f"{{ const int other = {other}; {name} = other > {name} ? other : {name}; }}"
 
 
 def _load(position: int, operand: Operand, dialect: Dialect) -> str:
+    register = REGISTERS[operand.dtype]
     if isinstance(operand.name, int):
-        word, register = f"numbers[{position}]", REGISTERS[operand.dtype]
         if register == "float":
-            return dialect.spell("bits_as", word, type=register)
-        return f"{register}({word})" + " << 16" * (operand.dtype == mx.bfloat16)
-    if operand.extent == Extent.TENSOR:
-        return dialect.element(dialect.spell("scalar", f"a{position}"), operand.dtype)
+            return dialect.spell("bits_as", f"numbers[{position}]", type=register)
+        return f"{register}(numbers[{position}])" + " << 16" * (operand.dtype == mx.bfloat16)
     if operand.is_packed:
-        to_the_top = f"uint(a{position}[{_BYTE}]) << (lane < {_HALF} ? 28 : 24)"
-        return f"{REGISTERS[operand.dtype]}({to_the_top}) >> 28"
-    place = "block" if operand.extent == Extent.BLOCK else "at"
-    return dialect.element(f"a{position}[{place}]", operand.dtype)
+        return f"{register}(uint(x{position}[k % {VECTOR}]) << (k < {VECTOR} ? 28 : 24)) >> 28"
+    place = (f"a{position}", f"a{position}[safe_block]", f"x{position}[k]")[operand.extent]
+    return dialect.element(place, operand.dtype)
+
+
+def _stores(program: Program, dialect: Dialect) -> Iterator[str]:
+    yield "if (block >= blocks) return;"
+    whole, partial = [], []
+    for at, output, result in program.stores():
+        value = _name(program, result)
+        if output.dtype in HALF:
+            value = dialect.spell(
+                "as_float16" if output.dtype == mx.float16 else "as_bfloat16", value
+            )
+        if output.extent == Extent.BLOCK:
+            yield f"if (column % {_SHARING} == 0) a{at}[block] = {value};"
+            continue
+        yield f"{dialect.type_of(output.dtype)} y{at}[{PER_THREAD}];"
+        yield f"{_EACH} y{at}[k] = {value}; }}"
+        if output.is_packed:
+            yield f"if (!is_whole) {{ {_EACH} if (index >= size) y{at}[k] = 0; }} }}"
+            for k in range(VECTOR):
+                yield f"y{at}[{k}] = (uint(y{at}[{k}]) & 15u) | uint(y{at}[{k + VECTOR}]) << 4;"
+            yield dialect.spell("store", f"y{at}", f"(a{at} + byte)")
+        else:
+            whole += [dialect.spell("store", *pair) for pair in _halves(f"y{at}", f"a{at}")]
+            partial.append(f"a{at}[index] = y{at}[k];")
+    yield from [
+        "if (is_whole) {",
+        *whole,
+        "} else {",
+        _EACH,
+        "if (index < size) {",
+        *partial,
+        "}}}",
+    ]

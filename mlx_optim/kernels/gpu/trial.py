@@ -8,9 +8,11 @@ import mlx.core as mx
 from mlx_optim.kernels.agreement import disagreement
 from mlx_optim.kernels.backend import Blueprint, KernelFailure, Scalars
 from mlx_optim.kernels.program import Extent, Operand
-from mlx_optim.kernels.step import GRADIENT
+from mlx_optim.kernels.step import FACTOR, GRADIENT
 
-OnGraph = Callable[[Sequence[mx.array]], list[mx.array]]
+OnFallback = Callable[[Sequence[mx.array]], list[mx.array]]
+Run = Callable[..., list[mx.array]]
+"""From the scalars and some tensors' inputs, to those tensors' outputs."""
 
 _REPORT = "Please report this to mlx_optim's authors, with the output of `mlx_optim check`."
 
@@ -27,23 +29,33 @@ def verdict(find_disagreement: Callable[[], str | None]) -> KernelFailure | None
     return KernelFailure(f"it disagrees with the fallback ({found}). {_REPORT}")
 
 
-def try_kernel(blueprint: Blueprint, run: Callable[..., list[mx.array]]) -> KernelFailure | None:
-    """Once with every flag true, the guard's among them, and once with none and a NaN."""
-    program = blueprint.program
+def try_kernel(blueprint: Blueprint, run: Run, tensors: int) -> KernelFailure | None:
+    """With every flag true, the guard's among them; the same with a tiny `eps`; and with no flag
+    true and a NaN. The first round fills every row of the grid."""
+    program, shape = blueprint.program, blueprint.shape
+    names = [str(output.name) for output in program.outputs]
 
     def find_disagreement() -> str | None:
-        for flag in (True, False):
-            keys = iter(mx.random.split(mx.random.key(flag), len(program.operands)))
+        for flag, eps, count in ((True, None, tensors), (True, 1e-8, 1), (False, None, 1)):
+            keys = iter(mx.random.split(mx.random.key(flag), count * len(program.operands)))
             numbers = {int(x.name): _number(x.dtype, flag, next(keys)) for x in program.numbers}
+            for at, name in zip(numbers, blueprint.number_names):
+                if eps and name == "eps":
+                    numbers[at] = mx.array(eps, numbers[at].dtype)
             scalars = Scalars([numbers.get(at) for at in range(max(numbers, default=0) + 1)])
-            old = {str(x.name): _array(x, blueprint, next(keys)) for x in program.inputs}
-            if not flag and GRADIENT in old:
-                old[GRADIENT] = _spoilt(old[GRADIENT])
-            names = [str(output.name) for output in program.outputs]
-            actual = dict(zip(names, run(scalars, *old.values())))
-            expected = dict(zip(names, blueprint.on_fallback([*numbers.values(), *old.values()])))
-            if found := disagreement(actual, expected, old, blueprint.shape):
-                return found
+            olds = [
+                {str(x.name): _array(x, blueprint, next(keys)) for x in program.inputs}
+                for _ in range(count)
+            ]
+            if not flag and GRADIENT in olds[0]:
+                olds[0][GRADIENT] = _spoilt(olds[0][GRADIENT])
+            given = [array for old in olds for array in old.values()]
+            actual = iter(run(scalars, *given))
+            expected = iter(blueprint.on_fallback([*numbers.values(), *given]))
+            for old in olds:
+                both = dict(zip(names, actual)), dict(zip(names, expected))
+                if found := disagreement(*both, old, shape):
+                    return found
         return None
 
     return verdict(find_disagreement)
@@ -59,7 +71,7 @@ def _array(operand: Operand, blueprint: Blueprint, key: mx.array) -> mx.array:
     shape, dtype = blueprint.forms[str(operand.name)]
     first, second = mx.random.split(key)
     uniform = mx.random.uniform(shape=shape, key=first)
-    if operand.extent == Extent.BLOCK:
+    if operand.extent == Extent.BLOCK or operand.name == FACTOR:
         return (2.0 ** mx.round(8 * uniform - 4)).astype(dtype)
     if dtype == mx.bool_:
         return uniform < 0.25
@@ -70,7 +82,7 @@ def _array(operand: Operand, blueprint: Blueprint, key: mx.array) -> mx.array:
     extreme = 1e3 if dtype == mx.float16 else 1e12
     scales = mx.array([0.0, extreme, 1 / extreme, *[-1.0] * 3, *[1.0] * 10])
     kinds = mx.random.randint(0, len(scales), shape, key=second)
-    # The blocks of the second half have no outliers, so that their codes say more.
+    # The blocks of the second half have no outliers, so that their quantized values say more.
     is_plain = mx.arange(math.prod(shape)).reshape(shape) >= math.prod(shape) // 2
     return ((uniform + 0.1) * mx.where(is_plain, 1.0, scales[kinds])).astype(dtype)
 
