@@ -153,6 +153,20 @@ KEYS: dict[str, Key] = {
         "Leave out an update with NaN or infinite gradients (the default). This and clipping hold "
         "all the gradients at once: with neither, the peak falls by up to their size.",
     ),
+    "per_tensor": Key(
+        flag,
+        False,
+        "Let the guard and --max-grad-norm act on each tensor alone, so that no step holds all the "
+        "gradients at once.",
+    ),
+    "chunked_loss": Key(
+        flag, True, "Compute the loss without holding all the logits (the default), where it can be."
+    ),
+    "train_embeddings": Key(flag, False, "Also train the embedding, the last norm and the head."),
+    "plan": Key(flag, False, "Print the memory plan, and stop."),
+    "memory_limit": Key(
+        _size, help="The peak to stay under, as in 12GB. The default is what the device recommends."
+    ),
     "max_skipped_steps": Key(positive_count, 10, "Stop after this many in a row (10 by default)."),
     "resume": Key(flag, False, "Go on with the run in the adapter path, exactly where it was."),
     "overwrite": Key(flag, False, "Replace the run in the adapter path."),
