@@ -1,6 +1,7 @@
-"""A compiled training step, optimizers that wrap others, and drivers for whole training loops."""
+"""A compiled step, a loss in chunks, optimizers that wrap others, and drivers for whole loops."""
 
 from mlx_optim.training.accumulate import Accumulate
+from mlx_optim.training.cross_entropy import chunked_cross_entropy
 from mlx_optim.training.ema import Ema
 from mlx_optim.training.lookahead import Lookahead
 from mlx_optim.training.loss_scaler import LossScaler
@@ -15,6 +16,7 @@ __all__ = [
     "LossScaler",
     "ScheduledOptimizer",
     "Updater",
+    "chunked_cross_entropy",
     "compile_step",
     "gradient_noise_",
 ]

@@ -8,13 +8,14 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.nn.utils import average_gradients, value_and_grad
-from mlx_lm.tuner.trainer import default_loss, evaluate
+from mlx_lm.tuner.trainer import evaluate
 
 from mlx_optim import checkpoint
 from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora import signals
 from mlx_optim.cli.lora.data import Batches, Examples
 from mlx_optim.cli.lora.folder import Folder
+from mlx_optim.cli.lora.loss import Loss, checked_loss_for
 from mlx_optim.cli.lora.optimizers import Built
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.report import Report
@@ -25,11 +26,16 @@ from mlx_optim.errors import CheckpointError
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 
-def mean_loss(model: Any, examples: Examples, batches: int, settings: Settings) -> float:
+def mean_loss(
+    model: Any, examples: Examples, batches: int, settings: Settings, loss: Loss | None = None
+) -> float:
+    if loss is None:
+        loss, notice = checked_loss_for(model, settings)
+        if notice and not settings.train:  # or the training has said it
+            Ranks().say(notice)
     sizes = (settings.batch_size, batches, settings.max_seq_length)
-    return float(
-        evaluate(model, examples, *sizes, clear_cache_threshold=settings.clear_cache_threshold)
-    )
+    threshold = settings.clear_cache_threshold
+    return float(evaluate(model, examples, *sizes, loss, clear_cache_threshold=threshold))
 
 
 class Training:
@@ -49,9 +55,13 @@ class Training:
         self._helpers: dict[str, Any] = {"progress": self._tally, "batches": self._batches}
         self._sources = {"model": models.fingerprint(model), "data": examples["train"].fingerprint}
         self._report: Report | None = None
+        loss, notice = checked_loss_for(model, settings)
+        if notice:
+            ranks.say(notice)
+        self._loss = loss
         # The update stays outside: it is fused already, and would be traced for each batch length.
         captured = [model.state, mx.random.state]
-        gradients = value_and_grad(model, lambda *batch: default_loss(model, *batch))
+        gradients = value_and_grad(model, lambda *batch: loss(model, *batch))
         self._gradients: Callable[..., Any] = mx.compile(gradients, captured, captured)
 
     def resume(self) -> None:
@@ -150,7 +160,7 @@ class Training:
         started = time.perf_counter()
         # A run that is later given more iterations goes on as if it had always had them.
         with self._batches.drawing(counts=is_regular), self._built.result(self._model):
-            loss = mean_loss(self._model, self._valid, settings.val_batches, settings)
+            loss = mean_loss(self._model, self._valid, settings.val_batches, settings, self._loss)
         self._record(
             {"iteration": done, "val_loss": loss, "val_time": time.perf_counter() - started}
         )

@@ -1,0 +1,129 @@
+"""Splits any model into its body and the rest, by running the model's own code lazily."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+
+from mlx_optim.quirks.random import current_key, seed_for
+from mlx_optim.training.cross_entropy import trainable, using_parameters
+
+
+@dataclass(frozen=True)
+class Split:
+    model: Any
+    body: Module
+    """The module that turns tokens into the last hidden states."""
+    trained: tuple[str, ...]
+    """The names of the trainable parameters that are used after the body."""
+    width: int
+    vocabulary: int
+    dtype: mx.Dtype
+    """That of the logits."""
+
+    def hidden(self, tokens: mx.array) -> mx.array:
+        return _body_outputs(self.model, self.body, tokens)[0][0]  # type: ignore[no-any-return]
+
+    def head(self) -> Module:
+        return _Head(self).train(self.model.training)
+
+
+class _Head(Module):
+    """All that the model does after its body, soft-capping and scaling included."""
+
+    def __init__(self, split: Split) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        parameters = trainable(split.model)
+        self.split, self.weights = split, [parameters[name] for name in split.trained]
+
+    def __call__(self, hidden: mx.array) -> mx.array:
+        split, tokens = self.split, mx.zeros((1, len(hidden)), mx.int32)
+        with using_parameters(split.model, dict(zip(split.trained, self.weights))):
+            return _logits_from(split.model, split.body, hidden[None], tokens).squeeze(0)
+
+
+def split_of(model: Any) -> Split | None:
+    """None unless the logits follow from one module's output alone. No weight is read."""
+    with same_random_state():
+        splits = (_split_at(model, body) for body in _around_the_layers(model))
+        return next(filter(None, splits), None)
+
+
+def inputs_of(output: mx.array, arrays: dict[str, mx.array]) -> list[str]:
+    """The names of the arrays that an unevaluated output is computed from."""
+    graph = io.StringIO()
+    labels = {f"input_{index}": name for index, name in enumerate(arrays)}
+    mx.export_to_dot(graph, output, **{label: arrays[name] for label, name in labels.items()})
+    nodes = set(graph.getvalue().split('"'))
+    return [name for label, name in labels.items() if label in nodes]
+
+
+@contextmanager
+def same_random_state() -> Iterator[None]:
+    seed = seed_for(current_key())
+    try:
+        yield
+    finally:
+        mx.random.seed(seed)
+
+
+def _around_the_layers(model: Any) -> list[Module]:
+    """The modules below the model that contain its last layer, the innermost first."""
+    modules = dict(model.named_modules())
+    path = next((name for name, module in modules.items() if module is model.layers[-1]), "")
+    around = [name for name in modules if name and path.startswith(f"{name}.")]
+    return [modules[name] for name in sorted(around, key=len, reverse=True)]
+
+
+def _split_at(model: Any, body: Module) -> Split | None:
+    if not callable(body):
+        return None
+    tokens = mx.array([[0, 1, 2]] * 2)
+    outputs, logits = _body_outputs(model, body, tokens)
+    if len(outputs) != 1 or not isinstance(outputs[0], mx.array):
+        return None
+    shape = outputs[0].shape
+    if shape[:-1] != tokens.shape or logits.shape[:-1] != tokens.shape or shape == logits.shape:
+        return None
+    hidden, key = mx.zeros(shape, outputs[0].dtype), current_key()
+    logits = _logits_from(model, body, hidden, tokens)
+    # Dropout in the head would draw other masks in chunks, and so change the run.
+    if inputs_of(logits, {"hidden": hidden, "tokens": tokens, "key": key}) != ["hidden"]:
+        return None
+    trained = inputs_of(logits, trainable(model))
+    return Split(model, body, tuple(trained), shape[-1], logits.shape[-1], logits.dtype)
+
+
+def _body_outputs(model: Any, body: Module, tokens: mx.array) -> tuple[list[Any], mx.array]:
+    """What the body returns each time that the model calls it, and the model's lazy logits."""
+    original: Any = type(body).__call__
+    outputs = []
+
+    def record(*arguments: Any, **options: Any) -> Any:
+        outputs.append(original(*arguments, **options))
+        return outputs[-1]
+
+    with _called_as(body, record):
+        return outputs, model(tokens)
+
+
+def _logits_from(model: Any, body: Module, hidden: mx.array, tokens: mx.array) -> mx.array:
+    with _called_as(body, lambda *_, **__: hidden):
+        return model(tokens)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _called_as(module: Module, call: Callable[..., Any]) -> Iterator[None]:
+    """Python looks for `__call__` on the class, so this one module gets a class of its own."""
+    original = type(module)
+    object.__setattr__(
+        module, "__class__", type(original.__name__, (original,), {"__call__": call})
+    )
+    try:
+        yield
+    finally:
+        object.__setattr__(module, "__class__", original)
