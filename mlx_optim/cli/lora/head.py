@@ -1,6 +1,7 @@
 """Splits any model into its body and the rest, by running the model's own code lazily."""
 
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,13 +54,20 @@ def split_of(model: Any) -> Split | None:
         return next(filter(None, splits), None)
 
 
-def inputs_of(output: mx.array, arrays: dict[str, mx.array]) -> list[str]:
-    """The names of the arrays that an unevaluated output is computed from."""
+def used_parameters(model: Any, run: Callable[[], mx.array]) -> list[str]:
+    """The names of the trainable parameters that `run()` is computed from. No weight is read."""
+    stand_ins = {name: mx.zeros(x.shape, x.dtype) for name, x in trainable(model).items()}
+    with same_random_state(), using_parameters(model, stand_ins):
+        return _inputs_of(run(), stand_ins)
+
+
+def _inputs_of(output: mx.array, arrays: dict[str, mx.array]) -> list[str]:
+    """Which of these unrelated arrays have an edge in the graph of an unevaluated output."""
     graph = io.StringIO()
     labels = {f"input_{index}": name for index, name in enumerate(arrays)}
     mx.export_to_dot(graph, output, **{label: arrays[name] for label, name in labels.items()})
-    nodes = set(graph.getvalue().split('"'))
-    return [name for label, name in labels.items() if label in nodes]
+    sources = set(re.findall(r'"(\w+)" ->', graph.getvalue()))
+    return [name for label, name in labels.items() if label in sources]
 
 
 @contextmanager
@@ -92,9 +100,9 @@ def _split_at(model: Any, body: Module) -> Split | None:
     hidden, key = mx.zeros(shape, outputs[0].dtype), current_key()
     logits = _logits_from(model, body, hidden, tokens)
     # Dropout in the head would draw other masks in chunks, and so change the run.
-    if inputs_of(logits, {"hidden": hidden, "tokens": tokens, "key": key}) != ["hidden"]:
+    if _inputs_of(logits, {"hidden": hidden, "tokens": tokens, "key": key}) != ["hidden"]:
         return None
-    trained = inputs_of(logits, trainable(model))
+    trained = used_parameters(model, lambda: _logits_from(model, body, hidden, tokens))
     return Split(model, body, tuple(trained), shape[-1], logits.shape[-1], logits.dtype)
 
 
