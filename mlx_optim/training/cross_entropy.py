@@ -42,7 +42,7 @@ def chunked_cross_entropy(
         transform: Applied to the logits of each chunk, to scale or soft-cap them.
         reduction: "sum" gives the weighted sum, and "mean" divides that by the sum of the weights.
     """
-    _check(hidden, head, targets, weights, reduction)
+    _check(hidden, head, targets, weights, transform, reduction)
     hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
     weights = mx.ones(targets.shape) if weights is None else weights.reshape(-1).astype(mx.float32)
     trained = trainable(head)
@@ -138,6 +138,8 @@ def _weighted_sum(logits_of: _Logits, are_gradients_due: bool) -> Callable[..., 
             (scale * gradient).astype(primal.dtype)
             for gradient, primal in zip(saved, (hidden, *parameters))
         )
+        # Or the float32 sums would be held until the end of the backward pass.
+        (for_hidden,) = _after([for_hidden], for_parameters)
         unused = mx.zeros_like(targets), mx.zeros_like(sample)
         return [for_hidden, unused[0], cotangents[0] * losses, unused[1], *for_parameters]
 
@@ -198,7 +200,7 @@ def _chunks(hidden: mx.array, is_head_trained: bool) -> list[slice]:
 
 
 def _after(arrays: list[mx.array], previous: list[mx.array]) -> list[mx.array]:
-    """Puts the chunks in single file. MLX would evaluate them side by side."""
+    """The same arrays, once `previous` exist. MLX would evaluate the chunks side by side."""
     return list(mx.depends(arrays, previous)) if previous else arrays
 
 
@@ -238,7 +240,9 @@ def _is_tracing() -> bool:
     return False
 
 
-def _check(hidden: Any, head: Any, targets: Any, weights: Any, reduction: Any) -> None:
+def _check(
+    hidden: Any, head: Any, targets: Any, weights: Any, transform: Any, reduction: Any
+) -> None:
     if not (isinstance(head, Module) and (callable(head) or hasattr(head, "as_linear"))):
         raise TypeError(
             "head must be a layer, so that its parameters get gradients, but is "
@@ -258,6 +262,8 @@ def _check(hidden: Any, head: Any, targets: Any, weights: Any, reduction: Any) -
         raise ValueError(
             f"weights must be an array of shape {shape}, but is {_described(weights)}."
         )
+    if transform is not None and not callable(transform):
+        raise TypeError(f"transform must be a function of the logits, but is {transform!r}.")
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction must be 'mean' or 'sum', but is {reduction!r}.")
 

@@ -90,7 +90,8 @@ def test_long_texts_under_another_feature_are_cut_alike(compare, tmp_path):
 
 
 def test_a_run_starts_from_earlier_adapters_alike(compare, train):
-    compare("--resume-adapter-file", train("earlier", "--seed", 1) / "adapters.safetensors")
+    earlier = train("earlier", "--seed", 1, "--learning-rate", 1e-3)
+    compare("--resume-adapter-file", earlier / "adapters.safetensors")
 
 
 def test_every_flag_and_key_of_mlx_lm_is_known():

@@ -11,8 +11,8 @@ from mlx.nn.utils import average_gradients, value_and_grad
 from mlx_lm.tuner.trainer import evaluate
 
 from mlx_optim import checkpoint
+from mlx_optim.cli.lora import merged, signals
 from mlx_optim.cli.lora import model as models
-from mlx_optim.cli.lora import signals
 from mlx_optim.cli.lora.data import Batches, Examples
 from mlx_optim.cli.lora.folder import Folder
 from mlx_optim.cli.lora.loss import Loss, checked_loss_for
@@ -92,6 +92,8 @@ class Training:
         self._folder.keep_records(self._tally.records)
         if is_resumed:  # a kill may have come between the checkpoint and the adapters
             self._save_adapters()
+        else:
+            merged.remove(self._folder.path)
 
     def _iterate(self, received: list[int]) -> int:
         settings, tally = self._settings, self._tally
@@ -180,6 +182,8 @@ class Training:
         number = done if done and done % self._settings.save_every == 0 else None
         with self._built.result(self._model):
             self._folder.save_adapters(models.trainable(self._model), number)
+            if merged.is_needed(self._settings):
+                merged.save(self._model, self._folder.path)
 
     def _conclude(self, report: Report, status: int) -> None:
         done, folder = self._tally.iteration, self._folder
@@ -197,3 +201,5 @@ class Training:
         else:
             what = "weights" if self._built.averaging is None else "averaged weights"
             report.say(f"The {what} after iteration {done} are in {folder.adapters}.")
+            if merged.is_needed(self._settings):
+                report.say(f"In mlx-lm, use --adapter-path {folder.path / merged.FOLDER}.")

@@ -1,7 +1,9 @@
 """Loads the model, and chooses what is trained."""
 
 import hashlib
+import json
 import warnings
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +12,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.trainer import grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
 
+from mlx_optim.cli.lora.head import used_parameters
 from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.errors import BuildError, suggest
 
@@ -28,12 +31,26 @@ def load(settings: Settings) -> tuple[Any, Any]:
 
 def add_trained_adapters(model: Any, folder: str) -> None:
     try:
-        load_adapters(model, folder)
+        config = json.loads(Path(folder, "adapter_config.json").read_bytes())
+        if isinstance(config, dict) and config.get("train_embeddings"):
+            _load_with_embeddings(model, config, folder)
+        else:
+            load_adapters(model, folder)
     except (OSError, ValueError, RuntimeError) as error:
         raise BuildError(
             f"Cannot load the adapters in {folder!r}: {error}\n"
             "To test the model without any, pass --adapter-path ''."
         ) from None
+
+
+def _load_with_embeddings(model: Any, config: dict[str, Any], folder: str) -> None:
+    """mlx-lm's loader refuses other weights beside adapters."""
+    if (kind := config["fine_tune_type"]) != "full":
+        linear_to_lora_layers(
+            model, config["num_layers"], config["lora_parameters"], kind == "dora"
+        )
+    saved: Any = mx.load(str(Path(folder, "adapters.safetensors")))
+    model.load_weights(list((_named(model.parameters()) | saved).items()), strict=True)
 
 
 def adapt(model: Any, settings: Settings) -> None:
@@ -59,8 +76,33 @@ def adapt(model: Any, settings: Settings) -> None:
             raise BuildError(f"Cannot add the adapters: {error}") from None
     if not trainable(model):
         raise BuildError("Nothing would be trained: lora_parameters.keys names no layer.")
+    if settings.train_embeddings:
+        _unfreeze_embeddings(model)
     if settings.grad_checkpoint:
         grad_checkpoint(model.layers[0])
+
+
+def _unfreeze_embeddings(model: Any) -> None:
+    """These are the weights outside the layers that text passes through, whatever their names."""
+    inside = {id(module) for layer in model.layers for module in layer.modules()}
+    modules = {path: module for path, module in model.named_modules() if id(module) not in inside}
+    if quantized := sorted(path for path, module in modules.items() if "scales" in module):
+        raise BuildError(
+            f"--train-embeddings cannot train {quantized[0]}, which is quantized. Leave the flag "
+            "out, or use a model whose embedding and head are not quantized."
+        )
+    outside = {
+        f"{path}.{key}".lstrip("."): (module, key)
+        for path, module in modules.items()
+        for key, value in module.items()
+        if isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)
+    }
+    for module, key in outside.values():
+        module.unfreeze(recurse=False, keys=key)
+    used = used_parameters(model, lambda: model(mx.array([[0, 1]])))
+    for name, (module, key) in outside.items():
+        if name not in used:
+            module.freeze(recurse=False, keys=key)
 
 
 def _warn_of_idle_keys(model: Any, keys: list[str]) -> None:

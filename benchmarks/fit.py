@@ -1,0 +1,173 @@
+"""The peak of a real fine-tune, through `mlx_optim lora` and `mlx_lm.lora`, on a scaled model.
+
+The model is Qwen2.5-1.5B's shape with its widths, vocabulary and 2,048 tokens divided by 12.8, and
+with all its layers and heads. Every large array is then 1/12.8² of its size, so the peaks are
+multiplied by 12.8² again.
+"""
+
+import json
+import os
+import random
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.models import llama
+from mlx_lm.tuner.trainer import default_loss
+from tokenizers import Tokenizer, models
+
+from benchmarks.report import parser_for, publish
+from mlx_optim.cli.lora.loss import loss_for
+from mlx_optim.cli.lora.model import adapt
+from mlx_optim.cli.lora.settings import complete
+
+SCALE, TOKENS = 12.8, 160
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 120,
+    "num_hidden_layers": 28,
+    "intermediate_size": 700,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "vocab_size": 11_870,
+    "tie_word_embeddings": True,
+    "rms_norm_eps": 1e-6,
+}
+ADAPTERS = {"rank": 1, "scale": 20.0, "dropout": 0.0}
+"""The rank is a width too. This one stands for 12.8."""
+
+PER_TENSOR = "--no-skip-nonfinite"
+_FULL, _LORA = "--fine-tune-type full --grad-checkpoint", "--fine-tune-type lora --grad-checkpoint"
+_ACCUMULATING = f"{_FULL} --grad-accumulation-steps 2"
+RUNS = {  # the flags for both commands, and those for ours alone
+    "Full, int8, per tensor": (_FULL, f"--precision int8 {PER_TENSOR}"),
+    "Full, int4, per tensor": (_FULL, f"--precision int4 {PER_TENSOR}"),
+    "Full, int8, per tensor, 4 rows": (f"{_FULL} --batch-size 4", f"--precision int8 {PER_TENSOR}"),
+    "LoRA": (_LORA, ""),
+    "LoRA, 4 rows": (f"{_LORA} --batch-size 4", ""),
+    "Full, defaults": (_FULL, ""),
+    "Full, defaults, not checkpointed": ("--fine-tune-type full", ""),
+    "Full, bfloat16": (_FULL, "--precision bfloat16"),
+    "Full, bfloat16, per tensor": (_FULL, f"--precision bfloat16 {PER_TENSOR}"),
+    "Full, defaults, accumulating 2": (_ACCUMULATING, ""),
+    "Full, int8, per tensor, accumulating 2": (_ACCUMULATING, f"--precision int8 {PER_TENSOR}"),
+}
+TIMED = {  # the kind of fine-tuning, and whether the head is trained
+    "LoRA": ("lora", False),
+    "Full": ("full", False),
+    "Full, with embeddings": ("full", True),
+}
+OURS, THEIRS = "mlx_optim lora", "mlx_lm.lora"
+_CALLS = {
+    OURS: "from mlx_optim.cli import main; assert main(['lora', *sys.argv[1:]]) == 0",
+    THEIRS: "from mlx_lm.lora import main; main()",
+}
+
+
+def new_model():
+    mx.random.seed(0)
+    model = llama.Model(llama.ModelArgs.from_dict(CONFIG))
+    model.set_dtype(mx.bfloat16)
+    return model
+
+
+def write_inputs(home):
+    """The model, a tokenizer of letters, and rows that are `TOKENS` long with their end token."""
+    (model := home / "model").mkdir()
+    mx.save_safetensors(model / "model.safetensors", dict(tree_flatten(new_model().parameters())))
+    (model / "config.json").write_text(json.dumps(CONFIG))
+    vocabulary = {letter: index for index, letter in enumerate(f".{string.ascii_letters}")}
+    Tokenizer(models.BPE(vocabulary, [])).save(str(model / "tokenizer.json"))
+    tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "."}
+    (model / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    (data := home / "data").mkdir()
+    choices = random.Random(0).choices
+    for split in ("train", "valid"):
+        rows = [{"text": "".join(choices(string.ascii_letters, k=TOKENS - 1))} for _ in range(8)]
+        (data / f"{split}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    (home / "config.yaml").write_text(json.dumps({"lora_parameters": ADAPTERS}))
+
+
+def words_for(home, flags, updates=2):
+    """The first update makes the optimizer's state, so the peak needs a second."""
+    iterations = updates * (2 if "--grad-accumulation-steps" in flags else 1)
+    usual = f"--train --optimizer adamw --num-layers -1 --batch-size 1 --iters {iterations}"
+    paths = {"--model": "model", "--data": "data", "--config": "config.yaml"}
+    inputs = [word for flag, name in paths.items() for word in (flag, str(home / name))]
+    return [*inputs, *f"{usual} --val-batches 1 {flags}".split()]
+
+
+def peak(command, home, flags, updates=2):
+    """That of the whole command in a process of its own, in GB at the real size."""
+    code = f"import sys, mlx.core as mx; {_CALLS[command]}; print(mx.get_peak_memory())"
+    with tempfile.TemporaryDirectory() as run:
+        words = [*words_for(home, flags, updates), "--adapter-path", os.path.join(run, "adapters")]
+        done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{command} {flags} failed:\n{done.stderr}")
+    return int(done.stdout.split()[-1]) * SCALE**2 / 1e9
+
+
+def peaks(names, updates):
+    rows, theirs = [], {}
+    with tempfile.TemporaryDirectory() as folder:
+        write_inputs(home := Path(folder))
+        for name in names:
+            print(name, file=sys.stderr)
+            shared, own = RUNS[name]
+            if shared not in theirs:
+                theirs[shared] = peak(THEIRS, home, shared, updates)
+            ours = peak(OURS, home, f"{shared} {own}", updates)
+            rows.append({"Peak in GB": name, THEIRS: theirs[shared], OURS: ours})
+    return rows
+
+
+def times(name, rounds):
+    """The best of each loss's compiled forward and backward passes, taken in turns.
+
+    Nothing is checkpointed, so that the loss has its largest share of the time.
+    """
+    kind, is_head_trained = TIMED[name]
+    model, batch = new_model(), mx.random.randint(0, CONFIG["vocab_size"], (1, TOKENS + 1))
+    given = {"fine_tune_type": kind, "train_embeddings": is_head_trained, "num_layers": -1}
+    adapt(model, settings := complete({"train": True, "lora_parameters": ADAPTERS} | given))
+    losses = {"mlx-lm's loss": default_loss, "in chunks": loss_for(model, settings)}
+
+    def compiled(loss):
+        gradients = nn.value_and_grad(model, lambda *arrays: loss(model, *arrays))
+        return mx.compile(gradients, model.state, model.state)
+
+    steps = {title: compiled(loss) for title, loss in losses.items()}
+    seconds = {title: [] for title in steps}
+    for _ in range(1 + rounds):  # the first compiles
+        for title, step in steps.items():
+            started = time.perf_counter()
+            mx.eval(step(batch, mx.array([[0, TOKENS]])), model.state)
+            seconds[title].append(time.perf_counter() - started)
+    best = {title: min(each[1:]) for title, each in seconds.items()}
+    return {"Seconds": name, **best, "ratio": best["in chunks"] / best["mlx-lm's loss"]}
+
+
+def main(argv=None):
+    parser = parser_for(__doc__)
+    parser.add_argument("--only", nargs="+", choices=RUNS | TIMED, help="the rows, by name")
+    parser.add_argument("--updates", type=int, default=2, help="in each run of a command")
+    parser.add_argument("--rounds", type=int, default=3, help="for the times; 0 leaves them out")
+    parser.add_argument("--no-peaks", action="store_true")
+    args = parser.parse_args(argv)
+    runs, timed = ([x for x in table if x in (args.only or table)] for table in (RUNS, TIMED))
+    results = {
+        "peaks": [] if args.no_peaks else peaks(runs, args.updates),
+        "times": [times(name, args.rounds) for name in timed if args.rounds],
+    }
+    publish(args.out, "fit", results.values(), results)
+
+
+if __name__ == "__main__":
+    main()
