@@ -3,21 +3,23 @@
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from mlx_optim.cli.lora import data, optimizers, report
+from mlx_optim.cli.lora import data, optimizers
 from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora.folder import Folder
 from mlx_optim.cli.lora.keys import KEYS
 from mlx_optim.cli.lora.loop import Training, mean_loss
+from mlx_optim.cli.lora.memory.fitting import fitted
+from mlx_optim.cli.lora.memory.limit import Limit, kept_within, limit_of
+from mlx_optim.cli.lora.memory.plan import Planner
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.rates import total_updates
-from mlx_optim.cli.lora.settings import Settings, complete, given_by
+from mlx_optim.cli.lora.settings import Settings, changed, complete, given_by
 from mlx_optim.errors import BuildError
 
 
@@ -25,11 +27,7 @@ def fine_tune(words: Sequence[str]) -> int:
     """Returns the exit status."""
     given, ranks = given_by(words), Ranks()
     with Folder(given.get("adapter_path", KEYS["adapter_path"].default)) as folder:
-        resume, overwrite, earlier = given.get("resume", False), given.get("overwrite", False), None
-        if resume or given.get("train"):
-            earlier = ranks.on_first(lambda: folder.earlier_settings(resume, overwrite))
-        if resume and earlier is None and not given.get("train"):
-            raise BuildError(f"There is no run in {folder.path}. To start one there, add --train.")
+        resume, earlier = given.get("resume", False), _earlier_settings(given, folder, ranks)
         settings = complete(given, earlier)
         is_resumed = resume and ranks.on_first(folder.checkpoint.exists)
         _check(settings, ranks, is_resumed)
@@ -38,25 +36,70 @@ def fine_tune(words: Sequence[str]) -> int:
         ranks.say(f"Loading {settings.model}")
         model, tokenizer = models.load(settings)
         examples = data.load_examples(settings, rows, tokenizer)
-        maybe_set_recommended_wired_limit()
-        np.random.seed(settings.seed)
-        if not settings.train:
+        limit, peak = limit_of(settings.memory_limit, ranks), 0
+        if settings.train:
+            fixed = given if earlier is None else KEYS  # a resumed run keeps what was chosen for it
+            chosen, peak = ranks.on_first(
+                lambda: _fit(settings, model, examples, ranks, limit, fixed)
+            )
+            settings = changed(settings, **chosen)
+        if settings.plan:
+            return 0
+        with kept_within(limit, peak):
+            np.random.seed(settings.seed)
+            if settings.train:
+                return _train(settings, model, examples, folder, ranks, is_resumed)
             if settings.adapter_path:
                 models.add_trained_adapters(model, settings.adapter_path)
             return _test(settings, model, examples, ranks)
 
-        built = _prepare(settings, model, ranks)
-        if settings.val_batches and "valid" not in examples:
-            ranks.say("There is no validation set, so the run has no validation loss.")
-        training = Training(settings, model, built, examples, folder, ranks)
-        if is_resumed:
-            training.resume()
-        elif resume:
-            ranks.say(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
-        if (status := training.run(is_resumed)) or not settings.test:
-            return status
-        with built.result(model):
-            return _test(settings, model, examples, ranks)
+
+def _earlier_settings(given: dict[str, Any], folder: Folder, ranks: Ranks) -> dict[str, Any] | None:
+    """Those of the run to resume. A plan alone may be made for a folder that is in use."""
+    resume, overwrite = given.get("resume", False), given.get("overwrite", False)
+    if not resume and (given.get("plan") or not given.get("train")):
+        return None
+    read = folder.saved_settings if given.get("plan") else folder.earlier_settings
+    earlier = ranks.on_first(lambda: read(resume, overwrite))
+    if resume and earlier is None and not given.get("train"):
+        raise BuildError(f"There is no run in {folder.path}. To start one there, add --train.")
+    return earlier
+
+
+def _fit(
+    settings: Settings,
+    model: Any,
+    examples: dict[str, data.Examples],
+    ranks: Ranks,
+    limit: Limit,
+    fixed: Collection[str],
+) -> tuple[dict[str, Any], int]:
+    """The settings that were chosen, and the peak with them."""
+    longest = {split: each.most_tokens() for split, each in examples.items()}
+    chosen, plan = fitted(Planner(model, longest, ranks.size), settings, limit, fixed)
+    return chosen, plan.peak
+
+
+def _train(
+    settings: Settings,
+    model: Any,
+    examples: dict[str, data.Examples],
+    folder: Folder,
+    ranks: Ranks,
+    is_resumed: bool,
+) -> int:
+    built = _prepare(settings, model)
+    if settings.val_batches and "valid" not in examples:
+        ranks.say("There is no validation set, so the run has no validation loss.")
+    training = Training(settings, model, built, examples, folder, ranks)
+    if is_resumed:
+        training.resume()
+    elif settings.resume:
+        ranks.say(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
+    if (status := training.run(is_resumed)) or not settings.test:
+        return status
+    with built.result(model):
+        return _test(settings, model, examples, ranks)
 
 
 def _check(settings: Settings, ranks: Ranks, is_resumed: bool) -> None:
@@ -84,10 +127,9 @@ def _check(settings: Settings, ranks: Ranks, is_resumed: bool) -> None:
         )
 
 
-def _prepare(settings: Settings, model: Any, ranks: Ranks) -> optimizers.Built:
+def _prepare(settings: Settings, model: Any) -> optimizers.Built:
     models.adapt(model, settings)
     built = optimizers.build(settings, model)
-    ranks.say("\n".join(report.plan(settings, model, built.optimizer)))
     # A resumed run needs this file only if it held frozen weights, which the fingerprint tells.
     if settings.resume_adapter_file is not None and os.path.isfile(settings.resume_adapter_file):
         models.start_from(model, settings.resume_adapter_file)

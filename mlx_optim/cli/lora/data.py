@@ -2,11 +2,12 @@
 
 import copy
 import hashlib
+import heapq
 import io
 import json
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from mlx_optim.errors import BuildError
 
 _SPLITS = ("train", "valid", "test")
 _COLUMNS = ("text_key", "chat_key", "prompt_key", "completion_key")
+_PADDED_TO = 32
+_MEASURED = 1000
 
 Rows = dict[str, list[dict[str, Any]]]
 
@@ -99,13 +102,25 @@ class Examples(datasets.CacheDataset):  # type: ignore[misc]
         self.is_skimming = False
         self._split, self._longest, self._has_warned = split, longest, False
         columns = [getattr(dataset, name) for name in _COLUMNS if hasattr(dataset, name)]
-        digest = hashlib.sha256()
+        digest, sizes = hashlib.sha256(), []
         for index in range(len(dataset)):
             row = dataset[index]
             if missing := [column for column in columns if row.get(column) is None]:
                 raise BuildError(f"Example {index + 1} of the {split} set has no {missing[0]!r}.")
             digest.update(json.dumps(row, sort_keys=True, default=str).encode())
+            sizes.append(len(repr([row[column] for column in columns] or row).encode()))
         self.fingerprint = digest.hexdigest()
+        self._largest = heapq.nlargest(_MEASURED, range(len(sizes)), key=sizes.__getitem__)
+
+    def most_tokens(self) -> int:
+        """Those of the longest example, as it is cut. Only the largest in bytes are tokenized."""
+        most = 1
+        for index in self._largest:
+            with suppress(Exception):  # a bad example is named if the run comes to it
+                most = max(most, len(super().__getitem__(index)[0]))
+            if most >= self._longest:
+                break
+        return min(most, self._longest)
 
     def __getitem__(self, index: int) -> tuple[list[int], int]:
         if self.is_skimming:
@@ -124,6 +139,11 @@ class Examples(datasets.CacheDataset):  # type: ignore[misc]
                 stacklevel=1,
             )
         return tokens[: self._longest], prompt_length
+
+
+def padded_length(tokens: int, settings: Settings) -> int:
+    """The length of mlx-lm's batch whose longest example has so many tokens."""
+    return int(min(1 + _PADDED_TO * -(-tokens // _PADDED_TO), settings.max_seq_length))
 
 
 class Batches:

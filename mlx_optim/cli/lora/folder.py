@@ -16,7 +16,9 @@ from mlx_optim.cli.tensors import save_weights
 from mlx_optim.errors import BuildError
 from mlx_optim.storage.atomic import destination, replacing
 
-_MARK, _LAYOUT = "mlx_optim_run", 1
+_MARK, _LAYOUT = "mlx_optim_run", 2
+_IN_LAYOUT_1 = {"chunked_loss": False, "per_tensor": False, "train_embeddings": False}
+"""The release that wrote layout 1 trains like this, whatever a config says of these keys."""
 _NUMBERED = f"{'[0-9]' * 7}*_adapters.safetensors"
 
 
@@ -37,6 +39,10 @@ class Folder(ExitStack):
         """Those of the run to resume, if there is one. Nothing is changed."""
         if self.path.exists():
             self._lock()
+        return self.saved_settings(resume, overwrite)
+
+    def saved_settings(self, resume: bool, overwrite: bool) -> dict[str, Any] | None:
+        """The same without a lock, for a call that will write nothing."""
         if overwrite or not (files := self._files()):
             return None
         if not resume:
@@ -44,11 +50,15 @@ class Folder(ExitStack):
                 f"{self.path} already holds a run ({files[0].name}). Add --resume to go on with "
                 "it or --overwrite to replace it, or choose another --adapter-path."
             )
+        layout = None
         with suppress(FileNotFoundError, ValueError):
             saved = json.loads(self.config.read_bytes())
-            if isinstance(saved, dict) and saved.get(_MARK) == _LAYOUT:
-                self._require_checkpoint(saved)
-                return saved
+            layout = saved.get(_MARK) if isinstance(saved, dict) else None
+        if layout in (1, _LAYOUT):
+            self._require_checkpoint(saved)
+            return dict(saved | _IN_LAYOUT_1 if layout == 1 else saved)
+        if isinstance(layout, int) and layout > _LAYOUT:
+            raise BuildError(f"A newer mlx_optim wrote the run in {self.path}. Upgrade mlx_optim.")
         raise BuildError(
             f"{self.path} holds no run of `mlx_optim lora` that can be resumed. To start from its "
             f"weights, pass --resume-adapter-file {self.adapters} and another --adapter-path."
@@ -72,7 +82,8 @@ class Folder(ExitStack):
         for file in () if is_resumed else self._files():
             if not _is_same(file, settings["resume_adapter_file"]):
                 file.unlink()
-        text = json.dumps({**settings, _MARK: _LAYOUT}, indent=4, default=str)
+        layout = 1 if _IN_LAYOUT_1.items() <= settings.items() else _LAYOUT
+        text = json.dumps({**settings, _MARK: layout}, indent=4, default=str)
         _replace(self.config, f"{text}\n".encode())
 
     def _files(self) -> list[Path]:

@@ -13,7 +13,12 @@ from mlx_optim.options import checks
 from mlx_optim.options.checks import Check, count, flag, positive_count
 from mlx_optim.precision.slots import Precision
 
-_UNITS = {"": 1, "b": 1, "k": 1e3, "kb": 1e3, "m": 1e6, "mb": 1e6, "g": 1e9, "gb": 1e9}
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmg", start=1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_FEWEST_BARE_BYTES = 100_000
 _BELOW_ONE = checks.Number(0, 1, "[)")
 _COUNT_OR_ALL = checks.Integer(-1)
 
@@ -57,6 +62,14 @@ def _size(name: str, value: Any) -> int:
     if match is None or match[2] not in _UNITS:
         raise BuildError(f"{name} must be a size such as 500MB or 2GB, but is {value!r}.")
     return round(float(match[1]) * _UNITS[match[2]])
+
+
+def _memory_limit(name: str, value: Any) -> int:
+    if not 0 < (size := _size(name, value)) < 2**63:
+        raise BuildError(f"{name} must be a size such as 12GB, but is {value!r}.")
+    if size < _FEWEST_BARE_BYTES and not (text := str(value).strip())[-1].isalpha():
+        raise BuildError(f"{name} is {text}, which needs a unit, as in {text}GB or {text}MB.")
+    return size
 
 
 def _seed(name: str, value: Any) -> int:
@@ -107,7 +120,12 @@ def _hub_datasets(name: str, value: Any) -> list[dict[str, Any]]:
 _OF_MLX_LM = {
     **dict.fromkeys(("model", "data", "adapter_path", "resume_adapter_file"), Key(_text)),
     **dict.fromkeys(("config", "project_name", *_FEATURES), Key(_text)),
-    **dict.fromkeys(("train", "test", "mask_prompt", "grad_checkpoint"), Key(flag)),
+    **dict.fromkeys(("train", "test", "mask_prompt"), Key(flag)),
+    "grad_checkpoint": Key(
+        flag,
+        help="Compute each layer again in the backward pass, to hold fewer activations. Unless you "
+        "choose, it is on only if the run needs it to fit.",
+    ),
     **dict.fromkeys(("batch_size", "grad_accumulation_steps", "save_every"), Key(positive_count)),
     **dict.fromkeys(("steps_per_report", "steps_per_eval"), Key(positive_count)),
     **dict.fromkeys(("num_layers", "val_batches", "test_batches"), Key(_COUNT_OR_ALL)),
@@ -160,12 +178,15 @@ KEYS: dict[str, Key] = {
         "gradients at once.",
     ),
     "chunked_loss": Key(
-        flag, True, "Compute the loss without holding all the logits (the default), where it can be."
+        flag,
+        True,
+        "Compute the loss without holding all the logits (the default), where it can be.",
     ),
     "train_embeddings": Key(flag, False, "Also train the embedding, the last norm and the head."),
     "plan": Key(flag, False, "Print the memory plan, and stop."),
     "memory_limit": Key(
-        _size, help="The peak to stay under, as in 12GB. The default is what the device recommends."
+        _memory_limit,
+        help="The peak to stay under, as in 12GB. The default is what the device recommends.",
     ),
     "max_skipped_steps": Key(positive_count, 10, "Stop after this many in a row (10 by default)."),
     "resume": Key(flag, False, "Go on with the run in the adapter path, exactly where it was."),
@@ -178,6 +199,8 @@ def cleaned(given: Mapping[Any, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for spelling, value in given.items():
         name = key_of(spelling)
+        if name.startswith("no_") and name[3:] in KEYS and KEYS[name[3:]].check is flag:
+            name, value = name[3:], None if value is None else not flag(name, value)
         if name in CONFIG_DEFAULTS and name not in KEYS:
             raise BuildError(f"{name} is newer than this release of mlx_optim. Upgrade mlx_optim.")
         if name not in KEYS:

@@ -1,8 +1,8 @@
-"""What a run shows: its plan, a progress bar, a log and a plot. Only the first rank uses this."""
+"""What a run shows: a progress bar, a log and a plot. Only the first rank uses this."""
 
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,11 +11,8 @@ from typing import Any
 from mlx_lm.tuner.callbacks import get_reporting_callbacks
 from tqdm import tqdm
 
-from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora.folder import Folder
 from mlx_optim.cli.lora.settings import Settings
-from mlx_optim.cli.tensors import bytes_of, size_text
-from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError
 from mlx_optim.storage.atomic import destination, replacing
 
@@ -26,27 +23,6 @@ _SHOWN = {
     "skipped_steps": "skipped {}",
     "peak_memory": "peak {:.2f} GB",
 }
-
-
-def plan(settings: Settings, model: Any, optimizer: Updatable) -> Iterator[str]:
-    """The memory that the run will take, before any of it is allocated."""
-    trained = models.trainable(model).values()
-    sizes = {
-        "Frozen weights": bytes_of(models.frozen(model).values()),
-        "Trained weights": bytes_of(trained),
-        "Optimizer state": optimizer.memory(model),
-    }
-    yield f"Training {sum(x.size for x in trained):,} values with {settings.optimizer}."
-    for title, size in (sizes | {"In all": sum(sizes.values())}).items():
-        yield f"  {title:16}{size_text(size):>10}"
-    gradients = size_text(bytes_of(trained))
-    if settings.skip_nonfinite or settings.max_grad_norm:
-        yield (
-            f"A step adds its activations, and {gradients} of gradients, all held at once for the "
-            "guard or clipping."
-        )
-    else:
-        yield "A step adds its activations, and the gradients of a few tensors at a time."
 
 
 def services(settings: Settings) -> Any:

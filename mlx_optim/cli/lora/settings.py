@@ -26,6 +26,7 @@ _OF_ONE_CALL = (
     "config",
     "train",
     "test",
+    "plan",
     "resume",
     "overwrite",
     "adapter_path",
@@ -35,7 +36,7 @@ _FREE_ON_RESUME = (
     *_OF_ONE_CALL,
     *("model", "data", "hf_dataset", "resume_adapter_file"),  # their contents are compared instead
     *("iters", "save_every", "steps_per_report", "steps_per_eval", "val_batches", "test_batches"),
-    *("max_skipped_steps", "grad_checkpoint", "clear_cache_threshold"),
+    *("max_skipped_steps", "grad_checkpoint", "clear_cache_threshold", "memory_limit"),
     *("report_to", "project_name"),
 )
 
@@ -70,7 +71,7 @@ def complete(given: Mapping[str, Any], earlier: Mapping[str, Any] | None = None)
     values["optimizer_config"] = optimizers.own_options(
         values["optimizer"], values["optimizer_config"]
     )
-    values["train"] |= values["resume"]
+    values["train"] |= values["resume"] or values["plan"]
     if not (values["train"] or values["test"]):
         raise BuildError("Nothing to do. Add --train, --resume or --test.")
     if values["resume"] and values["overwrite"]:
@@ -86,6 +87,10 @@ def complete(given: Mapping[str, Any], earlier: Mapping[str, Any] | None = None)
     return Settings(**{name: copy.deepcopy(x) for name, x in values.items() if name not in absent})
 
 
+def changed(settings: Settings, **values: Any) -> Settings:
+    return Settings(**(vars(settings) | values))
+
+
 def _flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
@@ -99,6 +104,10 @@ def _parser() -> argparse.ArgumentParser:
         conflict_handler="resolve",
     )
     parser.set_defaults(trust_remote_code=None)  # or the flag's absence would beat the file
+    # These abbreviate --train in mlx-lm, and --train-embeddings would make them ambiguous.
+    parser.add_argument(
+        "--tra", "--trai", dest="train", action="store_true", default=None, help=argparse.SUPPRESS
+    )
     added = parser.add_argument_group("added or widened by mlx_optim")
     for name, key in KEYS.items():
         if key.help and key.check is checks.flag:

@@ -1,0 +1,56 @@
+"""What `mx.compile` does to a graph: elementwise operations share a kernel, with no arrays."""
+
+from collections import defaultdict
+
+from mlx_optim.cli.lora.memory.graph import Array, Node, nodes_behind
+
+ELEMENTWISE = frozenset(
+    """Abs Add ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTan2 ArcTanh AsType BitwiseBinary
+    BitwiseInvert Ceil Cos Cosh Divide Equal Erf ErfInv Exp Expm1 Floor Greater GreaterEqual Less
+    LessEqual Log Log1p LogAddExp LogicalAnd LogicalNot LogicalOr Maximum Minimum Multiply Negative
+    NotEqual Power Remainder Round Select Sigmoid Sign Sin Sinh Sqrt Square Subtract Tan
+    Tanh""".split()  # noqa: SIM905
+)
+_DEEPEST = 11  # max_compile_depth, in mlx/compile.cpp
+
+
+def fuse(outputs: list[Array]) -> None:
+    """Rewrites the graph behind these arrays."""
+    nodes = nodes_behind(outputs)
+    users: dict[Array, set[Node]] = defaultdict(set)
+    for node in [*nodes, Node("Outputs", outputs, [])]:
+        for array in node.inputs:
+            users[array].add(node)
+    absorbed: set[Node] = set()
+    for node in reversed(nodes):
+        if node.name not in ELEMENTWISE or node in absorbed:
+            continue
+        kernel = _kernel_ending_in(node, users)
+        if len(kernel) > 1:
+            absorbed.update(kernel)
+            edges = [(array, member) for member in reversed(kernel) for array in member.inputs]
+            node.name = "Compiled"
+            node.inputs = list(dict.fromkeys(x for x, _ in edges if x.node not in kernel))
+            for array, member in edges:
+                if member.name != "Broadcast" or users[member.outputs[0]] <= kernel.keys():
+                    users[array].discard(member)
+                users[array].add(node)
+
+
+def _kernel_ending_in(last: Node, users: dict[Array, set[Node]]) -> dict[Node, None]:
+    """An operation joins if only the kernel uses its result. A broadcast is repeated if need be."""
+    kernel = {last: None}
+
+    def grow(node: Node, depth: int) -> None:
+        for array in node.inputs:
+            source = array.node
+            if source is None or source in kernel or depth >= _DEEPEST:
+                continue
+            if source.name == "Broadcast" or (
+                source.name in ELEMENTWISE and users[array] <= kernel.keys()
+            ):
+                kernel[source] = None
+                grow(source, depth + 1)
+
+    grow(last, 1)
+    return kernel

@@ -1,0 +1,48 @@
+"""How much memory a run may use, and MLX's own limits within that."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_optim.cli.lora.ranks import Ranks
+from mlx_optim.cli.tensors import size_text
+
+_RECOMMENDED = "max_recommended_working_set_size"
+
+
+class Limit(NamedTuple):
+    size: int
+    capacity: int
+    """All the memory that the device has."""
+    is_given: bool
+
+    def __str__(self) -> str:
+        if self.is_given:
+            return f"the memory limit of {size_text(self.size)}"
+        verb = "has" if self.size == self.capacity else "recommends"
+        return f"the {size_text(self.size)} that this machine {verb}"
+
+
+def limit_of(given: int | None, ranks: Ranks) -> Limit:
+    """The tightest of any rank, since all must train alike."""
+    device = mx.device_info()
+    in_machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    capacity = int(device.get("memory_size") or device.get("total_memory") or in_machine)
+    sizes = [given or int(device.get(_RECOMMENDED) or capacity), capacity]
+    tightest = mx.distributed.all_min(mx.array(sizes, mx.int64), stream=mx.cpu)
+    return Limit(int(tightest[0]), int(tightest[1]), given is not None)
+
+
+@contextmanager
+def kept_within(limit: Limit, peak: int) -> Iterator[None]:
+    """MLX wires no more than the limit, and caches only what the peak leaves of it."""
+    with ExitStack() as undo:
+        if recommended := mx.device_info().get(_RECOMMENDED):
+            undo.callback(mx.set_wired_limit, mx.set_wired_limit(min(limit.size, int(recommended))))
+        room = max(limit.size - peak, 0)
+        undo.callback(mx.set_cache_limit, usual := mx.set_cache_limit(room))
+        mx.set_cache_limit(min(usual, room))
+        yield

@@ -1,0 +1,150 @@
+"""Replays an evaluation over shapes, allocating and freeing as MLX's CPU back end does."""
+
+from collections import Counter, deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from mlx_optim.cli.lora.memory import strides as layouts
+from mlx_optim.cli.lora.memory.fusion import ELEMENTWISE
+from mlx_optim.cli.lora.memory.graph import Array, Node
+from mlx_optim.cli.lora.memory.order import evaluation_order
+from mlx_optim.cli.lora.memory.strides import Strides
+
+IN_PLACE = "InPlace"
+"""The name of a node whose outputs are written over its first inputs, whoever else reads them."""
+
+# MLX allocates while it queues, up to 11 tasks of 10 dispatches ahead of the thread that computes.
+_DISPATCHES_AHEAD = 110
+_DONATING = ELEMENTWISE | {"Compiled", "Softmax", "SliceUpdate", "Scatter", "ScatterAxis"}
+_NEEDING_ROWS = ("QuantizedMatmul", "LogSumExp")
+_PRODUCTS = ("Matmul", "AddMM", "GatherMM", "GatherQMM")
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    nbytes: int
+    arrays: list[Array]
+    """Those that have lain in it."""
+    allocated: int
+    freed: int | None = None
+    holders: int = 0
+
+
+def held_at_peak(outputs: list[Array], replaced: Collection[Array] = ()) -> list[Buffer]:
+    """The buffers that exist when `mx.eval(outputs)` holds the most.
+
+    Of the arrays that exist before, only the `replaced` are counted: the caller has let them go.
+    """
+    order = evaluation_order(outputs)
+    memory = _Memory(Counter(outputs) + Counter(x for node in order for x in node.inputs))
+    for array in replaced:
+        memory.allocate(array)
+    for node in order:
+        memory.run(node)
+    moment = memory.peak_time
+    return [x for x in memory.buffers if x.allocated <= moment < (x.freed or moment + 1)]
+
+
+class _Memory:
+    def __init__(self, uses: Counter[Array]) -> None:
+        self.buffers: list[Buffer] = []
+        self.peak_time = 0
+        self._uses, self._time, self._active, self._peak = uses, 0, 0, 0
+        self._buffer_of: dict[Array, Buffer] = {}
+        self._strides_of: dict[Array, Strides] = {}
+        self._dispatches = 0
+        self._queue: deque[tuple[int, set[Buffer]]] = deque()
+
+    def run(self, node: Node) -> None:
+        self._time += 1
+        is_view = self._share(node)
+        temporaries = [] if is_view else self._compute(node)
+        if self._active > self._peak:
+            self._peak, self.peak_time = self._active, self._time
+        touched = [*node.inputs, *node.outputs[1:], *temporaries]
+        retained = {self._buffer_of[x] for x in touched if x in self._buffer_of}
+        retained.discard(self._buffer_of.get(node.outputs[0]))
+        self._enqueue(retained, dispatches=1 + (not is_view) + len(temporaries))
+        self._uses.subtract(node.inputs)
+        for array in dict.fromkeys([*touched, node.outputs[0]]):
+            if not self._uses[array] and array in self._buffer_of:
+                self._let_go(self._buffer_of.pop(array))
+
+    def allocate(self, array: Array, nbytes: int | None = None) -> None:
+        buffer = Buffer(array.nbytes if nbytes is None else nbytes, [], self._time)
+        self.buffers.append(buffer)
+        self._active += buffer.nbytes
+        self._place(array, buffer)
+
+    def _share(self, node: Node) -> bool:
+        """Whether the node's outputs are views, which it then puts in their inputs' buffers."""
+        if node.name in ("Depends", "CustomTransforms"):
+            skipped = len(node.inputs) - len(node.outputs) if node.name != "Depends" else 0
+            for output, source in zip(node.outputs, node.inputs[skipped:]):
+                self._place(output, self._buffer_of.get(source), self._strides(source))
+            return True
+        strides = layouts.of_view(node, self._strides(node.inputs[0])) if node.inputs else None
+        for output in node.outputs if strides is not None else ():
+            self._place(output, self._buffer_of.get(node.inputs[0]), strides)
+        return strides is not None
+
+    def _compute(self, node: Node) -> list[Array]:
+        """Gives the outputs their buffers, and returns the copies that the kernel works on."""
+        output = node.outputs[0]
+        if node.name == IN_PLACE:
+            for output, source in zip(node.outputs, node.inputs):
+                self._place(output, self._buffer_of.get(source))
+            return []
+        if node.name in _DONATING and (donor := self._donor(node)):
+            self._place(output, self._buffer_of[donor], self._strides(donor))
+            return []
+        if node.name in ELEMENTWISE and not any(any(self._strides(x)) for x in node.inputs):
+            self.allocate(output, output.itemsize)  # all its elements are one scalar
+            self._strides_of[output] = (0,) * len(output.shape)
+            return []
+        copies = [Array(x.shape, x.itemsize) for x in node.inputs if self._is_copied(x, node)]
+        for array in (*node.outputs, *copies):
+            self.allocate(array)
+        return copies
+
+    def _donor(self, node: Node) -> Array | None:
+        output = node.outputs[0]
+        for array in node.inputs:
+            buffer = self._buffer_of.get(array)
+            is_alike = (array.shape, array.itemsize) == (output.shape, output.itemsize)
+            is_last_use = self._uses[array] == 1 and buffer is not None and buffer.holders == 1
+            if is_alike and is_last_use and layouts.is_row_major(array, self._strides(array)):
+                return array
+        return None
+
+    def _is_copied(self, array: Array, node: Node) -> bool:
+        if node.name in _PRODUCTS and len(array.shape) > 1:
+            return not layouts.is_matrix(array, self._strides(array))
+        return node.name in _NEEDING_ROWS and not layouts.is_row_major(array, self._strides(array))
+
+    def _enqueue(self, retained: set[Buffer], dispatches: int) -> None:
+        """An operation holds its inputs until it has run, which may be long after it was queued."""
+        self._dispatches += dispatches
+        self._queue.append((self._dispatches, retained))
+        for buffer in retained:
+            buffer.holders += 1
+        while self._queue[0][0] <= self._dispatches - _DISPATCHES_AHEAD:
+            for buffer in self._queue.popleft()[1]:
+                self._let_go(buffer)
+
+    def _strides(self, array: Array) -> Strides:
+        return self._strides_of.get(array) or layouts.row_major(array.shape)
+
+    def _place(self, array: Array, buffer: Buffer | None, strides: Strides | None = None) -> None:
+        if strides is not None:
+            self._strides_of[array] = strides
+        if buffer is not None:
+            self._buffer_of[array] = buffer
+            buffer.arrays.append(array)
+            buffer.holders += 1
+
+    def _let_go(self, buffer: Buffer) -> None:
+        buffer.holders -= 1
+        if not buffer.holders:
+            buffer.freed = self._time + 1
+            self._active -= buffer.nbytes

@@ -1,0 +1,65 @@
+"""The graphs of a training step and of a validation, from a model whose weights are unread."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx.nn.utils import value_and_grad
+from mlx.utils import tree_flatten, tree_unflatten
+
+from mlx_optim.cli.lora import model as models
+from mlx_optim.cli.lora.loss import loss_for
+from mlx_optim.cli.lora.memory.fusion import fuse
+from mlx_optim.cli.lora.memory.graph import Array
+from mlx_optim.cli.lora.memory.tracing import trace
+from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.quirks.random import current_key, seed_for
+from mlx_optim.quirks.tracing import is_compiling_on
+
+
+class Graph(NamedTuple):
+    results: list[Array]
+    """The loss and the number of tokens."""
+    gradients: list[Array]
+    vocabulary: int
+
+
+@contextmanager
+def adapted_copy(model: Any, settings: Settings) -> Iterator[Any]:
+    """Adapting seeds MLX's generator, and checkpointing patches a class. Both are undone after."""
+    seed = seed_for(current_key())
+    calls = {type(layer): vars(type(layer)).get("__call__") for layer in model.layers}
+    try:
+        twin = copy.deepcopy(model)  # it shares the arrays
+        models.adapt(twin, settings)
+        yield twin
+    finally:
+        mx.random.seed(seed)
+        for kind, call in calls.items():
+            if call is not None:
+                kind.__call__ = call
+            elif "__call__" in vars(kind):
+                del kind.__call__
+
+
+def graph_of(model: Any, settings: Settings, shape: tuple[int, int], is_training: bool) -> Graph:
+    """For a batch of this shape, with the loss that the run will use."""
+    with adapted_copy(model, settings) as twin:
+        loss: Callable[..., Any] = loss_for(twin, settings)
+        vocabulary = twin.train(is_training)(mx.zeros((1, 2), mx.int32)).shape[-1]
+        weights: dict[str, mx.array] = dict(tree_flatten(twin.parameters()))
+
+        def step(batch: mx.array, lengths: mx.array, *tracers: mx.array) -> list[mx.array]:
+            twin.update(tree_unflatten(list(zip(weights, tracers))))
+            if not is_training:
+                return list(loss(twin, batch, lengths))
+            results, gradients = value_and_grad(twin, lambda: loss(twin, batch, lengths))()
+            return [*results, *dict(tree_flatten(gradients)).values()]
+
+        batch = mx.zeros(shape, mx.int32), mx.zeros((shape[0], 2), mx.int32)
+        outputs = trace(step, [*batch, *weights.values()], is_differentiated=is_training)
+    if is_training and is_compiling_on():
+        fuse(outputs)
+    return Graph(outputs[:2], outputs[2:], vocabulary)
