@@ -11,6 +11,7 @@ ELEMENTWISE = frozenset(
     NotEqual Power Remainder Round Select Sigmoid Sign Sin Sinh Sqrt Square Subtract Tan
     Tanh""".split()  # noqa: SIM905
 )
+_FUSABLE = ELEMENTWISE | {"Broadcast"}
 _DEEPEST = 11  # max_compile_depth, in mlx/compile.cpp
 
 
@@ -32,8 +33,7 @@ def fuse(outputs: list[Array]) -> None:
             node.name = "Compiled"
             node.inputs = list(dict.fromkeys(x for x, _ in edges if x.node not in kernel))
             for array, member in edges:
-                if member.name != "Broadcast" or users[member.outputs[0]] <= kernel.keys():
-                    users[array].discard(member)
+                users[array].discard(member)
                 users[array].add(node)
 
 
@@ -46,11 +46,25 @@ def _kernel_ending_in(last: Node, users: dict[Array, set[Node]]) -> dict[Node, N
             source = array.node
             if source is None or source in kernel or depth >= _DEEPEST:
                 continue
-            if source.name == "Broadcast" or (
-                source.name in ELEMENTWISE and users[array] <= kernel.keys()
-            ):
+            if source.name == "Broadcast" and not users[array] <= kernel.keys():
+                source = _repeated(source, users[array] & kernel.keys(), users)
+                array = source.outputs[0]  # noqa: PLW2901
+            if source.name in _FUSABLE and users[array] <= kernel.keys():
                 kernel[source] = None
                 grow(source, depth + 1)
 
     grow(last, 1)
     return kernel
+
+
+def _repeated(broadcast: Node, takers: set[Node], users: dict[Array, set[Node]]) -> Node:
+    """A copy of the node, which these of its users now read."""
+    (old,), (source,) = broadcast.outputs, broadcast.inputs
+    new = Array(old.shape, old.itemsize)
+    copy = Node(broadcast.name, [source], [new])
+    for taker in takers:
+        taker.inputs[:] = [new if array is old else array for array in taker.inputs]
+    users[old] -= takers
+    users[new] = takers
+    users[source].add(copy)
+    return copy

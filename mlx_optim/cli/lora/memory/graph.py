@@ -36,11 +36,6 @@ class Node:
             output.node = self
 
 
-def computed(name: str, inputs: list[Array], *like: Array) -> list[Array]:
-    """The outputs of a new node, with the shapes and item sizes of `like`."""
-    return Node(name, inputs, [Array(x.shape, x.itemsize) for x in like]).outputs
-
-
 def nodes_behind(arrays: Iterable[Array]) -> list[Node]:
     """All that these arrays need, depth first, with each node after its inputs."""
     nodes, seen = [], set()

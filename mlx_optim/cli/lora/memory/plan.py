@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -13,9 +13,10 @@ from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora import optimizers
 from mlx_optim.cli.lora.data import padded_length
 from mlx_optim.cli.lora.memory.graph import Array
+from mlx_optim.cli.lora.memory.order import evaluation_order
 from mlx_optim.cli.lora.memory.replay import Buffer, held_at_peak
 from mlx_optim.cli.lora.memory.step import Graph, adapted_copy, graph_of
-from mlx_optim.cli.lora.memory.update import Update
+from mlx_optim.cli.lora.memory.update import Update, add_means
 from mlx_optim.cli.lora.settings import Settings, changed
 from mlx_optim.cli.tensors import bytes_of, size_text
 from mlx_optim.errors import BuildError
@@ -24,8 +25,7 @@ from mlx_optim.training import Accumulate
 FROZEN, TRAINED, STATE = "Frozen weights", "Trained weights", "Optimizer state"
 GRADIENTS, ACTIVATIONS, LOGITS = "Gradients", "Activations", "Logits"
 
-_WITH_GLOBAL_SUMS = ("lbfgs", "prodigy")
-_WITH_TEMPORARIES = (*_WITH_GLOBAL_SUMS, "adafactor", "adamp", "lamb", "muon", "novograd", "soap")
+_WITH_TEMPORARIES = ("adafactor", "adamp", "lamb", "lbfgs", "muon", "novograd", "prodigy", "soap")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,17 @@ class Plan:
         yield f"Peak  {size_text(self.peak)}"
 
 
+class _Run(NamedTuple):
+    """What does not depend on the batch."""
+
+    sizes: dict[str, int]
+    trained: list[mx.array]
+    update: Update
+    sum_bytes: int
+    """The part of the state that holds accumulated gradients."""
+    is_averaged: bool
+
+
 class Planner:
     """Plans runs of one model on one dataset. It changes nothing, and reads no weight."""
 
@@ -60,62 +71,41 @@ class Planner:
 
     def plan(self, settings: Settings) -> Plan:
         with _quiet():
-            with adapted_copy(self._model, changed(settings, grad_checkpoint=False)) as twin:
-                built = optimizers.build(settings, twin)
-                trained, frozen = models.trainable(twin).values(), models.frozen(twin).values()
-                sizes = {FROZEN: bytes_of(frozen), TRAINED: bytes_of(trained)}
-                update = _update_of(settings, built.optimizer, twin)
-                sizes[STATE] = update.slot_bytes + update.sum_bytes
-            caveats = list(_caveats(settings))
+            run, caveats = _run_of(self._model, settings), list(_caveats(settings))
             try:
-                averaged = 0 if built.averaging is None else sizes[TRAINED]
-                moments = list(self._moments(settings, update, averaged))
+                moments = list(self._moments(settings, run))
             except (ValueError, RuntimeError, OverflowError) as error:
-                moments = [("without the activations", Counter({GRADIENTS: sizes[TRAINED]}))]
+                moments = [("without the activations", Counter({GRADIENTS: run.sizes[TRAINED]}))]
                 caveats.append(
                     "The peak will be higher. This model's activations and logits cannot be "
                     f"predicted, since MLX cannot trace it: {error}"
                 )
         moment, added = max(moments, key=lambda each: each[1].total())
-        kinds = (*sizes, GRADIENTS, ACTIVATIONS, LOGITS)
+        kinds = (*run.sizes, GRADIENTS, ACTIVATIONS, LOGITS)
         return Plan(
-            {kind: sizes.get(kind, 0) + added[kind] for kind in kinds},
+            {kind: run.sizes.get(kind, 0) + added[kind] for kind in kinds},
             moment,
-            sum(x.size for x in trained),
-            any(x.itemsize == 2 for x in trained),
+            sum(x.size for x in run.trained),
+            any(x.itemsize == 2 for x in run.trained),
             caveats,
         )
 
-    def _moments(
-        self, settings: Settings, update: Update, averaged_bytes: int
-    ) -> Iterator[tuple[str, Counter[str]]]:
+    def _moments(self, settings: Settings, run: _Run) -> Iterator[tuple[str, Counter[str]]]:
         """Each moment that could be the peak, and what it adds to the weights and the state."""
         for split, longest in self.longest.items():
             shape = settings.batch_size // self.ranks, padded_length(longest, settings)
-            batch = f"{shape[0]} × {shape[1]:,} tokens"
+            batch = f"a batch of {shape[0]} x {shape[1]:,} tokens"
             graph = self._graph(settings, shape, is_training=split == "train")
-            if split == "train":
-                for added in self._step(graph, update):
-                    yield f"in a step on {batch}", added
-            else:
-                added = _by_kind(held_at_peak(graph.results), graph)
-                added[TRAINED] += averaged_bytes
-                yield f"in {'testing' if split == 'test' else 'validating'} {batch}", added
-
-    def _step(self, graph: Graph, update: Update) -> Iterator[Counter[str]]:
-        gradients = graph.gradients
-        if self.ranks > 1:  # they are evaluated, and then averaged into a second set
-            yield _by_kind(held_at_peak([*graph.results, *gradients]), graph)
-            yield Counter({GRADIENTS: 2 * sum(x.nbytes for x in gradients)})
-            gradients = [Array(x.shape, x.itemsize) for x in gradients]
-        old, new, means = update.applied(gradients)
-        if self.ranks > 1:
-            held = held_at_peak(new, [*old, *gradients])
-        else:
-            held = held_at_peak([*new, *graph.results], old)
-        added = _by_kind(held, graph._replace(gradients=[*gradients, *means]), {*old, *new})
-        added[STATE] -= sum(x.nbytes for x in old)
-        yield added
+            if split != "train":
+                added = _evaluated(graph)
+                added[TRAINED] += run.sizes[TRAINED] * run.is_averaged
+                yield f"{'testing' if split == 'test' else 'validating'} on {batch}", added
+                continue
+            if self.ranks > 1:  # the gradients are evaluated, and averaged into a second set
+                yield f"training on {batch}", _evaluated(graph)
+                yield "averaging the gradients", Counter({GRADIENTS: 2 * run.sizes[TRAINED]})
+                graph = Graph([], [Array(x.shape, x.itemsize) for x in graph.gradients], 0)
+            yield f"training on {batch}", _updated(graph, run)
 
     def _graph(self, settings: Settings, shape: tuple[int, int], is_training: bool) -> Graph:
         key = (shape, is_training, settings.num_layers, is_training and settings.grad_checkpoint)
@@ -136,17 +126,43 @@ def _quiet() -> Iterator[None]:
         raise
 
 
-def _update_of(settings: Settings, optimizer: Any, model: Any) -> Update:
-    try:
-        in_all = optimizer.memory(model)
-        slots = optimizer.optimizer.memory(model) if isinstance(optimizer, Accumulate) else in_all
-    except OverflowError:
-        raise BuildError(
-            f"The trained weights would take {size_text(bytes_of(models.trainable(model).values()))}"
-            ", in tensors too large for MLX. Lower lora_parameters.rank."
-        ) from None
-    is_in_place = mx.default_device() == mx.cpu
-    return Update(slots, in_all - slots, _has_barrier(settings), is_in_place)
+def _run_of(model: Any, settings: Settings) -> _Run:
+    # Any accumulation has the same last micro-batch, so the shortest will do.
+    steps = min(settings.grad_accumulation_steps, 2)
+    settings = changed(settings, grad_checkpoint=False, grad_accumulation_steps=steps)
+    with adapted_copy(model, settings) as twin:
+        built, trained = optimizers.build(settings, twin), list(models.trainable(twin).values())
+        sizes = {FROZEN: bytes_of(models.frozen(twin).values()), TRAINED: bytes_of(trained)}
+        optimizer = built.optimizer
+        try:
+            sizes[STATE] = optimizer.memory(twin)
+            inner = optimizer.optimizer.memory(twin) if isinstance(optimizer, Accumulate) else None
+            update = Update(optimizer, twin, calls=2 * steps)  # the first only makes the state
+        except OverflowError:
+            raise BuildError(
+                f"The trained weights would take {size_text(sizes[TRAINED])}, in tensors too large "
+                "for MLX. Lower lora_parameters.rank."
+            ) from None
+    sum_bytes = 0 if inner is None else sizes[STATE] - inner
+    return _Run(sizes, trained, update, sum_bytes, built.averaging is not None)
+
+
+def _evaluated(graph: Graph) -> Counter[str]:
+    outputs = [*graph.results, *graph.gradients]
+    return _by_kind(held_at_peak(evaluation_order(outputs), outputs), graph)
+
+
+def _updated(graph: Graph, run: _Run) -> Counter[str]:
+    old, new = run.update.applied(graph.gradients, is_in_place=mx.default_device() == mx.cpu)
+    outputs, means = [*new, *graph.results], list[Array]()
+    order = evaluation_order(outputs)
+    if run.sum_bytes:
+        sums, means = add_means(order, graph.gradients, old, run.sum_bytes)
+        old = [*old, *sums]
+    held = held_at_peak(order, outputs, [*old, *(x for x in graph.gradients if x.node is None)])
+    added = _by_kind(held, graph._replace(gradients=[*graph.gradients, *means]), {*old, *new})
+    added[STATE] -= sum(x.nbytes for x in old)
+    return added
 
 
 def _by_kind(buffers: list[Buffer], graph: Graph, kept: set[Array] | None = None) -> Counter[str]:
@@ -161,15 +177,6 @@ def _by_kind(buffers: list[Buffer], graph: Graph, kept: set[Array] | None = None
             kind = LOGITS if buffer.arrays[0].shape[-1:] == (graph.vocabulary,) else ACTIVATIONS
         sizes[kind] += buffer.nbytes
     return sizes
-
-
-def _has_barrier(settings: Settings) -> bool:
-    is_protected = settings.skip_nonfinite or settings.max_grad_norm
-    return (
-        bool(is_protected and not settings.per_tensor)
-        or "global_norm" in str(settings.optimizer_config.get("transforms"))
-        or any(name in settings.optimizer.lower() for name in _WITH_GLOBAL_SUMS)
-    )
 
 
 def _caveats(settings: Settings) -> Iterator[str]:

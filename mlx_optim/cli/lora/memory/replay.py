@@ -7,11 +7,7 @@ from dataclasses import dataclass
 from mlx_optim.cli.lora.memory import strides as layouts
 from mlx_optim.cli.lora.memory.fusion import ELEMENTWISE
 from mlx_optim.cli.lora.memory.graph import Array, Node
-from mlx_optim.cli.lora.memory.order import evaluation_order
 from mlx_optim.cli.lora.memory.strides import Strides
-
-IN_PLACE = "InPlace"
-"""The name of a node whose outputs are written over its first inputs, whoever else reads them."""
 
 # MLX allocates while it queues, up to 11 tasks of 10 dispatches ahead of the thread that computes.
 _DISPATCHES_AHEAD = 110
@@ -30,12 +26,13 @@ class Buffer:
     holders: int = 0
 
 
-def held_at_peak(outputs: list[Array], replaced: Collection[Array] = ()) -> list[Buffer]:
-    """The buffers that exist when `mx.eval(outputs)` holds the most.
+def held_at_peak(
+    order: list[Node], outputs: list[Array], replaced: Collection[Array] = ()
+) -> list[Buffer]:
+    """The buffers that exist when these nodes, run for these outputs, hold the most.
 
     Of the arrays that exist before, only the `replaced` are counted: the caller has let them go.
     """
-    order = evaluation_order(outputs)
     memory = _Memory(Counter(outputs) + Counter(x for node in order for x in node.inputs))
     for array in replaced:
         memory.allocate(array)
@@ -91,10 +88,6 @@ class _Memory:
     def _compute(self, node: Node) -> list[Array]:
         """Gives the outputs their buffers, and returns the copies that the kernel works on."""
         output = node.outputs[0]
-        if node.name == IN_PLACE:
-            for output, source in zip(node.outputs, node.inputs):
-                self._place(output, self._buffer_of.get(source))
-            return []
         if node.name in _DONATING and (donor := self._donor(node)):
             self._place(output, self._buffer_of[donor], self._strides(donor))
             return []

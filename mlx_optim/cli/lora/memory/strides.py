@@ -8,6 +8,7 @@ from mlx_optim.cli.lora.memory.graph import Array, Node
 Strides = tuple[int, ...]
 
 _RESHAPES = ("Reshape", "Flatten", "Unflatten", "ExpandDims", "Squeeze")
+VIEWS = (*_RESHAPES, "Transpose", "Broadcast", "Slice")
 
 
 def row_major(shape: Sequence[int]) -> Strides:

@@ -54,7 +54,9 @@ def trace(
     count = len(exported) - sum(len(arrays) for call in calls for arrays in call)
     rest = iter(exported[count:])
     calls = [_Call(*([next(rest) for _ in arrays] for arrays in call)) for call in calls]
-    return _reconnected(exported[:count], calls, nodes_behind(exported))
+    outputs = _reconnected(exported[:count], calls, nodes_behind(exported))
+    _drop_unused_gradients(outputs)
+    return outputs
 
 
 @contextmanager
@@ -110,6 +112,16 @@ def _reconnected(outputs: list[Array], calls: list[_Call], nodes: list[Node]) ->
     return list(map(resolved, outputs))
 
 
+def _drop_unused_gradients(outputs: list[Array]) -> None:
+    """A checkpoint's gradients wait for each other, but MLX makes only those that are asked for."""
+    nodes = nodes_behind(outputs)
+    used = {*outputs, *(array for node in nodes for array in node.inputs)}
+    for node in nodes:
+        if node.name == "Depends" and node.inputs == node.inputs[: len(node.outputs)] * 2:
+            node.inputs = [x for x, output in zip(node.inputs, node.outputs) if output in used] * 2
+            node.outputs = [output for output in node.outputs if output in used]
+
+
 class _CustomFunction:
     def __init__(
         self, calls: list[_Call], is_differentiated: bool, function: Callable[..., Any]
@@ -152,7 +164,7 @@ class _CustomFunction:
 
 
 def _checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As in MLX, the backward pass runs the function again, once its outputs exist."""
+    """As in MLX, the backward pass runs the function again, and finishes it before going on."""
 
     def checkpointed(*arguments: Any, **options: Any) -> Any:
         given, returned = (arguments, options), []
@@ -163,8 +175,9 @@ def _checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
             return _arrays_in(returned[-1])
 
         def backward(primals: Any, cotangents: Any, outputs: Any) -> Any:
-            delayed = list(mx.depends(primals, outputs))
-            return mx.vjp(lambda *arrays: flat(list(arrays)), delayed, cotangents)[1]
+            delayed = list(mx.depends(primals, [*outputs, *cotangents]))
+            _, gradients = mx.vjp(lambda *arrays: flat(list(arrays)), delayed, cotangents)
+            return list(mx.depends(gradients, gradients))
 
         custom: Any = mx.custom_function(flat)
         results = custom.vjp(backward)(_arrays_in(given))
