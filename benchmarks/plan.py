@@ -1,6 +1,6 @@
 """The peak that `mlx_optim lora` predicts, beside the one that MLX then measures.
 
-The models are random, in bfloat16, and small enough for a CPU. Each case is a whole run of the
+The models are random, and small enough for a CPU. Each case is a whole run of the
 command, with validation and saving.
 """
 
@@ -55,7 +55,8 @@ def new_model(architecture, is_quantized=False, **sizes):
     config = {"model_type": architecture} | SIZES | ARCHITECTURES[architecture] | sizes
     module = import_module(f"mlx_lm.models.{architecture}")
     model = module.Model(module.ModelArgs.from_dict(config))
-    model.set_dtype(mx.bfloat16)
+    has_experts = "num_local_experts" in config  # which MLX's CPU back end has only in float32
+    model.set_dtype(mx.float32 if has_experts else mx.bfloat16)
     if is_quantized:
         config["quantization"] = {"group_size": 32, "bits": 4}
         nn.quantize(model, **config["quantization"])

@@ -51,6 +51,25 @@ def test_other_spellings_give_the_same_settings(typed, settings_of):
     assert settings_of(typed) == settings_of(CLEAN)
 
 
+@pytest.mark.parametrize(
+    "typed, size",
+    [("12GB", 12e9), ("12g", 12e9), ("12 GiB", 12 * 2**30), ("0.5 gb", 5e8), ("12000000", 12e6)],
+)
+def test_a_memory_limit_is_read_as_it_is_typed(typed, size, settings_of):
+    assert settings_of(f"plan: true\nmemory_limit: {typed}").memory_limit == size
+    assert settings_of(CLEAN, "--memory-limit", typed).memory_limit == size
+
+
+def test_a_negated_flag_is_a_key_too(settings_of):
+    assert settings_of(CLEAN + "no_chunked_loss: true") == settings_of(CLEAN, "--no-chunked-loss")
+    assert settings_of(CLEAN + "no-chunked-loss: false").chunked_loss
+    assert not settings_of(CLEAN + "grad_checkpoint: true", "--no-grad-checkpoint").grad_checkpoint
+
+
+def test_train_can_still_be_abbreviated():
+    assert given_by(["--tra"]) == given_by(["--trai"]) == given_by(["--train"]) == {"train": True}
+
+
 def test_a_flag_beats_the_file_and_its_absence_does_not(settings_of):
     config = CLEAN + "trust_remote_code: true\nskip_nonfinite: true\noverwrite: true"
     settings = settings_of(config, "--batch-size", "8", "--no-skip-nonfinite", "--resume")
@@ -100,6 +119,9 @@ def refusal(home, tmp_path, monkeypatch, capsys):
         ("fine_tune_type: qlora", "Did you mean 'lora'"),
         ("precision: int9", "Did you mean 'int8'"),
         ("clear_cache_threshold: 2 TB", "a size such as"),
+        ("memory_limit: 12", "needs a unit, as in 12GB"),
+        ("memory_limit: 0GB", "a size such as 12GB"),
+        ("chunked_loss: true\nno_chunked_loss: true", "chunked_loss is given twice"),
         ("seed: 5000000000", "below 2**32"),
         ("report_to: wanb", "Did you mean 'wandb'"),
         ("optimizer: muon_with_adam", "Did you mean 'muon_with_adamw'"),

@@ -13,7 +13,6 @@ from mlx_lm.tuner import callbacks
 
 from mlx_optim import cli
 from mlx_optim.cli import lora
-from mlx_optim.cli.tensors import size_text
 from mlx_optim.storage import files
 from support import NAMES, assert_close, assert_identical
 from tiny_lm import ROOT, Records, adapters_of, flags_for, log_of, ours, sums, write_data
@@ -153,16 +152,6 @@ def test_the_guard_stops_a_run_of_bad_updates(accumulated, train, masked, capsys
     folder = train("run", *flags, "--iters", 100, "--max-skipped-steps", 3, status=1)
     assert f"Stopped at iteration {3 * accumulated}, after 3 updates" in capsys.readouterr().err
     assert_identical(adapters_of(folder), adapters_of(train("start", *flags, "--iters", 0)))
-
-
-def test_the_memory_is_told_before_the_run(train, home, capsys):
-    folder, out = train("run", "--precision", "bfloat16"), capsys.readouterr().out
-    plan = dict(re.findall(r"^  (\w+ \w+) +(.*)", out[: out.index("Iteration")], re.MULTILINE))
-    trained = sum(x.nbytes for x in adapters_of(folder).values())
-    frozen = sum(x.nbytes for x in mx.load(str(home / "model/model.safetensors")).values())
-    assert plan["Frozen weights"] == size_text(frozen)
-    assert plan["Trained weights"] == size_text(trained) == "14.34 kB"
-    assert 14.34 <= float(plan["Optimizer state"].removesuffix(" kB")) < 14.4  # two halves
 
 
 def test_a_terminal_gets_a_bar_and_the_folder_a_plot(home, tmp_path, monkeypatch):

@@ -130,6 +130,24 @@ def test_the_model_and_the_data_may_move(train, interrupt, home, tmp_path):
     assert_same_run(resumed, train("whole"))
 
 
+@pytest.mark.parametrize("layout", [1, 2])
+def test_a_folder_of_each_layout_resumes(layout, tmp_path, monkeypatch, capsys):
+    """The release that had layout 1 wrote that folder, and the adapters that it finishes with."""
+    monkeypatch.chdir(runs := shutil.copytree(ROOT / "tests/data/fine_tunes", tmp_path / "runs"))
+    monkeypatch.setattr("mlx_optim.cli.lora.report.find_spec", lambda name: None)
+    folder = runs / f"layout{layout}"
+    words = ["--resume", "--adapter-path", folder, "--iters", 6]
+    assert ours(*words, "--per-tensor") == 2
+    assert "started with per_tensor False" in capsys.readouterr().err
+    assert ours(*words) == 0
+    assert_close(adapters_of(folder), mx.load(f"layout{layout}-finished.safetensors"))
+    config = json.loads((folder / "adapter_config.json").read_text())
+    assert (config["mlx_optim_run"], config["chunked_loss"]) == (layout, layout == 2)
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"mlx_optim_run": 3}))
+    assert ours(*words) == 2
+    assert "Upgrade mlx_optim" in capsys.readouterr().err
+
+
 def test_what_would_spoil_a_run_is_refused_and_changes_nothing(train, tmp_path, capsys):
     folder = train("run", "--iters", 4)
     before = contents(folder)

@@ -36,7 +36,7 @@ def fine_tune(words: Sequence[str]) -> int:
         ranks.say(f"Loading {settings.model}")
         model, tokenizer = models.load(settings)
         examples = data.load_examples(settings, rows, tokenizer)
-        limit, peak = limit_of(settings.memory_limit, ranks), 0
+        limit, peak = limit_of(settings.memory_limit, settings.plan), 0
         if settings.train:
             fixed = given if earlier is None else KEYS  # a resumed run keeps what was chosen for it
             chosen, peak = ranks.on_first(

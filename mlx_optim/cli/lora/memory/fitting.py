@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mlx_optim.cli.lora.data import padded_length
@@ -20,7 +21,7 @@ _REMEDIES = {  # those that keep the numbers, and then those that change them le
     ("precision", "int4"): "--precision int4, which quantizes the optimizer's state",
 }
 _WORTHWHILE = 0.98
-"""A remedy that does not make the run fit must at least take its peak down to this share."""
+"""A remedy that is not needed to fit must take the peak down to this share."""
 _WORTH_ADVISING = 1.2
 _SHORTEST = 64
 
@@ -35,12 +36,13 @@ def fitted(planner: Planner, settings: Settings, limit: Limit, fixed: Collection
     if re.search(r"\dbit$", settings.optimizer):  # a name such as adamw_8bit sets it
         fixed = {*fixed, "precision"}
     ladder = _ladder(planner, settings, limit.size, fixed)
-    fit = smallest = ladder[-1]
-    if fit.plan.peak <= limit.size:
-        fit = _without_needless(planner, settings, limit.size, fit)
-    elif not limit.is_given:  # it cannot be met, so the numbers change only if the run needs that
-        least = int(len(ladder) > 1 and "grad_checkpoint" in ladder[1].chosen)
-        fit = next((x for x in ladder[least:] if x.plan.peak <= limit.capacity), smallest)
+    lowest = min(each.plan.peak for each in ladder)
+    target = limit.size if lowest <= limit.size else round(lowest / _WORTHWHILE)
+    fit = smallest = _first_under(target, ladder, planner, settings)
+    if limit.size < lowest <= limit.capacity and not limit.is_given:
+        # The run goes on past the limit anyway, so its numbers change only if it needs that.
+        checkpointed = [each for each in ladder if "grad_checkpoint" in each.chosen]
+        fit = _first_under(limit.capacity, [*checkpointed, *ladder], planner, settings)
 
     lines = [f"Training {fit.plan.trained_values:,} values with {settings.optimizer}."]
     if fit.chosen:
@@ -51,9 +53,7 @@ def fitted(planner: Planner, settings: Settings, limit: Limit, fixed: Collection
         lines += _precision_advice(planner, changed(settings, **fit.chosen), fit.plan)
     print(*lines, *fit.plan.caveats, *fit.plan.table(), sep="\n", flush=True)
 
-    if fit.plan.peak > min(limit.size, limit.capacity):
-        if fit.plan.peak <= limit.size:
-            limit = Limit(limit.capacity, limit.capacity, is_given=False)
+    if fit.plan.peak > limit.size:
         advice = _what_would_fit(planner, changed(settings, **smallest.chosen), limit.size)
         problem = f"The run would peak at {size_text(fit.plan.peak)}, above {limit}. {advice}"
         if not settings.plan and (limit.is_given or fit.plan.peak > limit.capacity):
@@ -66,25 +66,22 @@ def _ladder(planner: Planner, settings: Settings, limit: int, fixed: Collection[
     """The run as given, and with one more remedy at a time, until it fits or none is left."""
     ladder = [Fit({}, planner.plan(settings))]
     for key, value in _REMEDIES:
-        chosen, plan = ladder[-1]
-        if plan.peak <= limit or key in fixed:
-            continue
-        try:
-            lower = planner.plan(changed(settings, **(chosen := chosen | {key: value})))
-        except BuildError:  # this optimizer does not support it
-            continue
-        if lower.peak <= max(limit, _WORTHWHILE * plan.peak):
-            ladder.append(Fit(chosen, lower))
+        if ladder[-1].plan.peak > limit and key not in fixed:
+            chosen = ladder[-1].chosen | {key: value}
+            with suppress(BuildError):  # this optimizer does not support it
+                ladder.append(Fit(chosen, planner.plan(changed(settings, **chosen))))
     return ladder
 
 
-def _without_needless(planner: Planner, settings: Settings, limit: int, fit: Fit) -> Fit:
-    """A later remedy may be enough by itself, and each but checkpointing changes the numbers."""
-    for key in ("per_tensor", "precision"):
-        if fit.chosen.keys() >= {"per_tensor", "precision"}:
-            others = {name: value for name, value in fit.chosen.items() if name != key}
-            if (plan := planner.plan(changed(settings, **others))).peak <= limit:
-                return Fit(others, plan)
+def _first_under(target: int, ladder: list[Fit], planner: Planner, settings: Settings) -> Fit:
+    """It leaves out what a later remedy made needless, but keeps checkpointing if that helps."""
+    fit = next(each for each in ladder if each.plan.peak <= target)
+    for key in reversed(fit.chosen):
+        others = {name: value for name, value in fit.chosen.items() if name != key}
+        plan = planner.plan(changed(settings, **others))
+        is_helpful = key == "grad_checkpoint" and fit.plan.peak < _WORTHWHILE * plan.peak
+        if plan.peak <= target and not is_helpful:
+            fit = Fit(others, plan)
     return fit
 
 

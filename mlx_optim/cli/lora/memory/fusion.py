@@ -48,7 +48,7 @@ def _kernel_ending_in(last: Node, users: dict[Array, set[Node]]) -> dict[Node, N
                 continue
             if source.name == "Broadcast" and not users[array] <= kernel.keys():
                 source = _repeated(source, users[array] & kernel.keys(), users)
-                array = source.outputs[0]  # noqa: PLW2901
+                array = source.outputs[0]
             if source.name in _FUSABLE and users[array] <= kernel.keys():
                 kernel[source] = None
                 grow(source, depth + 1)

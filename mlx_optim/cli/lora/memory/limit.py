@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.tensors import size_text
 
 _RECOMMENDED = "max_recommended_working_set_size"
@@ -26,14 +25,17 @@ class Limit(NamedTuple):
         return f"the {size_text(self.size)} that this machine {verb}"
 
 
-def limit_of(given: int | None, ranks: Ranks) -> Limit:
-    """The tightest of any rank, since all must train alike."""
+def limit_of(given: int | None, is_only_planned: bool) -> Limit:
+    """The tightest of any rank, since all must train alike. A plan may be for a larger machine."""
     device = mx.device_info()
     in_machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     capacity = int(device.get("memory_size") or device.get("total_memory") or in_machine)
     sizes = [given or int(device.get(_RECOMMENDED) or capacity), capacity]
     tightest = mx.distributed.all_min(mx.array(sizes, mx.int64), stream=mx.cpu)
-    return Limit(int(tightest[0]), int(tightest[1]), given is not None)
+    size, capacity = int(tightest[0]), int(tightest[1])
+    if size > capacity and not is_only_planned:
+        return Limit(capacity, capacity, is_given=False)
+    return Limit(size, capacity, given is not None)
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """What a run will hold at its peak."""
 
+import gc
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,16 +15,18 @@ from mlx_optim.cli.lora import optimizers
 from mlx_optim.cli.lora.data import padded_length
 from mlx_optim.cli.lora.memory.graph import Array
 from mlx_optim.cli.lora.memory.order import evaluation_order
-from mlx_optim.cli.lora.memory.replay import Buffer, held_at_peak
+from mlx_optim.cli.lora.memory.replay import Buffer, most_at_once, replay
 from mlx_optim.cli.lora.memory.step import Graph, adapted_copy, graph_of
 from mlx_optim.cli.lora.memory.update import Update, add_means
 from mlx_optim.cli.lora.settings import Settings, changed
 from mlx_optim.cli.tensors import bytes_of, size_text
 from mlx_optim.errors import BuildError
+from mlx_optim.quirks.tracing import is_compiling_on
 from mlx_optim.training import Accumulate
 
 FROZEN, TRAINED, STATE = "Frozen weights", "Trained weights", "Optimizer state"
 GRADIENTS, ACTIVATIONS, LOGITS = "Gradients", "Activations", "Logits"
+_ALL = "All"
 
 _WITH_TEMPORARIES = ("adafactor", "adamp", "lamb", "lbfgs", "muon", "novograd", "prodigy", "soap")
 
@@ -31,19 +34,16 @@ _WITH_TEMPORARIES = ("adafactor", "adamp", "lamb", "lbfgs", "muon", "novograd", 
 @dataclass(frozen=True)
 class Plan:
     sizes: dict[str, int]
-    """The bytes that each kind of array takes at the moment of the peak."""
+    """The most bytes that each kind of array takes. They do not all do so at once."""
+    peak: int
     moment: str
     trained_values: int
     has_half_weights: bool
     """Whether any that are trained are in half precision."""
     caveats: list[str]
 
-    @property
-    def peak(self) -> int:
-        return sum(self.sizes.values())
-
     def table(self) -> Iterator[str]:
-        yield f"Predicted memory at the peak, {self.moment}:"
+        yield f"Predicted memory, which peaks {self.moment}:"
         for title, size in self.sizes.items():
             yield f"  {title:16}{size_text(size):>10}"
         yield f"Peak  {size_text(self.peak)}"
@@ -61,29 +61,36 @@ class _Run(NamedTuple):
 
 
 class Planner:
-    """Plans runs of one model on one dataset. It changes nothing, and reads no weight."""
+    """Plans one run, and its variants in the sizes and in the settings that fitting may choose.
+
+    It changes nothing, and reads no weight.
+    """
 
     def __init__(self, model: Any, longest: Mapping[str, int], ranks: int) -> None:
         """`model` has no adapters yet. `longest` has the tokens of each split's longest example."""
         self.ranks, self.layers, self.longest = ranks, len(model.layers), longest
         self._model = model
+        self._runs: dict[tuple[Any, ...], _Run] = {}
         self._graphs: dict[tuple[Any, ...], Graph] = {}
 
     def plan(self, settings: Settings) -> Plan:
-        with _quiet():
-            run, caveats = _run_of(self._model, settings), list(_caveats(settings))
+        with _quiet(), _without_collection():
+            run = self._run(settings)
+            caveats = list(_caveats(settings, run.update))
             try:
                 moments = list(self._moments(settings, run))
-            except (ValueError, RuntimeError, OverflowError) as error:
-                moments = [("without the activations", Counter({GRADIENTS: run.sizes[TRAINED]}))]
+            except Exception as error:  # a model may raise anything here, and still train
+                gradients = Counter(dict.fromkeys((GRADIENTS, _ALL), run.sizes[TRAINED]))
+                moments = [("higher than this", gradients)]
                 caveats.append(
-                    "The peak will be higher. This model's activations and logits cannot be "
-                    f"predicted, since MLX cannot trace it: {error}"
+                    "This model's activations and logits cannot be "
+                    f"predicted: {error}"
                 )
-        moment, added = max(moments, key=lambda each: each[1].total())
-        kinds = (*run.sizes, GRADIENTS, ACTIVATIONS, LOGITS)
+        moment, added = max(moments, key=lambda each: each[1][_ALL])
+        kinds = (GRADIENTS, ACTIVATIONS, LOGITS)
         return Plan(
-            {kind: run.sizes.get(kind, 0) + added[kind] for kind in kinds},
+            run.sizes | {kind: max(each[kind] for _, each in moments) for kind in kinds},
+            sum(run.sizes.values()) + added[_ALL],
             moment,
             sum(x.size for x in run.trained),
             any(x.itemsize == 2 for x in run.trained),
@@ -94,18 +101,28 @@ class Planner:
         """Each moment that could be the peak, and what it adds to the weights and the state."""
         for split, longest in self.longest.items():
             shape = settings.batch_size // self.ranks, padded_length(longest, settings)
+            is_longer = shape[1] > padded_length(self.longest["train"], settings)
+            if not (split == "train" or is_longer or run.is_averaged):
+                continue  # training does the same, and more
             batch = f"a batch of {shape[0]} x {shape[1]:,} tokens"
             graph = self._graph(settings, shape, is_training=split == "train")
             if split != "train":
                 added = _evaluated(graph)
-                added[TRAINED] += run.sizes[TRAINED] * run.is_averaged
-                yield f"{'testing' if split == 'test' else 'validating'} on {batch}", added
+                added[_ALL] += run.sizes[TRAINED] * run.is_averaged
+                yield f"in {'testing' if split == 'test' else 'validating'} on {batch}", added
                 continue
             if self.ranks > 1:  # the gradients are evaluated, and averaged into a second set
-                yield f"training on {batch}", _evaluated(graph)
-                yield "averaging the gradients", Counter({GRADIENTS: 2 * run.sizes[TRAINED]})
+                yield f"in training on {batch}", _evaluated(graph)
+                both = dict.fromkeys((GRADIENTS, _ALL), 2 * run.sizes[TRAINED])
+                yield "in averaging the gradients", Counter(both)
                 graph = Graph([], [Array(x.shape, x.itemsize) for x in graph.gradients], 0)
-            yield f"training on {batch}", _updated(graph, run)
+            yield f"in training on {batch}", _updated(graph, run)
+
+    def _run(self, settings: Settings) -> _Run:
+        key = (settings.num_layers, settings.precision, settings.per_tensor)
+        if key not in self._runs:
+            self._runs[key] = _run_of(self._model, settings)
+        return self._runs[key]
 
     def _graph(self, settings: Settings, shape: tuple[int, int], is_training: bool) -> Graph:
         key = (shape, is_training, settings.num_layers, is_training and settings.grad_checkpoint)
@@ -124,6 +141,18 @@ def _quiet() -> Iterator[None]:
         for warning in caught:
             warnings.warn(warning.message, stacklevel=1)
         raise
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python would search the many new nodes for garbage, over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _run_of(model: Any, settings: Settings) -> _Run:
@@ -149,25 +178,25 @@ def _run_of(model: Any, settings: Settings) -> _Run:
 
 def _evaluated(graph: Graph) -> Counter[str]:
     outputs = [*graph.results, *graph.gradients]
-    return _by_kind(held_at_peak(evaluation_order(outputs), outputs), graph)
+    return _by_kind(replay(evaluation_order(outputs), outputs), graph)
 
 
 def _updated(graph: Graph, run: _Run) -> Counter[str]:
-    old, new = run.update.applied(graph.gradients, is_in_place=mx.default_device() == mx.cpu)
+    old, new = run.update.applied(graph.gradients)
     outputs, means = [*new, *graph.results], list[Array]()
     order = evaluation_order(outputs)
     if run.sum_bytes:
         sums, means = add_means(order, graph.gradients, old, run.sum_bytes)
         old = [*old, *sums]
-    held = held_at_peak(order, outputs, [*old, *(x for x in graph.gradients if x.node is None)])
+    held = replay(order, outputs, [*old, *(x for x in graph.gradients if x.node is None)])
     added = _by_kind(held, graph._replace(gradients=[*graph.gradients, *means]), {*old, *new})
-    added[STATE] -= sum(x.nbytes for x in old)
+    added[_ALL] -= sum(x.nbytes for x in old)
     return added
 
 
 def _by_kind(buffers: list[Buffer], graph: Graph, kept: set[Array] | None = None) -> Counter[str]:
     """`kept` has the weights and slots that an update replaces, and those that replace them."""
-    gradients, sizes = set(graph.gradients), Counter[str]()
+    gradients, by_kind = set(graph.gradients), defaultdict(list)
     for buffer in buffers:
         if kept and not kept.isdisjoint(buffer.arrays):
             kind = STATE
@@ -175,13 +204,16 @@ def _by_kind(buffers: list[Buffer], graph: Graph, kept: set[Array] | None = None
             kind = GRADIENTS
         else:
             kind = LOGITS if buffer.arrays[0].shape[-1:] == (graph.vocabulary,) else ACTIVATIONS
-        sizes[kind] += buffer.nbytes
-    return sizes
+        by_kind[kind].append(buffer)
+    return Counter({kind: most_at_once(x) for kind, x in (by_kind | {_ALL: buffers}).items()})
 
 
-def _caveats(settings: Settings) -> Iterator[str]:
+def _caveats(settings: Settings, update: Update) -> Iterator[str]:
     name = settings.optimizer
-    if "." in name or any(rule in name.lower() for rule in _WITH_TEMPORARIES):
+    is_fallback = mx.default_device() == mx.cpu and not update.is_in_place
+    if is_fallback or "." in name or any(rule in name.lower() for rule in _WITH_TEMPORARIES):
         yield f"The plan leaves out the temporary arrays of {name}'s own update."
+    if not is_compiling_on():
+        yield "MLX is not compiling, so it may hold a few more activations than the plan has."
     if mx.default_device() != mx.cpu:
         yield "The plan has been checked only on the CPU. A GPU's queue may hold arrays for longer."

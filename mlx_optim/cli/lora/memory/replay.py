@@ -1,13 +1,16 @@
 """Replays an evaluation over shapes, allocating and freeing as MLX's CPU back end does."""
 
 from collections import Counter, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 
 from mlx_optim.cli.lora.memory import strides as layouts
 from mlx_optim.cli.lora.memory.fusion import ELEMENTWISE
 from mlx_optim.cli.lora.memory.graph import Array, Node
 from mlx_optim.cli.lora.memory.strides import Strides
+
+CPU_KERNEL = "GeneratedKernel"
 
 # MLX allocates while it queues, up to 11 tasks of 10 dispatches ahead of the thread that computes.
 _DISPATCHES_AHEAD = 110
@@ -26,10 +29,8 @@ class Buffer:
     holders: int = 0
 
 
-def held_at_peak(
-    order: list[Node], outputs: list[Array], replaced: Collection[Array] = ()
-) -> list[Buffer]:
-    """The buffers that exist when these nodes, run for these outputs, hold the most.
+def replay(order: list[Node], outputs: list[Array], replaced: Iterable[Array] = ()) -> list[Buffer]:
+    """Every buffer that these nodes use, when they are run for these outputs.
 
     Of the arrays that exist before, only the `replaced` are counted: the caller has let them go.
     """
@@ -38,15 +39,26 @@ def held_at_peak(
         memory.allocate(array)
     for node in order:
         memory.run(node)
-    moment = memory.peak_time
-    return [x for x in memory.buffers if x.allocated <= moment < (x.freed or moment + 1)]
+    return memory.buffers
+
+
+def most_at_once(buffers: Collection[Buffer]) -> int:
+    changes = [(x.allocated, x.nbytes) for x in buffers]
+    changes += [(x.freed, -x.nbytes) for x in buffers if x.freed is not None]
+    return max(accumulate(nbytes for _, nbytes in sorted(changes)), default=0)
+
+
+def _waits(node: Node) -> int:
+    """Our CPU kernel counts as more tasks if it allocates: `hold_back`, in primitives.h."""
+    if node.name != CPU_KERNEL:
+        return 0
+    return min(_DISPATCHES_AHEAD, 10 * (max(x.nbytes for x in node.outputs) >> 17))
 
 
 class _Memory:
     def __init__(self, uses: Counter[Array]) -> None:
         self.buffers: list[Buffer] = []
-        self.peak_time = 0
-        self._uses, self._time, self._active, self._peak = uses, 0, 0, 0
+        self._uses, self._time = uses, 0
         self._buffer_of: dict[Array, Buffer] = {}
         self._strides_of: dict[Array, Strides] = {}
         self._dispatches = 0
@@ -56,13 +68,12 @@ class _Memory:
         self._time += 1
         is_view = self._share(node)
         temporaries = [] if is_view else self._compute(node)
-        if self._active > self._peak:
-            self._peak, self.peak_time = self._active, self._time
         touched = [*node.inputs, *node.outputs[1:], *temporaries]
         retained = {self._buffer_of[x] for x in touched if x in self._buffer_of}
         retained.discard(self._buffer_of.get(node.outputs[0]))
-        self._enqueue(retained, dispatches=1 + (not is_view) + len(temporaries))
-        self._uses.subtract(node.inputs)
+        self._enqueue(retained, dispatches=1 + (not is_view) + len(temporaries) + _waits(node))
+        for array in node.inputs:
+            self._uses[array] -= 1
         for array in dict.fromkeys([*touched, node.outputs[0]]):
             if not self._uses[array] and array in self._buffer_of:
                 self._let_go(self._buffer_of.pop(array))
@@ -70,7 +81,6 @@ class _Memory:
     def allocate(self, array: Array, nbytes: int | None = None) -> None:
         buffer = Buffer(array.nbytes if nbytes is None else nbytes, [], self._time)
         self.buffers.append(buffer)
-        self._active += buffer.nbytes
         self._place(array, buffer)
 
     def _share(self, node: Node) -> bool:
@@ -140,4 +150,3 @@ class _Memory:
         buffer.holders -= 1
         if not buffer.holders:
             buffer.freed = self._time + 1
-            self._active -= buffer.nbytes

@@ -1,6 +1,7 @@
 """The graphs of a training step and of a validation, from a model whose weights are unread."""
 
 import copy
+import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ from mlx_optim.cli.lora.memory.tracing import trace
 from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.quirks.random import current_key, seed_for
 from mlx_optim.quirks.tracing import is_compiling_on
+
+_MOST_OPERATIONS = 10_000
+"""In a forward pass. With more, a plan would no longer take seconds."""
 
 
 class Graph(NamedTuple):
@@ -49,6 +53,10 @@ def graph_of(model: Any, settings: Settings, shape: tuple[int, int], is_training
     with adapted_copy(model, settings) as twin:
         loss: Callable[..., Any] = loss_for(twin, settings)
         vocabulary = twin.train(is_training)(mx.zeros((1, 2), mx.int32)).shape[-1]
+        # A GPU may have one kernel for such a loop, and then the CPU's graph says nothing.
+        most = _MOST_OPERATIONS if mx.default_device() == mx.cpu else 0
+        if (count := _operations(twin, shape[1])) > most:
+            raise ValueError(f"it loops over the tokens, in about {count:,} operations.")
         weights: dict[str, mx.array] = dict(tree_flatten(twin.parameters()))
 
         def step(batch: mx.array, lengths: mx.array, *tracers: mx.array) -> list[mx.array]:
@@ -63,3 +71,14 @@ def graph_of(model: Any, settings: Settings, shape: tuple[int, int], is_training
     if is_training and is_compiling_on():
         fuse(outputs)
     return Graph(outputs[:2], outputs[2:], vocabulary)
+
+
+def _operations(model: Any, length: int) -> int:
+    """Those that a row of this length adds to a short one. Only a recurrent model has any."""
+
+    def count(tokens: int) -> int:
+        with mx.stream(mx.cpu):
+            mx.export_to_dot(dot := io.StringIO(), model(mx.zeros((1, tokens), mx.int32)))
+        return dot.getvalue().count("[label")
+
+    return (count(96) - count(64)) * (length - 64) // 32 if length > 96 else 0

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from mlx_optim.cli.lora.memory.graph import Array, Node
 
@@ -11,7 +12,8 @@ _RESHAPES = ("Reshape", "Flatten", "Unflatten", "ExpandDims", "Squeeze")
 VIEWS = (*_RESHAPES, "Transpose", "Broadcast", "Slice")
 
 
-def row_major(shape: Sequence[int]) -> Strides:
+@lru_cache(maxsize=1024)
+def row_major(shape: tuple[int, ...]) -> Strides:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

@@ -6,6 +6,7 @@ the update's own temporaries count as empty.
 
 import io
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +15,13 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora.memory.graph import Array, Node
+from mlx_optim.cli.lora.memory.replay import CPU_KERNEL
 from mlx_optim.cli.lora.memory.strides import VIEWS
 from mlx_optim.quirks.export import records_of
 
-_DOT = re.compile(r'\{ \d+ \[label ="(?P<name>[^"]*)|"(?P<input>\w+)" -> |\d+ -> "(?P<output>\w+)"')
+# Without shapes, all that can be said of a view is that it keeps its input, as `Depends` does.
+_KINDS = dict.fromkeys(("Depends", *VIEWS), "Depends") | {CPU_KERNEL: CPU_KERNEL}
+_OTHER = "Kernel"
 
 
 class Applied(NamedTuple):
@@ -29,7 +33,7 @@ class Applied(NamedTuple):
 class Update:
     def __init__(self, optimizer: Any, model: Any, calls: int) -> None:
         """Records the last of so many updates. It spoils both the optimizer and the model."""
-        self._dot = io.StringIO()
+        self._nodes: list[tuple[str, list[str], list[str]]] = []
         self._old: list[mx.array] = []
         self._new: list[mx.array] = []
         names, weights = zip(*models.trainable(model).items())
@@ -38,31 +42,39 @@ class Update:
             for _ in range(calls):
                 old, gradients = _arrays_of(model, optimizer), _placeholders(weights)
                 optimizer.update(model, tree_unflatten(list(zip(names, gradients))))
-        except (RuntimeError, ValueError, TypeError):  # it needs their values, as L-BFGS does
+        except OverflowError:
+            raise
+        except Exception:  # it needs their values, as L-BFGS does
             return
         self._old, self._new = old, _arrays_of(model, optimizer)
-        named = _named("new", self._new) | _named("old", old) | _named("gradient", gradients)
-        mx.export_to_dot(self._dot, **named)
+        # One more node has them all as inputs, which tells their names.
+        *self._nodes, (_, self._names, _) = _nodes_behind(
+            mx.depends(mx.array(0), [*gradients, *old, *self._new])
+        )
 
-    def applied(self, gradients: list[Array], is_in_place: bool) -> Applied:
+    @property
+    def is_in_place(self) -> bool:
+        """Only the CPU's generated kernels write over their inputs."""
+        is_generated = any(name == CPU_KERNEL for name, _, _ in self._nodes)
+        return is_generated and mx.default_device() == mx.cpu
+
+    def applied(self, gradients: list[Array]) -> Applied:
         """The update's nodes, on these gradients. What is written in place counts as empty too."""
         if not self._new:  # then suppose that it holds every gradient
-            return Applied([], Node("Kernel", list(gradients), [Array((), 0)]).outputs)
+            return Applied([], Node(_OTHER, list(gradients), [Array((), 0)]).outputs)
+        is_in_place, names = self.is_in_place, self._names[1:]
         old, new = (
             [Array(x.shape, 0 if is_in_place else x.itemsize) for x in arrays]
             for arrays in (self._old, self._new)
         )
-        given = _named("old", old) | _named("gradient", gradients)
-        arrays, node = given | _named("new", new), Node("", [], [])
-        for match in _DOT.finditer(self._dot.getvalue()):
-            if name := match["name"]:
-                node = Node("Depends" if name in {"Depends", *VIEWS} else "Kernel", [], [])
-            elif name := match["input"]:
-                node.inputs.append(arrays.setdefault(name, Array((), 0)))
-            elif (name := match["output"]) not in given:  # or an earlier update computed it
-                node.outputs.append(arrays.setdefault(name, Array((), 0)))
-                arrays[name].node = node
-        return Applied(old, new)
+        given = dict(zip(names, [*gradients, *old]))
+        new_names = names[len(gradients) + len(old) :]
+        arrays = defaultdict(lambda: Array((), 0), dict(zip(new_names, new)) | given)
+        for name, inputs, outputs in self._nodes:
+            if given.keys().isdisjoint(outputs):  # or it is an earlier update's
+                kind = _KINDS.get(name, _OTHER)
+                Node(kind, [arrays[x] for x in inputs], [arrays[x] for x in outputs])
+        return Applied(old, [arrays[name] for name in new_names])
 
 
 def add_means(
@@ -78,7 +90,7 @@ def add_means(
         inputs = [viewed.get(array, array) for array in node.inputs]
         if node.name == "Depends":
             viewed |= zip(node.outputs, inputs)
-        elif node.name == "Kernel":
+        elif node.name in (CPU_KERNEL, _OTHER):
             last_user |= dict.fromkeys(inputs, node)
     total = sum(gradient.size for gradient in gradients)
     sums = [Array((sum_bytes * x.size // total,), 1) for x in gradients]
@@ -109,5 +121,10 @@ def _arrays_of(model: Any, optimizer: Any) -> list[mx.array]:
     return [leaf for leaf in leaves if isinstance(leaf, mx.array)]
 
 
-def _named(prefix: str, arrays: Sequence[Any]) -> dict[str, Any]:
-    return {f"{prefix}_{index}": array for index, array in enumerate(arrays)}
+def _nodes_behind(array: mx.array) -> list[tuple[str, list[str], list[str]]]:
+    """Each primitive's name, and those of its inputs and outputs. The array's own is last."""
+    mx.export_to_dot(dot := io.StringIO(), array)
+    return [
+        (text.partition('"')[0], re.findall(r'"(\w+)" -> ', text), re.findall(r' -> "(\w+)"', text))
+        for text in dot.getvalue().split('[label ="')[1:]
+    ]
