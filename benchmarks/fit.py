@@ -27,23 +27,28 @@ from mlx_optim.cli.lora.loss import loss_for
 from mlx_optim.cli.lora.model import adapt
 from mlx_optim.cli.lora.settings import complete
 
-SCALE, TOKENS = 12.8, 160
-CONFIG = {
+SCALES = (12.8, 32.0)
+"""Each leaves whole sizes, an even head width, and rows that mlx-lm does not pad.
+
+32 is quicker, but overstates the optimizer's state, since small tensors are not quantized.
+"""
+TOKENS = 2048
+DIVIDED = {"hidden_size": 1536, "intermediate_size": 8960, "vocab_size": 151_936}
+KEPT = {
     "model_type": "llama",
-    "hidden_size": 120,
     "num_hidden_layers": 28,
-    "intermediate_size": 700,
     "num_attention_heads": 12,
     "num_key_value_heads": 2,
-    "vocab_size": 11_870,
     "tie_word_embeddings": True,
     "rms_norm_eps": 1e-6,
 }
 ADAPTERS = {"rank": 1, "scale": 20.0, "dropout": 0.0}
-"""The rank is a width too. This one stands for 12.8."""
+"""The rank is a width too. This one stands for a rank as large as the scale."""
 
 PER_TENSOR = "--no-skip-nonfinite"
-_FULL, _LORA = "--fine-tune-type full --grad-checkpoint", "--fine-tune-type lora --grad-checkpoint"
+_ALL_WEIGHTS = "--fine-tune-type full --num-layers -1"
+_FULL = f"{_ALL_WEIGHTS} --grad-checkpoint"
+_LORA = "--fine-tune-type lora --num-layers 16 --grad-checkpoint"  # 16 is mlx-lm's default
 _ACCUMULATING = f"{_FULL} --grad-accumulation-steps 2"
 RUNS = {  # the flags for both commands, and those for ours alone
     "Full, int8, per tensor": (_FULL, f"--precision int8 {PER_TENSOR}"),
@@ -51,8 +56,9 @@ RUNS = {  # the flags for both commands, and those for ours alone
     "Full, int8, per tensor, 4 rows": (f"{_FULL} --batch-size 4", f"--precision int8 {PER_TENSOR}"),
     "LoRA": (_LORA, ""),
     "LoRA, 4 rows": (f"{_LORA} --batch-size 4", ""),
+    "LoRA, all layers, 4 rows": (f"{_LORA} --batch-size 4 --num-layers -1", ""),
     "Full, defaults": (_FULL, ""),
-    "Full, defaults, not checkpointed": ("--fine-tune-type full", ""),
+    "Full, defaults, not checkpointed": (_ALL_WEIGHTS, ""),
     "Full, bfloat16": (_FULL, "--precision bfloat16"),
     "Full, bfloat16, per tensor": (_FULL, f"--precision bfloat16 {PER_TENSOR}"),
     "Full, defaults, accumulating 2": (_ACCUMULATING, ""),
@@ -70,26 +76,31 @@ _CALLS = {
 }
 
 
-def new_model():
+def config_for(scale):
+    return KEPT | {name: round(size / scale) for name, size in DIVIDED.items()}
+
+
+def new_model(scale):
     mx.random.seed(0)
-    model = llama.Model(llama.ModelArgs.from_dict(CONFIG))
+    model = llama.Model(llama.ModelArgs.from_dict(config_for(scale)))
     model.set_dtype(mx.bfloat16)
     return model
 
 
-def write_inputs(home):
-    """The model, a tokenizer of letters, and rows that are `TOKENS` long with their end token."""
+def write_inputs(home, scale):
+    """The model, a tokenizer of letters, and rows of the scaled length with their end token."""
     (model := home / "model").mkdir()
-    mx.save_safetensors(model / "model.safetensors", dict(tree_flatten(new_model().parameters())))
-    (model / "config.json").write_text(json.dumps(CONFIG))
+    weights = dict(tree_flatten(new_model(scale).parameters()))
+    mx.save_safetensors(model / "model.safetensors", weights)
+    (model / "config.json").write_text(json.dumps(config_for(scale)))
     vocabulary = {letter: index for index, letter in enumerate(f".{string.ascii_letters}")}
     Tokenizer(models.BPE(vocabulary, [])).save(str(model / "tokenizer.json"))
     tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "."}
     (model / "tokenizer_config.json").write_text(json.dumps(tokenizer))
     (data := home / "data").mkdir()
-    choices = random.Random(0).choices
+    choices, letters = random.Random(0).choices, round(TOKENS / scale) - 1
     for split in ("train", "valid"):
-        rows = [{"text": "".join(choices(string.ascii_letters, k=TOKENS - 1))} for _ in range(8)]
+        rows = [{"text": "".join(choices(string.ascii_letters, k=letters))} for _ in range(8)]
         (data / f"{split}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     (home / "config.yaml").write_text(json.dumps({"lora_parameters": ADAPTERS}))
 
@@ -97,45 +108,51 @@ def write_inputs(home):
 def words_for(home, flags, updates=2):
     """The first update makes the optimizer's state, so the peak needs a second."""
     iterations = updates * (2 if "--grad-accumulation-steps" in flags else 1)
-    usual = f"--train --optimizer adamw --num-layers -1 --batch-size 1 --iters {iterations}"
+    usual = f"--train --optimizer adamw --batch-size 1 --iters {iterations}"
     paths = {"--model": "model", "--data": "data", "--config": "config.yaml"}
     inputs = [word for flag, name in paths.items() for word in (flag, str(home / name))]
     return [*inputs, *f"{usual} --val-batches 1 {flags}".split()]
 
 
+def real_gigabytes(size, scale):
+    return size * scale**2 / 1e9
+
+
 def peak(command, home, flags, updates=2):
-    """That of the whole command in a process of its own, in GB at the real size."""
+    """That of the whole command in a process of its own, in bytes."""
     code = f"import sys, mlx.core as mx; {_CALLS[command]}; print(mx.get_peak_memory())"
     with tempfile.TemporaryDirectory() as run:
         words = [*words_for(home, flags, updates), "--adapter-path", os.path.join(run, "adapters")]
         done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{command} {flags} failed:\n{done.stderr}")
-    return int(done.stdout.split()[-1]) * SCALE**2 / 1e9
+    return int(done.stdout.split()[-1])
 
 
-def peaks(names, updates):
+def peaks(names, scale, updates):
     rows, theirs = [], {}
     with tempfile.TemporaryDirectory() as folder:
-        write_inputs(home := Path(folder))
+        write_inputs(home := Path(folder), scale)
         for name in names:
             print(name, file=sys.stderr)
             shared, own = RUNS[name]
             if shared not in theirs:
-                theirs[shared] = peak(THEIRS, home, shared, updates)
-            ours = peak(OURS, home, f"{shared} {own}", updates)
+                theirs[shared] = real_gigabytes(peak(THEIRS, home, shared, updates), scale)
+            ours = real_gigabytes(peak(OURS, home, f"{shared} {own}", updates), scale)
             rows.append({"Peak in GB": name, THEIRS: theirs[shared], OURS: ours})
     return rows
 
 
-def times(name, rounds):
+def times(name, scale, rounds):
     """The best of each loss's compiled forward and backward passes, taken in turns.
 
     Nothing is checkpointed, so that the loss has its largest share of the time.
     """
     kind, is_head_trained = TIMED[name]
-    model, batch = new_model(), mx.random.randint(0, CONFIG["vocab_size"], (1, TOKENS + 1))
-    given = {"fine_tune_type": kind, "train_embeddings": is_head_trained, "num_layers": -1}
+    model, tokens = new_model(scale), round(TOKENS / scale)
+    batch = mx.random.randint(0, model.args.vocab_size, (1, tokens + 1))
+    layers = -1 if kind == "full" else 16
+    given = {"fine_tune_type": kind, "train_embeddings": is_head_trained, "num_layers": layers}
     adapt(model, settings := complete({"train": True, "lora_parameters": ADAPTERS} | given))
     losses = {"mlx-lm's loss": default_loss, "in chunks": loss_for(model, settings)}
 
@@ -148,7 +165,7 @@ def times(name, rounds):
     for _ in range(1 + rounds):  # the first compiles
         for title, step in steps.items():
             started = time.perf_counter()
-            mx.eval(step(batch, mx.array([[0, TOKENS]])), model.state)
+            mx.eval(step(batch, mx.array([[0, tokens]])), model.state)
             seconds[title].append(time.perf_counter() - started)
     best = {title: min(each[1:]) for title, each in seconds.items()}
     return {"Seconds": name, **best, "ratio": best["in chunks"] / best["mlx-lm's loss"]}
@@ -157,14 +174,15 @@ def times(name, rounds):
 def main(argv=None):
     parser = parser_for(__doc__)
     parser.add_argument("--only", nargs="+", choices=RUNS | TIMED, help="the rows, by name")
+    parser.add_argument("--scale", type=float, choices=SCALES, default=SCALES[0])
     parser.add_argument("--updates", type=int, default=2, help="in each run of a command")
     parser.add_argument("--rounds", type=int, default=3, help="for the times; 0 leaves them out")
     parser.add_argument("--no-peaks", action="store_true")
     args = parser.parse_args(argv)
     runs, timed = ([x for x in table if x in (args.only or table)] for table in (RUNS, TIMED))
     results = {
-        "peaks": [] if args.no_peaks else peaks(runs, args.updates),
-        "times": [times(name, args.rounds) for name in timed if args.rounds],
+        "peaks": [] if args.no_peaks else peaks(runs, args.scale, args.updates),
+        "times": [times(name, args.scale, args.rounds) for name in timed if args.rounds],
     }
     publish(args.out, "fit", results.values(), results)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import choosing, language, memory, precision, soak, speed, workloads
+from benchmarks import choosing, fit, language, memory, precision, soak, speed, workloads
 from benchmarks.entrants import Entrant
 
 
@@ -53,6 +53,17 @@ def test_memory_reports_every_path(results, monkeypatch, uncompiled):
     rows = results(memory, "--layers", "1")
     assert [row["path"] for row in rows] == [None, "kernels", "no reuse", "graph"]
     assert all(row["at rest"] < row["peak"] for row in rows)
+
+
+@pytest.mark.slow
+def test_fit_reports_both_commands_and_both_losses(results, monkeypatch, uncompiled):
+    monkeypatch.setitem(fit.KEPT, "num_hidden_layers", 1)
+    names = ("Full, defaults", "Full, with embeddings")
+    tables = results(fit, "--scale", "32", "--updates", "1", "--rounds", "1", "--only", *names)
+    ((peaks,), (times,)) = tables.values()
+    weights = 2 * fit.DIVIDED["hidden_size"] * fit.DIVIDED["vocab_size"] / 1e9
+    assert peaks[fit.OURS] > weights and peaks[fit.THEIRS] > weights
+    assert list(times) == ["Seconds", "mlx-lm's loss", "in chunks", "ratio"]
 
 
 def test_choosing_trains_each_run_once(results, tmp_path, monkeypatch):

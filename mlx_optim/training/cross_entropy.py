@@ -9,14 +9,13 @@ from typing import Any, Literal
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
-from mlx.nn.losses import cross_entropy
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_optim.errors import GradientError
 
 __all__ = ["chunked_cross_entropy"]
 
-_MOST_CHUNKS = 16
+_MOST_CHUNKS = 32
 
 
 def chunked_cross_entropy(
@@ -189,7 +188,21 @@ def _with_gradients(
 def _token_losses(logits: mx.array, targets: mx.array) -> mx.array:
     if mx.default_device() == mx.gpu:  # this kernel sums in float32 without a float32 copy
         return mx.fast.cross_entropy(logits, targets)
-    return cross_entropy(logits.astype(mx.float32), targets)
+
+    @mx.custom_function
+    def forward(logits: mx.array, targets: mx.array) -> tuple[mx.array, mx.array]:
+        log_sums = mx.logsumexp(logits.astype(mx.float32), axis=-1, keepdims=True)
+        return (log_sums - mx.take_along_axis(logits, targets, axis=-1)).squeeze(-1), log_sums
+
+    @forward.vjp
+    def backward(primals: Any, cotangents: Any, outputs: Any) -> tuple[mx.array, mx.array]:
+        """Elementwise, so that it fuses. MLX's own makes five float32 arrays like the logits."""
+        (logits, targets), (_, log_sums) = primals, outputs
+        is_target = mx.arange(logits.shape[-1]) == targets
+        gradient = (mx.exp(logits - log_sums) - is_target) * cotangents[0][:, None]
+        return gradient.astype(logits.dtype), mx.zeros_like(targets)
+
+    return forward(logits, targets[:, None])[0]  # type: ignore[index,no-any-return]
 
 
 def _chunks(hidden: mx.array, is_head_trained: bool) -> list[slice]:

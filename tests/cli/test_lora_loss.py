@@ -10,6 +10,7 @@ from mlx_lm.models import llama
 from mlx_lm.tuner.trainer import default_loss
 
 from mlx_optim.cli.lora import loss as losses
+from mlx_optim.cli.lora.head import split_of
 from mlx_optim.cli.lora.model import adapt
 from mlx_optim.cli.lora.settings import complete
 from mlx_optim.quirks.random import current_key
@@ -151,3 +152,10 @@ def test_the_command_says_once_that_it_uses_mlx_lms_loss(train, home, monkeypatc
     flags = [word for word in flags_for(home) if word != "--train"]
     assert ours(*flags, "--test", "--adapter-path", folder) == 0
     assert capsys.readouterr().out.count("Using mlx-lm's loss") == 1
+
+
+def test_a_model_may_have_thousands_of_parameters():
+    model = new_model("untied")
+    model.spare = [mx.zeros(1) for _ in range(2100)]
+    model["lm_head"] = model.pop("lm_head")  # so that it is the last
+    assert split_of(model).trained == ("lm_head.weight",)

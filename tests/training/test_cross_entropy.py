@@ -215,19 +215,19 @@ def products(*outputs):
 
 
 def test_only_the_products_that_are_needed_are_made(uncompiled):
-    """There are 16 chunks, and one more product for the sample of one token."""
-    head, targets = linear(), batch((4, 32))[1]
+    """There are 32 chunks, and one more product for the sample of one token."""
+    head, targets = linear(), batch((4, 64))[1]
     hidden = mx.random.normal((*targets.shape, WIDTH))
 
     def loss(x):
         return chunked_cross_entropy(x, head, targets)
 
-    assert products(loss(hidden)) == 16 + 1
-    assert products(*mx.value_and_grad(loss)(hidden)) == 3 * 16 + 1
+    assert products(loss(hidden)) == 32 + 1
+    assert products(*mx.value_and_grad(loss)(hidden)) == 3 * 32 + 1
     head.freeze()
-    assert products(*mx.value_and_grad(loss)(hidden)) == 2 * 16 + 1
+    assert products(*mx.value_and_grad(loss)(hidden)) == 2 * 32 + 1
     head.eval()
-    assert products(mx.value_and_grad(loss)(hidden)[0]) == 16 + 1
+    assert products(mx.value_and_grad(loss)(hidden)[0]) == 32 + 1
 
 
 @pytest.mark.parametrize("head", ["frozen", "trained", "validated"])

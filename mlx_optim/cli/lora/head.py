@@ -13,6 +13,9 @@ from mlx.nn.layers.base import Module
 from mlx_optim.quirks.random import current_key, seed_for
 from mlx_optim.training.cross_entropy import trainable, using_parameters
 
+_MOST_KEYWORDS = 1024
+"""MLX's bindings refuse a call with more."""
+
 
 @dataclass(frozen=True)
 class Split:
@@ -63,6 +66,10 @@ def used_parameters(model: Any, run: Callable[[], mx.array]) -> list[str]:
 
 def _inputs_of(output: mx.array, arrays: dict[str, mx.array]) -> list[str]:
     """Which of these unrelated arrays have an edge in the graph of an unevaluated output."""
+    if len(arrays) > _MOST_KEYWORDS:
+        items = list(arrays.items())
+        parts = items[:_MOST_KEYWORDS], items[_MOST_KEYWORDS:]
+        return [name for part in parts for name in _inputs_of(output, dict(part))]
     graph = io.StringIO()
     labels = {f"input_{index}": name for index, name in enumerate(arrays)}
     mx.export_to_dot(graph, output, **{label: arrays[name] for label, name in labels.items()})
