@@ -30,7 +30,7 @@ from mlx_optim.cli.lora.settings import complete
 SCALES = (12.8, 32.0)
 """Each leaves whole sizes, an even head width, and rows that mlx-lm does not pad.
 
-32 is quicker, but overstates the optimizer's state, since small tensors are not quantized.
+32 is quicker, but overstates full fine-tuning: the optimizer treats small tensors differently.
 """
 TOKENS = 2048
 DIVIDED = {"hidden_size": 1536, "intermediate_size": 8960, "vocab_size": 151_936}

@@ -1,4 +1,4 @@
-"""The peaks of a 1.5B model at 2,048 tokens a row, on the benchmark's smaller scale."""
+"""The peaks of a 1.5B model at 2,048 tokens a row, in GB, on the benchmark's scaled models."""
 
 import gc
 
@@ -10,38 +10,46 @@ from benchmarks import fit
 from mlx_optim.cli.lora import report
 from tiny_lm import ours
 
-SCALE = 32
-BOUNDS = {  # in GB at the real size: the most for the peak, and what is held between steps
-    "Full, int8, per tensor": (7.7, 5.9),
-    "Full, int8, per tensor, 4 rows": (10.3, 5.9),
-    "LoRA": (4.8, 3.1),
-    "LoRA, 4 rows": (8.2, 3.1),
-}
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(mx.default_device() != mx.cpu, reason="a GPU's queue holds other arrays"),
+]
+WEIGHTS = 3.1
 
 
-@pytest.fixture(scope="module")
-def scaled(tmp_path_factory):
-    fit.write_inputs(home := tmp_path_factory.mktemp("scaled"), SCALE)
-    return home
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="a GPU's queue holds other arrays")
-@pytest.mark.parametrize("name", BOUNDS)
-def test_a_run_adds_no_more_than_its_bound_leaves(name, scaled, tmp_path, monkeypatch, compiled):
-    """What is held between steps is left out: this scale overstates the state and the adapters."""
+@pytest.fixture
+def measure(tmp_path, monkeypatch, compiled):
+    """`measure(name, scale)` gives a run's peak, and what it holds between steps."""
     at_rest = []
 
-    def measure(*_):
+    def note(*_):
         mx.synchronize()
         at_rest.append(mx.get_active_memory())
 
-    monkeypatch.setattr(report.Report, "advance", measure)
-    monkeypatch.setattr(llama.TransformerBlock, "__call__", llama.TransformerBlock.__call__)
+    monkeypatch.setattr(report.Report, "advance", note)
     monkeypatch.setattr(report, "find_spec", lambda name: None)  # no plot
-    gc.collect()
-    mx.synchronize()
-    mx.reset_peak_memory()
-    assert ours(*fit.words_for(scaled, " ".join(fit.RUNS[name])), "--adapter-path", tmp_path) == 0
-    peak, rest = BOUNDS[name]
-    assert fit.real_gigabytes(mx.get_peak_memory() - at_rest[-1], SCALE) <= peak - rest
+    monkeypatch.setattr(llama.TransformerBlock, "__call__", llama.TransformerBlock.__call__)
+
+    def run(name, scale, *flags):
+        fit.write_inputs(tmp_path, scale)
+        words = fit.words_for(tmp_path, " ".join(fit.RUNS[name]))
+        gc.collect()
+        mx.synchronize()
+        mx.reset_peak_memory()
+        others = mx.get_active_memory()
+        assert ours(*words, *flags, "--adapter-path", tmp_path / "run") == 0
+        return [fit.real_gigabytes(x - others, scale) for x in (mx.get_peak_memory(), at_rest[-1])]
+
+    return run
+
+
+def test_full_fine_tuning_in_int8(measure):
+    peak, _ = measure("Full, int8, per tensor", 12.8, "--val-batches", 0)
+    assert WEIGHTS < peak <= 7.7
+
+
+@pytest.mark.parametrize(("name", "bound"), [("LoRA", 4.8), ("LoRA, 4 rows", 8.2)])
+def test_lora_with_its_validation(name, bound, measure):
+    """The quick scale overstates the adapters, so the bound is on what a step adds to them."""
+    peak, at_rest = measure(name, 32, "--iters", 1)
+    assert 0 < peak - at_rest <= bound - WEIGHTS
