@@ -39,6 +39,13 @@ def main(home, scratch):
         assert ours(*flags, "broken") == 130
     assert ours("--resume", "--adapter-path", "broken") == 0
 
+    device = {"max_recommended_working_set_size": 1000 if rank else 10**9, "memory_size": 10**9}
+    with (
+        mock.patch("mlx.core.device_info", return_value=device),
+        mock.patch("mlx.core.set_wired_limit"),
+    ):
+        assert ours(*flags, "tight", "--num-layers", 2, "--iters", 2) == 0
+
 
 if __name__ == "__main__":
     main(*map(Path, sys.argv[1:]))

@@ -217,4 +217,6 @@ def test_two_ranks_match_mlx_lm_and_resume_without_a_shared_folder(home, tmp_pat
     assert figures(log_of(first / "whole")) == pytest.approx(figures(expected), rel=1e-4)
     assert_close(adapters_of(first / "whole"), adapters_of(first / "theirs"))
     assert_same_run(first / "broken", first / "whole")
+    # Only the second rank was short of memory.
+    assert json.loads((first / "tight/adapter_config.json").read_text())["grad_checkpoint"]
     assert [folder.name for folder in (tmp_path / "rank1").iterdir()] == ["theirs"]

@@ -76,7 +76,7 @@ class Planner:
     def plan(self, settings: Settings) -> Plan:
         with _quiet(), _without_collection():
             run = self._run(settings)
-            caveats = list(_caveats(settings, run.update))
+            caveats = list(_caveats(settings, run))
             try:
                 moments = list(self._moments(settings, run))
             except Exception as error:  # a model may raise anything here, and still train
@@ -208,11 +208,13 @@ def _by_kind(buffers: list[Buffer], graph: Graph, kept: set[Array] | None = None
     return Counter({kind: most_at_once(x) for kind, x in (by_kind | {_ALL: buffers}).items()})
 
 
-def _caveats(settings: Settings, update: Update) -> Iterator[str]:
+def _caveats(settings: Settings, run: _Run) -> Iterator[str]:
     name = settings.optimizer
-    is_fallback = mx.default_device() == mx.cpu and not update.is_in_place
+    is_fallback = mx.default_device() == mx.cpu and not run.update.is_in_place
     if is_fallback or "." in name or any(rule in name.lower() for rule in _WITH_TEMPORARIES):
-        yield f"The plan leaves out the temporary arrays of {name}'s own update."
+        yield f"The plan leaves out the temporary arrays of {name}'s own update, which can be large."
+    if run.is_averaged:
+        yield "The plan leaves out the temporary arrays in which the average is computed."
     if not is_compiling_on():
         yield "MLX is not compiling, so it may hold a few more activations than the plan has."
     if mx.default_device() != mx.cpu:
