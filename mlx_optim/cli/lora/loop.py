@@ -8,13 +8,14 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.nn.utils import average_gradients, value_and_grad
-from mlx_lm.tuner.trainer import default_loss, evaluate
+from mlx_lm.tuner.trainer import evaluate
 
 from mlx_optim import checkpoint
+from mlx_optim.cli.lora import merged, signals
 from mlx_optim.cli.lora import model as models
-from mlx_optim.cli.lora import signals
 from mlx_optim.cli.lora.data import Batches, Examples
 from mlx_optim.cli.lora.folder import Folder
+from mlx_optim.cli.lora.loss import Loss, checked_loss_for
 from mlx_optim.cli.lora.optimizers import Built
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.report import Report
@@ -25,11 +26,16 @@ from mlx_optim.errors import CheckpointError
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 
-def mean_loss(model: Any, examples: Examples, batches: int, settings: Settings) -> float:
+def mean_loss(
+    model: Any, examples: Examples, batches: int, settings: Settings, loss: Loss | None = None
+) -> float:
+    if loss is None:
+        loss, notice = checked_loss_for(model, settings)
+        if notice and not settings.train:  # or the training has said it
+            Ranks().say(notice)
     sizes = (settings.batch_size, batches, settings.max_seq_length)
-    return float(
-        evaluate(model, examples, *sizes, clear_cache_threshold=settings.clear_cache_threshold)
-    )
+    threshold = settings.clear_cache_threshold
+    return float(evaluate(model, examples, *sizes, loss, clear_cache_threshold=threshold))
 
 
 class Training:
@@ -49,9 +55,13 @@ class Training:
         self._helpers: dict[str, Any] = {"progress": self._tally, "batches": self._batches}
         self._sources = {"model": models.fingerprint(model), "data": examples["train"].fingerprint}
         self._report: Report | None = None
+        loss, notice = checked_loss_for(model, settings)
+        if notice:
+            ranks.say(notice)
+        self._loss = loss
         # The update stays outside: it is fused already, and would be traced for each batch length.
         captured = [model.state, mx.random.state]
-        gradients = value_and_grad(model, lambda *batch: default_loss(model, *batch))
+        gradients = value_and_grad(model, lambda *batch: loss(model, *batch))
         self._gradients: Callable[..., Any] = mx.compile(gradients, captured, captured)
 
     def resume(self) -> None:
@@ -82,6 +92,8 @@ class Training:
         self._folder.keep_records(self._tally.records)
         if is_resumed:  # a kill may have come between the checkpoint and the adapters
             self._save_adapters()
+        else:
+            merged.remove(self._folder.path)
 
     def _iterate(self, received: list[int]) -> int:
         settings, tally = self._settings, self._tally
@@ -150,7 +162,7 @@ class Training:
         started = time.perf_counter()
         # A run that is later given more iterations goes on as if it had always had them.
         with self._batches.drawing(counts=is_regular), self._built.result(self._model):
-            loss = mean_loss(self._model, self._valid, settings.val_batches, settings)
+            loss = mean_loss(self._model, self._valid, settings.val_batches, settings, self._loss)
         self._record(
             {"iteration": done, "val_loss": loss, "val_time": time.perf_counter() - started}
         )
@@ -170,6 +182,8 @@ class Training:
         number = done if done and done % self._settings.save_every == 0 else None
         with self._built.result(self._model):
             self._folder.save_adapters(models.trainable(self._model), number)
+            if merged.is_needed(self._settings):
+                merged.save(self._model, self._folder.path)
 
     def _conclude(self, report: Report, status: int) -> None:
         done, folder = self._tally.iteration, self._folder
@@ -187,3 +201,5 @@ class Training:
         else:
             what = "weights" if self._built.averaging is None else "averaged weights"
             report.say(f"The {what} after iteration {done} are in {folder.adapters}.")
+            if merged.is_needed(self._settings):
+                report.say(f"In mlx-lm, use --adapter-path {folder.path / merged.FOLDER}.")

@@ -1,0 +1,151 @@
+"""Chooses the settings that the user left unset, so that a run stays under its memory limit."""
+
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from mlx_optim.cli.lora.data import padded_length
+from mlx_optim.cli.lora.memory.limit import Limit
+from mlx_optim.cli.lora.memory.plan import FROZEN, Plan, Planner
+from mlx_optim.cli.lora.settings import Settings, changed
+from mlx_optim.cli.tensors import size_text
+from mlx_optim.errors import BuildError
+
+_REMEDIES = {  # those that keep the numbers, and then those that change them least
+    ("grad_checkpoint", True): "--grad-checkpoint, which is slower and keeps the numbers",
+    ("precision", "bfloat16"): "--precision bfloat16, which rounds the optimizer's state",
+    ("per_tensor", True): "--per-tensor, which guards and clips each tensor alone",
+    ("precision", "int8"): "--precision int8, which quantizes the optimizer's state",
+    ("precision", "int4"): "--precision int4, which quantizes the optimizer's state",
+}
+_WORTHWHILE = 0.98
+"""A remedy that is not needed to fit must take the peak down to this share."""
+_WORTH_ADVISING = 1.2
+_SHORTEST = 64
+
+
+class Fit(NamedTuple):
+    chosen: dict[str, Any]
+    plan: Plan
+
+
+def fitted(planner: Planner, settings: Settings, limit: Limit, fixed: Collection[str]) -> Fit:
+    """Shows the plan, with what was chosen for it. No key in `fixed` is changed."""
+    if re.search(r"\dbit$", settings.optimizer):  # a name such as adamw_8bit sets it
+        fixed = {*fixed, "precision"}
+    ladder = _ladder(planner, settings, limit.size, fixed)
+    lowest = min(each.plan.peak for each in ladder)
+    target = limit.size if lowest <= limit.size else round(lowest / _WORTHWHILE)
+    fit = smallest = _first_under(target, ladder, planner, settings)
+    if limit.size < lowest <= limit.capacity and not limit.is_given:
+        # The run goes on past the limit anyway, so its numbers change only if it needs that.
+        checkpointed = [each for each in ladder if "grad_checkpoint" in each.chosen]
+        fit = _first_under(limit.capacity, [*checkpointed, *ladder], planner, settings)
+
+    lines = [f"Training {fit.plan.trained_values:,} values with {settings.optimizer}."]
+    if fit.chosen:
+        lines.append(f"As given, the run would peak at {size_text(ladder[0].plan.peak)}.")
+        lines.append(f"That is above {limit}, so it uses:")
+        lines += [f"  {text}" for item, text in _REMEDIES.items() if item in fit.chosen.items()]
+    if "precision" not in {*fixed, *fit.chosen}:
+        lines += _precision_advice(planner, changed(settings, **fit.chosen), fit.plan)
+    print(*lines, *fit.plan.caveats, *fit.plan.table(), sep="\n", flush=True)
+
+    if fit.plan.peak > limit.size:
+        advice = _what_would_fit(planner, changed(settings, **smallest.chosen), limit.size)
+        problem = f"The run would peak at {size_text(fit.plan.peak)}, above {limit}. {advice}"
+        if not settings.plan and (limit.is_given or fit.plan.peak > limit.capacity):
+            raise BuildError(problem)
+        warnings.warn(problem, stacklevel=1)
+    return fit
+
+
+def _ladder(planner: Planner, settings: Settings, limit: int, fixed: Collection[str]) -> list[Fit]:
+    """The run as given, and with one more remedy at a time, until it fits or none is left."""
+    ladder = [Fit({}, planner.plan(settings))]
+    for key, value in _REMEDIES:
+        if ladder[-1].plan.peak > limit and key not in fixed:
+            chosen = ladder[-1].chosen | {key: value}
+            with suppress(BuildError):  # this optimizer does not support it
+                ladder.append(Fit(chosen, planner.plan(changed(settings, **chosen))))
+    return ladder
+
+
+def _first_under(target: int, ladder: list[Fit], planner: Planner, settings: Settings) -> Fit:
+    """It leaves out what a later remedy made needless, but keeps checkpointing if that helps."""
+    fit = next(each for each in ladder if each.plan.peak <= target)
+    for key in reversed(fit.chosen):
+        others = {name: value for name, value in fit.chosen.items() if name != key}
+        plan = planner.plan(changed(settings, **others))
+        is_helpful = key == "grad_checkpoint" and fit.plan.peak < _WORTHWHILE * plan.peak
+        if plan.peak <= target and not is_helpful:
+            fit = Fit(others, plan)
+    return fit
+
+
+def _precision_advice(planner: Planner, settings: Settings, plan: Plan) -> Iterator[str]:
+    if not plan.has_half_weights:
+        return
+    try:
+        halved = planner.plan(changed(settings, precision="bfloat16"))
+    except BuildError:
+        return
+    if plan.peak >= _WORTH_ADVISING * halved.peak:
+        yield (
+            "The weights are in half precision, and their state in float32. --precision bfloat16 "
+            f"is recommended: it would peak at {size_text(halved.peak)}."
+        )
+
+
+def _what_would_fit(planner: Planner, settings: Settings, limit: int) -> str:
+    if (
+        frozen := planner.plan(settings).sizes[FROZEN]
+    ) >= limit and settings.fine_tune_type != "full":
+        return f"The model alone takes {size_text(frozen)}: use a smaller or a quantized one."
+
+    def fits(**sizes: int) -> bool:
+        return planner.plan(changed(settings, **sizes)).peak <= limit
+
+    rows = settings.batch_size // planner.ranks
+    smaller = {
+        "batch_size": [planner.ranks * n for n in _halves(rows, 1)],
+        "max_seq_length": _halves(
+            padded_length(max(planner.longest.values()), settings), _SHORTEST
+        ),
+        "num_layers": _halves(
+            settings.num_layers if settings.num_layers > 0 else planner.layers, 1
+        ),
+    }
+    ways = []
+    for key, sizes in smaller.items():
+        if sizes and fits(**{key: sizes[-1]}):
+            size = next(size for size in sizes if fits(**{key: size}))
+            ways.append(_flags({key: size}))
+            if key == "batch_size":
+                ways.append(f"this batch on {_ranks_for(settings, size // planner.ranks)} ranks")
+    if ways:
+        return f"It would fit with {', or with '.join(ways)}."
+    least = {key: sizes[-1] for key, sizes in smaller.items() if sizes}
+    if least and fits(**least):
+        return f"It would fit with {_flags(least)}."
+    lower = "" if settings.fine_tune_type == "full" else "a lower lora_parameters.rank, or "
+    return (
+        "No smaller batch, length or number of layers would fit, and nor would more ranks. "
+        f"Use {lower}a smaller or a quantized model."
+    )
+
+
+def _halves(size: int, least: int) -> list[int]:
+    return [size >> shift for shift in range(1, size.bit_length()) if size >> shift >= least]
+
+
+def _ranks_for(settings: Settings, rows: int) -> int:
+    """The fewest that share the batch evenly, with at most so many rows each."""
+    batch: int = settings.batch_size
+    return next(n for n in range(1, batch + 1) if batch % n == 0 and batch // n <= rows)
+
+
+def _flags(sizes: dict[str, int]) -> str:
+    return " ".join(f"--{key.replace('_', '-')} {size}" for key, size in sizes.items())

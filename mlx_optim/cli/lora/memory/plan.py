@@ -1,0 +1,221 @@
+"""What a run will hold at its peak."""
+
+import gc
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_optim.cli.lora import model as models
+from mlx_optim.cli.lora import optimizers
+from mlx_optim.cli.lora.data import padded_length
+from mlx_optim.cli.lora.memory.graph import Array
+from mlx_optim.cli.lora.memory.order import evaluation_order
+from mlx_optim.cli.lora.memory.replay import Buffer, most_at_once, replay
+from mlx_optim.cli.lora.memory.step import Graph, adapted_copy, graph_of
+from mlx_optim.cli.lora.memory.update import Update, add_means
+from mlx_optim.cli.lora.settings import Settings, changed
+from mlx_optim.cli.tensors import bytes_of, size_text
+from mlx_optim.errors import BuildError
+from mlx_optim.quirks.tracing import is_compiling_on
+from mlx_optim.training import Accumulate
+
+FROZEN, TRAINED, STATE = "Frozen weights", "Trained weights", "Optimizer state"
+GRADIENTS, ACTIVATIONS, LOGITS = "Gradients", "Activations", "Logits"
+_ALL = "All"
+
+_WITH_TEMPORARIES = ("adafactor", "adamp", "lamb", "lbfgs", "muon", "novograd", "prodigy", "soap")
+
+
+@dataclass(frozen=True)
+class Plan:
+    sizes: dict[str, int]
+    """The most bytes that each kind of array takes. They do not all do so at once."""
+    peak: int
+    moment: str
+    trained_values: int
+    has_half_weights: bool
+    """Whether any that are trained are in half precision."""
+    caveats: list[str]
+
+    def table(self) -> Iterator[str]:
+        yield f"Predicted memory, which peaks {self.moment}:"
+        for title, size in self.sizes.items():
+            yield f"  {title:16}{size_text(size):>10}"
+        yield f"Peak  {size_text(self.peak)}"
+
+
+class _Run(NamedTuple):
+    """What does not depend on the batch."""
+
+    sizes: dict[str, int]
+    trained: list[mx.array]
+    update: Update
+    sum_bytes: int
+    """The part of the state that holds accumulated gradients."""
+    is_averaged: bool
+
+
+class Planner:
+    """Plans one run, and its variants in the sizes and in the settings that fitting may choose.
+
+    It changes nothing, and reads no weight.
+    """
+
+    def __init__(self, model: Any, longest: Mapping[str, int], ranks: int) -> None:
+        """`model` has no adapters yet. `longest` has the tokens of each split's longest example."""
+        self.ranks, self.layers, self.longest = ranks, len(model.layers), longest
+        self._model = model
+        self._runs: dict[tuple[Any, ...], _Run] = {}
+        self._graphs: dict[tuple[Any, ...], Graph] = {}
+
+    def plan(self, settings: Settings) -> Plan:
+        with _quiet(), _without_collection():
+            run = self._run(settings)
+            caveats = list(_caveats(settings, run))
+            try:
+                moments = list(self._moments(settings, run))
+            except Exception as error:  # a model may raise anything here, and still train
+                gradients = Counter(dict.fromkeys((GRADIENTS, _ALL), run.sizes[TRAINED]))
+                moments = [("higher than this", gradients)]
+                caveats.append(
+                    "This model's activations and logits cannot be "
+                    f"predicted: {error}"
+                )
+        moment, added = max(moments, key=lambda each: each[1][_ALL])
+        kinds = (GRADIENTS, ACTIVATIONS, LOGITS)
+        return Plan(
+            run.sizes | {kind: max(each[kind] for _, each in moments) for kind in kinds},
+            sum(run.sizes.values()) + added[_ALL],
+            moment,
+            sum(x.size for x in run.trained),
+            any(x.itemsize == 2 for x in run.trained),
+            caveats,
+        )
+
+    def _moments(self, settings: Settings, run: _Run) -> Iterator[tuple[str, Counter[str]]]:
+        """Each moment that could be the peak, and what it adds to the weights and the state."""
+        for split, longest in self.longest.items():
+            shape = settings.batch_size // self.ranks, padded_length(longest, settings)
+            is_longer = shape[1] > padded_length(self.longest["train"], settings)
+            if not (split == "train" or is_longer or run.is_averaged):
+                continue  # training does the same, and more
+            batch = f"a batch of {shape[0]} x {shape[1]:,} tokens"
+            graph = self._graph(settings, shape, is_training=split == "train")
+            if split != "train":
+                added = _evaluated(graph)
+                added[_ALL] += run.sizes[TRAINED] * run.is_averaged
+                yield f"in {'testing' if split == 'test' else 'validating'} on {batch}", added
+                continue
+            if self.ranks > 1:  # the gradients are evaluated, and averaged into a second set
+                yield f"in training on {batch}", _evaluated(graph)
+                both = dict.fromkeys((GRADIENTS, _ALL), 2 * run.sizes[TRAINED])
+                yield "in averaging the gradients", Counter(both)
+                graph = Graph([], [Array(x.shape, x.itemsize) for x in graph.gradients], 0)
+            yield f"in training on {batch}", _updated(graph, run)
+
+    def _run(self, settings: Settings) -> _Run:
+        key = (settings.num_layers, settings.precision, settings.per_tensor)
+        if key not in self._runs:
+            self._runs[key] = _run_of(self._model, settings)
+        return self._runs[key]
+
+    def _graph(self, settings: Settings, shape: tuple[int, int], is_training: bool) -> Graph:
+        key = (shape, is_training, settings.num_layers, is_training and settings.grad_checkpoint)
+        if key not in self._graphs:
+            self._graphs[key] = graph_of(self._model, settings, shape, is_training)
+        return self._graphs[key]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The run will give the same warnings, unless an error stops it here."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+    except BuildError:
+        for warning in caught:
+            warnings.warn(warning.message, stacklevel=1)
+        raise
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python would search the many new nodes for garbage, over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _run_of(model: Any, settings: Settings) -> _Run:
+    # Any accumulation has the same last micro-batch, so the shortest will do.
+    steps = min(settings.grad_accumulation_steps, 2)
+    settings = changed(settings, grad_checkpoint=False, grad_accumulation_steps=steps)
+    with adapted_copy(model, settings) as twin:
+        built, trained = optimizers.build(settings, twin), list(models.trainable(twin).values())
+        sizes = {FROZEN: bytes_of(models.frozen(twin).values()), TRAINED: bytes_of(trained)}
+        optimizer = built.optimizer
+        try:
+            sizes[STATE] = optimizer.memory(twin)
+            inner = optimizer.optimizer.memory(twin) if isinstance(optimizer, Accumulate) else None
+            update = Update(optimizer, twin, calls=2 * steps)  # the first only makes the state
+        except OverflowError:
+            raise BuildError(
+                f"The trained weights would take {size_text(sizes[TRAINED])}, in tensors too large "
+                "for MLX. Lower lora_parameters.rank."
+            ) from None
+    sum_bytes = 0 if inner is None else sizes[STATE] - inner
+    return _Run(sizes, trained, update, sum_bytes, built.averaging is not None)
+
+
+def _evaluated(graph: Graph) -> Counter[str]:
+    outputs = [*graph.results, *graph.gradients]
+    return _by_kind(replay(evaluation_order(outputs), outputs), graph)
+
+
+def _updated(graph: Graph, run: _Run) -> Counter[str]:
+    old, new = run.update.applied(graph.gradients)
+    outputs, means = [*new, *graph.results], list[Array]()
+    order = evaluation_order(outputs)
+    if run.sum_bytes:
+        sums, means = add_means(order, graph.gradients, old, run.sum_bytes)
+        old = [*old, *sums]
+    held = replay(order, outputs, [*old, *(x for x in graph.gradients if x.node is None)])
+    added = _by_kind(held, graph._replace(gradients=[*graph.gradients, *means]), {*old, *new})
+    added[_ALL] -= sum(x.nbytes for x in old)
+    return added
+
+
+def _by_kind(buffers: list[Buffer], graph: Graph, kept: set[Array] | None = None) -> Counter[str]:
+    """`kept` has the weights and slots that an update replaces, and those that replace them."""
+    gradients, by_kind = set(graph.gradients), defaultdict(list)
+    for buffer in buffers:
+        if kept and not kept.isdisjoint(buffer.arrays):
+            kind = STATE
+        elif not gradients.isdisjoint(buffer.arrays):
+            kind = GRADIENTS
+        else:
+            kind = LOGITS if buffer.arrays[0].shape[-1:] == (graph.vocabulary,) else ACTIVATIONS
+        by_kind[kind].append(buffer)
+    return Counter({kind: most_at_once(x) for kind, x in (by_kind | {_ALL: buffers}).items()})
+
+
+def _caveats(settings: Settings, run: _Run) -> Iterator[str]:
+    name = settings.optimizer
+    is_fallback = mx.default_device() == mx.cpu and not run.update.is_in_place
+    if is_fallback or "." in name or any(rule in name.lower() for rule in _WITH_TEMPORARIES):
+        yield f"The plan leaves out the temporary arrays of {name}'s own update, which can be large."
+    if run.is_averaged:
+        yield "The plan leaves out the temporary arrays in which the average is computed."
+    if not is_compiling_on():
+        yield "MLX is not compiling, so it may hold a few more activations than the plan has."
+    if mx.default_device() != mx.cpu:
+        yield "The plan has been checked only on the CPU. A GPU's queue may hold arrays for longer."
