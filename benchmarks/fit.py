@@ -45,7 +45,7 @@ KEPT = {
 ADAPTERS = {"rank": 1, "scale": 20.0, "dropout": 0.0}
 """The rank is a width too. This one stands for a rank as large as the scale."""
 
-PER_TENSOR = "--no-skip-nonfinite"
+PER_TENSOR = "--per-tensor --max-grad-norm 1"
 _ALL_WEIGHTS = "--fine-tune-type full --num-layers -1"
 _FULL = f"{_ALL_WEIGHTS} --grad-checkpoint"
 _LORA = "--fine-tune-type lora --num-layers 16 --grad-checkpoint"  # 16 is mlx-lm's default

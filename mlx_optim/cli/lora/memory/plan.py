@@ -82,10 +82,7 @@ class Planner:
             except Exception as error:  # a model may raise anything here, and still train
                 gradients = Counter(dict.fromkeys((GRADIENTS, _ALL), run.sizes[TRAINED]))
                 moments = [("higher than this", gradients)]
-                caveats.append(
-                    "This model's activations and logits cannot be "
-                    f"predicted: {error}"
-                )
+                caveats.append(f"This model's activations and logits cannot be predicted: {error}")
         moment, added = max(moments, key=lambda each: each[1][_ALL])
         kinds = (GRADIENTS, ACTIVATIONS, LOGITS)
         return Plan(

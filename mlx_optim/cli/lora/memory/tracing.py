@@ -14,7 +14,7 @@ from mlx.utils import tree_flatten, tree_map
 
 from mlx_optim.cli.lora.memory.graph import Array, Node, nodes_behind
 from mlx_optim.errors import GradientError
-from mlx_optim.quirks.export import records_of
+from mlx_optim.quirks.tracing import records_of
 
 
 class _Call(NamedTuple):

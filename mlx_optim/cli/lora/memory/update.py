@@ -17,7 +17,7 @@ from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora.memory.graph import Array, Node
 from mlx_optim.cli.lora.memory.replay import CPU_KERNEL
 from mlx_optim.cli.lora.memory.strides import VIEWS
-from mlx_optim.quirks.export import records_of
+from mlx_optim.quirks.tracing import records_of
 
 # Without shapes, all that can be said of a view is that it keeps its input, as `Depends` does.
 _KINDS = dict.fromkeys(("Depends", *VIEWS), "Depends") | {CPU_KERNEL: CPU_KERNEL}
