@@ -16,7 +16,7 @@ from benchmarks import language
 from benchmarks.launches import launches
 from benchmarks.workloads import METHODS
 
-OURS, OURS_COMPILED, OURS_GRAPH = "mlx_optim", "mlx_optim in mx.compile", "mlx_optim, graph path"
+OURS, OURS_COMPILED, OURS_FALLBACK = "mlx_optim", "mlx_optim in mx.compile", "mlx_optim, fallback"
 THEIRS, THEIRS_COMPILED = "mlx.optimizers", "mlx.optimizers in mx.compile"
 TORCH = "PyTorch"
 
@@ -185,7 +185,7 @@ def contenders_for(case):
     if case.workload == "tiny×10":  # only for the scaling: one trace of it all takes minutes
         return makers
     makers[OURS_COMPILED] = partial(ours, compiled=True)
-    makers[OURS_GRAPH] = partial(ours, kernels=False)
+    makers[OURS_FALLBACK] = partial(ours, kernels=False)
     if method.in_mlx:
         makers |= {THEIRS: theirs, THEIRS_COMPILED: partial(theirs, compiled=True)}
     if case.workload == "transformer":

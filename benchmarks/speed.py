@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from benchmarks.contenders import (
     OURS,
     OURS_COMPILED,
-    OURS_GRAPH,
+    OURS_FALLBACK,
     THEIRS,
     THEIRS_COMPILED,
     TORCH,
@@ -67,10 +67,11 @@ def speed_ups(case, results):
     return {
         "case": str(case),
         "step ms": results[OURS]["step ms"],
+        "update ms": results[OURS]["Python ms"],
         "over PyTorch": over([n for n in results if n.startswith(TORCH)], target=case.targets[0]),
         "over compiled MLX": over([THEIRS_COMPILED], target=case.targets[1]),
         "over plain MLX": over([THEIRS]),
-        "over our graph path": over([OURS_GRAPH]),
+        "over our fallback": over([OURS_FALLBACK]),
         "both compiled": over([THEIRS_COMPILED], OURS_COMPILED),
     }
 

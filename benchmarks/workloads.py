@@ -54,13 +54,13 @@ class Case:
 
 
 CASES = [
-    Case("AdamW", "dense", targets=(0.9, 4)),
-    Case("AdamW + clip + guard", "dense", targets=(1.2, 4)),
-    Case("AdamW", "dense", "bfloat16", targets=(0.85, 10)),
-    Case("AdamW", "dense", "bfloat16", "bfloat16", targets=(1.25, 10)),
-    Case("AdamW", "dense", "bfloat16", "int8", targets=(0.45, 10)),
-    Case("AdamW", "lora", targets=(0.7, 2.5)),
-    Case("AdamW", "tiny", targets=(0.5, 1.5)),
+    Case("AdamW", "dense", targets=(1.1, 4)),
+    Case("AdamW + clip + guard", "dense", targets=(1.35, 4)),
+    Case("AdamW", "dense", "bfloat16", targets=(0.9, 10)),
+    Case("AdamW", "dense", "bfloat16", "bfloat16", targets=(1.3, 10)),
+    Case("AdamW", "dense", "bfloat16", "int8", targets=(0.55, 10)),
+    Case("AdamW", "lora", targets=(0.95, 3)),
+    Case("AdamW", "tiny", targets=(0.6, 1.5)),
     Case("RMSprop", "dense", targets=(2, None)),
     Case("Adamax", "dense", targets=(2, None)),
     Case("NAdam", "dense", targets=(2, None)),

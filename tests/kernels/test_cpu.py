@@ -106,11 +106,12 @@ def test_every_rule_has_its_kernels_and_the_graphs_bits(name):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it is what the other tests run")
 @pytest.mark.parametrize(("dtype", "precision"), FORMS[2:], ids=str)
-def test_the_code_for_other_processors_agrees_too(dtype, precision, monkeypatch):
+@pytest.mark.parametrize("without", ["-mno-avx", "-mno-avx512f"])
+def test_the_code_for_other_processors_agrees_too(dtype, precision, without, monkeypatch):
     class Fresh(optim.AdamW):
         pass
 
-    monkeypatch.setattr(cpu.build, "_FOR_KERNELS", ["-O1", "-mno-avx"])
+    monkeypatch.setattr(cpu.build, "_FOR_KERNELS", ["-O1", without])
     monkeypatch.setattr(cpu.runtime, "_body", cpu.runtime._body.__wrapped__)
 
     def run():

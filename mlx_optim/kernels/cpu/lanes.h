@@ -1,10 +1,13 @@
 // A block of 32 elements as a few vectors. It needs no header, so that a kernel builds quickly.
-// GCC's own vector operations work on any processor; AVX2 gets better ones where they are poor.
+// GCC's own vector operations work on any processor; x86 gets better ones where they are poor.
 
 #ifndef MLX_OPTIM_LANES
 #define MLX_OPTIM_LANES
 
-#if defined(__AVX2__) && defined(__F16C__)
+#if defined(__AVX512BW__)
+#define HAS_AVX512
+constexpr int WIDTH = 16, ALL_LANES = 0xffff, USUAL_ROUNDING = 4;
+#elif defined(__AVX2__) && defined(__F16C__)
 #define HAS_AVX2
 constexpr int WIDTH = 8;
 #else
@@ -49,15 +52,25 @@ INLINE ints repeated(int value) { return ints{} + value; }
 INLINE floats repeated(float value) { return floats(repeated(read<uint>(&value))); }
 
 INLINE uints positions(uint first) {
-  constexpr uint counting[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  constexpr uint counting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return read<uints>(counting) + first;
 }
 
 // One part of a block, in 32 bits for each lane.
 template <typename Lanes, typename Stored>
 INLINE Lanes load(const Stored* memory) {
-#ifdef HAS_AVX2
-  constexpr bool is_signed = Stored(-1) < 0;
+  [[maybe_unused]] constexpr bool is_signed = Stored(-1) < 0;
+#if defined(HAS_AVX512)
+  if constexpr (sizeof(Stored) == 2) {
+    const auto narrow = read<Vector<short>>(memory);
+    return Lanes(is_signed ? __builtin_ia32_pmovsxwd512_mask(narrow, ints{}, ALL_LANES)
+                           : __builtin_ia32_pmovzxwd512_mask(narrow, ints{}, ALL_LANES));
+  } else if constexpr (sizeof(Stored) == 1) {
+    const auto narrow = read<Vector<char>>(memory);
+    return Lanes(is_signed ? __builtin_ia32_pmovsxbd512_mask(narrow, ints{}, ALL_LANES)
+                           : __builtin_ia32_pmovzxbd512_mask(narrow, ints{}, ALL_LANES));
+  }
+#elif defined(HAS_AVX2)
   if constexpr (sizeof(Stored) == 2) {
     const auto narrow = read<Vector<short>>(memory);
     return Lanes(is_signed ? __builtin_ia32_pmovsxwd256(narrow)
@@ -144,14 +157,34 @@ INLINE ints block_max(const ints (&block)[PARTS], long count) {
   } else {
     EACH_PART most = (most > block[k]) | (ints(positions(k * WIDTH)) >= int(count)) ? most : block[k];
   }
-  _Pragma("GCC unroll 3") for (int distance = WIDTH / 2; distance; distance /= 2) {
+  _Pragma("GCC unroll 4") for (int distance = WIDTH / 2; distance; distance /= 2) {
     const ints other = __builtin_shuffle(most, positions(0) ^ distance);
     most = most > other ? most : other;
   }
   return most;
 }
 
-#ifdef HAS_AVX2
+#if defined(HAS_AVX512)
+
+INLINE floats square_root(floats x) {
+  return __builtin_ia32_sqrtps512_mask(x, x, ALL_LANES, USUAL_ROUNDING);
+}
+
+INLINE floats nearest_integer(floats x) {
+  return __builtin_ia32_rndscaleps_mask(x, 8, x, ALL_LANES, USUAL_ROUNDING);
+}
+
+INLINE uints to_float16(floats x) {
+  const auto halves = __builtin_ia32_vcvtps2ph512_mask(x, 0, Vector<short>{}, ALL_LANES);
+  return uints(__builtin_ia32_pmovzxwd512_mask(halves, ints{}, ALL_LANES));
+}
+
+INLINE floats from_float16(uints half) {
+  const auto narrow = __builtin_convertvector(half, Vector<short>);
+  return __builtin_ia32_vcvtph2ps512_mask(narrow, floats{}, ALL_LANES, USUAL_ROUNDING);
+}
+
+#elif defined(HAS_AVX2)
 
 INLINE floats square_root(floats x) { return __builtin_ia32_sqrtps256(x); }
 INLINE floats nearest_integer(floats x) { return __builtin_ia32_roundps256(x, 8); }

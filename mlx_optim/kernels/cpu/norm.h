@@ -11,7 +11,10 @@ using Doubles = Vector<double, WIDTH / 2>;
 
 template <int Half>
 INLINE Doubles widened(floats x) {
-#ifdef HAS_AVX2
+#if defined(HAS_AVX512)
+  const auto half = read<Vector<float, WIDTH / 2>>(reinterpret_cast<float*>(&x) + Half * WIDTH / 2);
+  return __builtin_ia32_cvtps2pd512_mask(half, Doubles{}, -1, USUAL_ROUNDING);
+#elif defined(HAS_AVX2)
   return __builtin_ia32_cvtps2pd256(__builtin_ia32_vextractf128_ps256(x, Half));
 #else
   return Doubles{x[2 * Half], x[2 * Half + 1]};

@@ -89,6 +89,7 @@ PyObject* launch(const Kernel* kernel, PyObject* number_list, PyObject* columns,
     const size_t share = std::clamp<size_t>(PARCEL_ELEMENTS / kernel->size, 1, PARCEL_TENSORS);
     for (size_t first = 0; first < tensors; first += share) {
       Arrays inputs = numbers;
+      inputs.reserve(numbers.size() + share * kernel->inputs);
       for (size_t tensor = first; tensor < std::min(tensors, first + share); tensor++) {
         for (size_t i = 0; i < kernel->inputs; i++) {
           inputs.push_back(python::unwrap(PyList_GetItem(PyList_GetItem(columns, i), tensor)));
