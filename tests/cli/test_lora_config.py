@@ -7,7 +7,8 @@ import pytest
 
 from mlx_optim.cli.lora import optimizers
 from mlx_optim.cli.lora.keys import KEYS
-from mlx_optim.cli.lora.settings import complete, given_by
+from mlx_optim.cli.lora.parsing import given_by
+from mlx_optim.cli.lora.settings import complete
 from tiny_lm import ROOT, assert_same_run, ours, sums, write_data
 
 CLEAN = """\

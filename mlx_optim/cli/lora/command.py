@@ -17,9 +17,10 @@ from mlx_optim.cli.lora.loop import Training, mean_loss
 from mlx_optim.cli.lora.memory.fitting import fitted
 from mlx_optim.cli.lora.memory.limit import Limit, kept_within, limit_of
 from mlx_optim.cli.lora.memory.plan import Planner
+from mlx_optim.cli.lora.parsing import given_by
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.rates import total_updates
-from mlx_optim.cli.lora.settings import Settings, changed, complete, given_by
+from mlx_optim.cli.lora.settings import Settings, changed, complete
 from mlx_optim.errors import BuildError
 
 

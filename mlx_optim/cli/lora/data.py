@@ -6,11 +6,12 @@ import heapq
 import io
 import json
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -27,6 +28,17 @@ _PADDED_TO = 32
 _MEASURED = 1000
 
 Rows = dict[str, list[dict[str, Any]]]
+
+
+class Batch(NamedTuple):
+    """This rank's part of one batch."""
+
+    arrays: tuple[mx.array, ...]
+    """What the loss takes after the model."""
+    rows: list[int]
+    """The index of each example in its split."""
+    targets: int | None = None
+    """The tokens that it trains on, if batches are weighted by them."""
 
 
 def read_local(settings: Settings) -> Rows | None:
@@ -100,6 +112,8 @@ class Examples(datasets.CacheDataset):  # type: ignore[misc]
     def __init__(self, dataset: Any, split: str, longest: int) -> None:
         super().__init__(dataset)
         self.is_skimming = False
+        self.latest = deque[int](maxlen=0)
+        """The indices that were last asked for."""
         self._split, self._longest, self._has_warned = split, longest, False
         columns = [getattr(dataset, name) for name in _COLUMNS if hasattr(dataset, name)]
         digest, sizes = hashlib.sha256(), []
@@ -123,6 +137,7 @@ class Examples(datasets.CacheDataset):  # type: ignore[misc]
         return min(most, self._longest)
 
     def __getitem__(self, index: int) -> tuple[list[int], int]:
+        self.latest.append(index)
         if self.is_skimming:
             return [0], 0
         try:
@@ -155,6 +170,7 @@ class Batches:
 
     def __init__(self, examples: Examples, settings: Settings, ranks: Ranks) -> None:
         self._examples = examples
+        examples.latest = deque(maxlen=settings.batch_size // ranks.size)
         self._arguments = (examples, settings.batch_size, settings.max_seq_length)
         self._group = ranks.group
         self._generator = _seeded(settings.seed)
@@ -164,13 +180,13 @@ class Batches:
         self._epoch = iterate_batches(*self._arguments, comm_group=self._group)
         self._at_start, self._taken = generator, 0
 
-    def take(self) -> tuple[mx.array, mx.array]:
+    def take(self) -> Batch:
         with self.drawing():
             if (batch := next(self._epoch, None)) is None:
                 self._begin_epoch(self._generator)
                 batch = next(self._epoch)
         self._taken += 1
-        return batch  # type: ignore[no-any-return]
+        return Batch(batch, list(self._examples.latest))
 
     @contextmanager
     def drawing(self, counts: bool = True) -> Iterator[None]:

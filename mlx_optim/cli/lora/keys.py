@@ -137,7 +137,6 @@ _OF_MLX_LM = {
     "report_to": Key(_services),
     "hf_dataset": Key(_hub_datasets),
     "fine_tune_type": Key(checks.Choice(("lora", "dora", "full")), help="lora, dora or full."),
-    "clear_cache_threshold": Key(_size, help="Free MLX's cache when it passes this, as in 2GB."),
     "lora_parameters": Key(_lora_parameters, help="As in '{rank: 16, scale: 2, dropout: 0.05}'."),
     "optimizer": Key(
         _text,
@@ -152,6 +151,11 @@ _OF_MLX_LM = {
 
 KEYS: dict[str, Key] = {
     **{name: key._replace(default=CONFIG_DEFAULTS.get(name)) for name, key in _OF_MLX_LM.items()},
+    "clear_cache_threshold": Key(
+        _size,
+        help="Free MLX's cache when it passes this, as in 2GB. By default the cache is kept, "
+        "within what the run's peak leaves of the memory limit.",
+    ),
     "lr_scheduler_type": Key(
         _text, help="A schedule of Hugging Face's, such as cosine, that peaks at the learning rate."
     ),
@@ -190,6 +194,10 @@ KEYS: dict[str, Key] = {
     ),
     "max_skipped_steps": Key(positive_count, 10, "Stop after this many in a row (10 by default)."),
     "resume": Key(flag, False, "Go on with the run in the adapter path, exactly where it was."),
+    "keep_checkpoints": Key(positive_count, 1, "Keep the last so many checkpoints (1 by default)."),
+    "resume_from": Key(
+        count, help="Go back to the checkpoint of this iteration, and on from there."
+    ),
     "overwrite": Key(flag, False, "Replace the run in the adapter path."),
 }
 

@@ -1,13 +1,12 @@
 """The training loop. It validates, reports and saves at the iterations where mlx-lm's does."""
 
+import math
 import signal
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn.utils import average_gradients, value_and_grad
 from mlx_lm.tuner.trainer import evaluate
 
 from mlx_optim import checkpoint
@@ -20,6 +19,7 @@ from mlx_optim.cli.lora.optimizers import Built
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.report import Report
 from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.cli.lora.step import Stepper
 from mlx_optim.cli.lora.tally import Tally
 from mlx_optim.errors import CheckpointError
 
@@ -34,7 +34,9 @@ def mean_loss(
         if notice and not settings.train:  # or the training has said it
             Ranks().say(notice)
     sizes = (settings.batch_size, batches, settings.max_seq_length)
-    threshold = settings.clear_cache_threshold
+    threshold = (
+        math.inf if settings.clear_cache_threshold is None else settings.clear_cache_threshold
+    )
     return float(evaluate(model, examples, *sizes, loss, clear_cache_threshold=threshold))
 
 
@@ -59,10 +61,7 @@ class Training:
         if notice:
             ranks.say(notice)
         self._loss = loss
-        # The update stays outside: it is fused already, and would be traced for each batch length.
-        captured = [model.state, mx.random.state]
-        gradients = value_and_grad(model, lambda *batch: loss(model, *batch))
-        self._gradients: Callable[..., Any] = mx.compile(gradients, captured, captured)
+        self._step = Stepper(settings, model, built.optimizer, loss, ranks, self._tally)
 
     def resume(self) -> None:
         with self._ranks.copy_of(self._folder.checkpoint) as file:
@@ -97,60 +96,32 @@ class Training:
 
     def _iterate(self, received: list[int]) -> int:
         settings, tally = self._settings, self._tally
-        status = 0
+        status, failure = 0, None
         if settings.iters == 0:
             self._ranks.on_first(self._save)
         while tally.iteration < settings.iters and not status:
             batch = self._batches.take()
             self._validate_if_due()
-            status = self._step(batch, received)
+            loss, metrics = self._step(batch), self._step.metrics()
+            status = self._status_of(received)
+            if self._report:
+                self._report.advance({"train_loss": loss} | metrics)
             is_last = tally.iteration == settings.iters
             if is_last or tally.iteration % settings.steps_per_report == 0:
-                self._record(tally.summary() | self._metrics())
+                self._record(tally.summary() | metrics)
                 tally.unreported.clear()
-            if tally.skipped_in_a_row >= settings.max_skipped_steps:
-                status, tally.skipped_in_a_row = 1, 0
+            if failure := tally.too_many_skips(settings.max_skipped_steps):
+                status = 1
             if is_last or status or tally.iteration % settings.save_every == 0:
                 self._ranks.on_first(self._save)
         if self._report:
-            self._conclude(self._report, status)
+            self._conclude(self._report, status, failure)
         return status
 
-    def _step(self, batch: tuple[mx.array, mx.array], received: list[int]) -> int:
-        """Returns the exit status for a signal that any rank has had, or 0."""
-        started, optimizer, counted = time.perf_counter(), self._optimizer, []
-        updates, skipped = int(optimizer.step), self._metrics().get("skipped_steps", 0)
-
-        def closure() -> tuple[mx.array, Any]:
-            (loss, tokens), gradients = self._gradients(*batch)
-            counted.append(tokens)
-            if self._ranks.size > 1:  # one after the other, so that all ranks keep one order
-                mx.eval(loss, gradients)
-                mx.eval(gradients := average_gradients(gradients))
-                mx.eval(loss := self._ranks.total(loss) / self._ranks.size)
-            return loss, gradients
-
-        self._model.train()
-        loss = optimizer.minimize(self._model, closure)
-        mx.eval(self._model.state, optimizer.state, mx.random.state, loss, counted)
-        if mx.get_cache_memory() > self._settings.clear_cache_threshold:
-            mx.clear_cache()
-        own = [int(counted[0]), *(int(number in received) for number in _STOPPING)]
-        totals: Any = self._ranks.total(mx.array(own)).tolist()
-
-        tally, metrics = self._tally, self._metrics()
-        tally.add(float(loss), totals[0], time.perf_counter() - started)
-        tally.skipped_in_a_row += metrics.get("skipped_steps", 0) - skipped
-        if int(optimizer.step) > updates:
-            tally.skipped_in_a_row = 0
-        if self._report:
-            self._report.advance({"train_loss": float(loss)} | metrics)
-        return next((128 + number for number, seen in zip(_STOPPING, totals[1:]) if seen), 0)
-
-    def _metrics(self) -> dict[str, Any]:
-        arrays = {"learning_rate": self._optimizer.learning_rate} | self._optimizer.metrics
-        figures = {name: array.item() for name, array in arrays.items()}
-        return figures | {"peak_memory": mx.get_peak_memory() / 1e9}
+    def _status_of(self, received: list[int]) -> int:
+        """The exit status for a signal that any rank has had, or 0."""
+        seen: Any = self._ranks.total(mx.array([int(x in received) for x in _STOPPING])).tolist()
+        return next((128 + number for number, count in zip(_STOPPING, seen) if count), 0)
 
     def _validate_if_due(self) -> None:
         settings, done = self._settings, self._tally.iteration
@@ -185,13 +156,12 @@ class Training:
             if merged.is_needed(self._settings):
                 merged.save(self._model, self._folder.path)
 
-    def _conclude(self, report: Report, status: int) -> None:
+    def _conclude(self, report: Report, status: int, failure: str | None) -> None:
         done, folder = self._tally.iteration, self._folder
-        if status == 1:
+        if failure:
             print(
-                f"mlx_optim: Stopped at iteration {done}, after "
-                f"{self._settings.max_skipped_steps} updates in a row with NaN or infinite "
-                f"gradients. None of them was applied, and the run is saved in {folder.path}. "
+                f"mlx_optim: Stopped at iteration {done}, after {failure}, and the run is saved "
+                f"in {folder.path}. "
                 "Try a new run with a lower rate or --max-grad-norm. With --mask-prompt, check "
                 "that the prompts are shorter than --max-seq-length.",
                 file=sys.stderr,

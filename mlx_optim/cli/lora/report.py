@@ -21,6 +21,7 @@ _SHOWN = {
     "learning_rate": "rate {:.2e}",
     "grad_norm": "norm {:.3g}",
     "skipped_steps": "skipped {}",
+    "skipped_tensors": "tensors skipped {}",
     "peak_memory": "peak {:.2f} GB",
 }
 

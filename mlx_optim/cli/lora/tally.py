@@ -10,6 +10,7 @@ class Tally:
     iteration: int = 0
     trained_tokens: int = 0
     skipped_in_a_row: int = 0
+    tensors_skipped_in_a_row: dict[str, int] = field(default_factory=dict)
     records: int = 0
     """The lines of the log."""
     unreported: list[tuple[float, int, float]] = field(default_factory=list)
@@ -19,6 +20,18 @@ class Tally:
         self.iteration += 1
         self.trained_tokens += tokens
         self.unreported.append((loss, tokens, seconds))
+
+    def too_many_skips(self, most: int) -> str | None:
+        """What stops the run, if anything. The counts then start again, for a run that resumes."""
+        stuck = [name for name, skips in self.tensors_skipped_in_a_row.items() if skips >= most]
+        if not stuck and self.skipped_in_a_row < most:
+            return None
+        self.skipped_in_a_row, self.tensors_skipped_in_a_row = 0, {}
+        cause = f"{most} updates in a row with NaN or infinite gradients"
+        if not stuck:
+            return f"{cause}. None of them was applied"
+        others = f" and {len(stuck) - 1} more" if stuck[1:] else ""
+        return f"{cause} for {stuck[0]}{others}. Only the other tensors were updated"
 
     def summary(self) -> dict[str, Any]:
         """Under mlx-lm's names. One skipped batch does not hide the loss of the others."""
@@ -33,7 +46,8 @@ class Tally:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        # The release that wrote layout 1 has no place for this count, and never has one to keep.
+        return {name: value for name, value in asdict(self).items() if value != {}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Tally(**state)))

@@ -209,7 +209,7 @@ def _caveats(settings: Settings, run: _Run) -> Iterator[str]:
     name = settings.optimizer
     is_fallback = mx.default_device() == mx.cpu and not run.update.is_in_place
     if is_fallback or "." in name or any(rule in name.lower() for rule in _WITH_TEMPORARIES):
-        yield f"The plan leaves out the temporary arrays of {name}'s own update, which can be large."
+        yield f"The plan leaves out the temporary arrays of {name}'s update, which can be large."
     if run.is_averaged:
         yield "The plan leaves out the temporary arrays in which the average is computed."
     if not is_compiling_on():

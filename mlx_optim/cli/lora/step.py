@@ -1,0 +1,106 @@
+"""One iteration: the gradients of a batch, and the optimizer's update."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.utils import average_gradients, value_and_grad
+
+from mlx_optim.cli.lora.data import Batch
+from mlx_optim.cli.lora.loss import Loss
+from mlx_optim.cli.lora.ranks import Ranks
+from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.cli.lora.tally import Tally
+from mlx_optim.core.updatable import Updatable
+from mlx_optim.training import Accumulate
+
+
+class Stepper:
+    """Trains on one batch at a time, and counts it in the tally."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        model: Any,
+        optimizer: Updatable,
+        loss: Loss,
+        ranks: Ranks,
+        tally: Tally,
+    ) -> None:
+        self._settings, self._model, self._optimizer = settings, model, optimizer
+        self._ranks, self._tally = ranks, tally
+        self._skips: dict[str, int] | None = None
+
+        def scaled_loss(scale: mx.array | None, *arrays: mx.array) -> tuple[mx.array, mx.array]:
+            mean, tokens = loss(model, *arrays)
+            return mean if scale is None else scale * mean, tokens
+
+        # The update stays outside: it is fused already, and would be traced for each batch length.
+        captured, gradients = [model.state, mx.random.state], value_and_grad(model, scaled_loss)
+        self._gradients: Callable[..., Any] = mx.compile(gradients, captured, captured)
+
+    def __call__(self, batch: Batch) -> float:
+        """Returns the loss."""
+        started, optimizer, counted = time.perf_counter(), self._optimizer, []
+        updates, before = int(optimizer.step), self.metrics()
+        if self._skips is None:
+            self._skips = self._skips_of_each()
+        weight, scale = self._weights(batch)
+
+        def closure() -> tuple[mx.array, Any]:
+            (loss, tokens), gradients = self._gradients(scale, *batch.arrays)
+            counted.append(tokens)
+            if self._ranks.size > 1:  # one after the other, so that all ranks keep one order
+                mx.eval(loss, gradients)
+                mx.eval(gradients := average_gradients(gradients))
+                mx.eval(loss := self._ranks.total(loss) / self._ranks.size)
+            return loss, gradients
+
+        self._model.train()
+        if weight is not None and isinstance(optimizer, Accumulate):
+            loss, gradients = closure()
+            optimizer.update(self._model, gradients, weight=weight)
+            del gradients  # or none could be freed during the evaluation
+        else:
+            loss = optimizer.minimize(self._model, closure)
+        mx.eval(self._model.state, optimizer.state, mx.random.state, loss, counted)
+        threshold = self._settings.clear_cache_threshold
+        if threshold is not None and mx.get_cache_memory() > threshold:
+            mx.clear_cache()
+        tokens = int(self._ranks.total(counted[0].astype(mx.int32)))
+        self._tally.add(float(loss), tokens, time.perf_counter() - started)
+        self._count_skips(before, is_updated=int(optimizer.step) > updates)
+        return float(loss)
+
+    def metrics(self) -> dict[str, Any]:
+        arrays = {"learning_rate": self._optimizer.learning_rate} | self._optimizer.metrics
+        figures = {name: array.item() for name, array in arrays.items()}
+        return figures | {"peak_memory": mx.get_peak_memory() / 1e9}
+
+    def _weights(self, batch: Batch) -> tuple[int | None, mx.array | None]:
+        """The batch's weight among micro-batches, and this rank's factor in the mean over ranks."""
+        if batch.targets is None or self._ranks.size == 1:
+            return batch.targets, None
+        total = int(self._ranks.total(mx.array(batch.targets)))
+        return total, mx.array(batch.targets * self._ranks.size / max(total, 1))
+
+    def _count_skips(self, before: dict[str, Any], is_updated: bool) -> None:
+        tally, now = self._tally, self.metrics()
+        if not is_updated:
+            tally.skipped_in_a_row += now.get("skipped_steps", 0) - before.get("skipped_steps", 0)
+            return
+        tally.skipped_in_a_row, streaks = 0, tally.tensors_skipped_in_a_row
+        tally.tensors_skipped_in_a_row = {}
+        if now.get("skipped_tensors") != before.get("skipped_tensors"):
+            earlier, self._skips = self._skips or {}, self._skips_of_each()
+            tally.tensors_skipped_in_a_row = {
+                name: streaks.get(name, 0) + 1
+                for name, skips in self._skips.items()
+                if skips > earlier.get(name, 0)
+            }
+
+    def _skips_of_each(self) -> dict[str, int]:
+        """How many updates each tensor has sat out."""
+        updates = int(self._optimizer.step)
+        return {name: updates - own for name, own in self._optimizer._update_counts().items()}
