@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, Self, cast
 
 import mlx.core as mx
 
+from mlx_optim.core import diagnosis
 from mlx_optim.engine.pairing import Pairer, is_trainable, locate, pair
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import CheckpointError, GradientError
@@ -92,6 +93,13 @@ class Updatable(ABC):
         loss, gradients = closure()
         self.update(model, gradients)
         return loss
+
+    def diagnose(self, model: Tree, gradients: Tree) -> dict[str, diagnosis.Diagnosis]:
+        """By name: each parameter's `weight_rms`, `gradient_rms`, `update_rms` and `nonfinite`.
+
+        The update is the one that these gradients would give as a whole batch. Nothing changes.
+        """
+        return diagnosis.diagnose(self, model, gradients)
 
     def init(self, parameters: Tree) -> None:
         """Create the state for these parameters now, rather than in their first update."""

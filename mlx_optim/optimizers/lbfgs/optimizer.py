@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import mlx.core as mx
 
+from mlx_optim.core.diagnosis import Diagnosis, report
 from mlx_optim.engine.reconcile import NOT_PER_TENSOR, restoring
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, GradientError
@@ -101,14 +102,31 @@ class LBFGS(Optimizer):
             commit(commits)
         return objective.first_loss
 
+    def diagnose(self, model: Tree, gradients: Tree) -> dict[str, Diagnosis]:
+        """As any optimizer's. The update is the first step that `minimize` would try."""
+        self._store.require()
+        objective = Objective(index_model(model), lambda: (0.0, gradients))
+        if not (request := objective.request).paths:
+            return {}
+        history = self._history(objective, self._kept(request))
+        lr = float(self._next_learning_rate())
+        length, direction = history.first_trial(objective.join(request.gradients), lr)
+        return report(request, objective.split(length * direction))
+
+    def _history(self, objective: Objective, kept: list[Slots]) -> History:
+        arrays = {n: objective.join((s[n] for s in kept), a) for n, a in _LEADING_AXES.items()}
+        return History.from_arrays(self.history_size, arrays)
+
+    def _next_learning_rate(self) -> mx.array:
+        return read(self.lr, self.step) if callable(self.lr) else self.learning_rate
+
     def _descend(self, objective: Objective) -> list[Commit]:
         request, scalars = objective.request, self._store.scalars()
         kept = self._kept(request)
-        arrays = {n: objective.join((s[n] for s in kept), a) for n, a in _LEADING_AXES.items()}
-        history = History.from_arrays(self.history_size, arrays)
+        history = self._history(objective, kept)
         weights = map(residual.exact_weight, request.parameters, (s.get(RESIDUAL) for s in kept))
         gradient = objective.join(request.gradients)
-        lr = read(self.lr, self.step) if callable(self.lr) else self.learning_rate
+        lr = self._next_learning_rate()
 
         descent = Descent(objective, history, self)
         end = descent.run(objective.join(weights), float(objective.first_loss), gradient, float(lr))

@@ -55,6 +55,13 @@ class History:
         if (curvature := float(mx.sum(s * y))) > _LEAST_CURVATURE:
             self.pairs = [*self.pairs, Pair(s, y, curvature)][-self.size :]
 
+    def first_trial(self, gradient: mx.array, lr: float) -> tuple[float, mx.array]:
+        """Learn from the last step. Returns the length and the direction to try next."""
+        is_first = _largest(self.last_gradient) == 0
+        self.remember(self.last_step, gradient - self.last_gradient)
+        length = lr / max(1, float(mx.sum(mx.abs(gradient)))) if is_first else lr
+        return length, self.direction(gradient)
+
     def direction(self, gradient: mx.array) -> mx.array:
         """−H·gradient by the two-loop recursion, where H estimates the inverse Hessian."""
         direction, weights = -gradient, []
@@ -86,10 +93,7 @@ class Descent:
                 raise NotFinite
             if steepest <= o.tolerance_grad:
                 break
-            is_first = _largest(history.last_gradient) == 0
-            history.remember(history.last_step, gradient - history.last_gradient)
-            direction = history.direction(gradient)
-            length = lr / max(1, float(mx.sum(mx.abs(gradient)))) if is_first else lr
+            length, direction = history.first_trial(gradient, lr)
             here = Trial(0.0, loss, float(mx.sum(gradient * direction)), gradient)
             history.last_step, history.last_gradient = mx.zeros_like(gradient), gradient
             if here.slope >= -o.tolerance_change:
