@@ -13,7 +13,7 @@ from mlx_optim.cli.lora import data, optimizers
 from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora.folder import Folder
 from mlx_optim.cli.lora.keys import KEYS
-from mlx_optim.cli.lora.loop import Training, mean_loss
+from mlx_optim.cli.lora.loop import Training
 from mlx_optim.cli.lora.memory.fitting import fitted
 from mlx_optim.cli.lora.memory.limit import Limit, kept_within, limit_of
 from mlx_optim.cli.lora.memory.plan import Planner
@@ -21,6 +21,7 @@ from mlx_optim.cli.lora.parsing import given_by
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.rates import total_updates
 from mlx_optim.cli.lora.settings import Settings, changed, complete
+from mlx_optim.cli.lora.validation import mean_loss
 from mlx_optim.errors import BuildError
 
 

@@ -1,43 +1,29 @@
 """The training loop. It validates, reports and saves at the iterations where mlx-lm's does."""
 
-import math
 import signal
 import sys
 import time
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.tuner.trainer import evaluate
 
 from mlx_optim import checkpoint
 from mlx_optim.cli.lora import merged, signals
 from mlx_optim.cli.lora import model as models
-from mlx_optim.cli.lora.data import Batches, Examples
+from mlx_optim.cli.lora.batches import Batches
+from mlx_optim.cli.lora.data import Examples
 from mlx_optim.cli.lora.folder import Folder
-from mlx_optim.cli.lora.loss import Loss, checked_loss_for
+from mlx_optim.cli.lora.loss import checked_loss_for
 from mlx_optim.cli.lora.optimizers import Built
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.report import Report
 from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.cli.lora.step import Stepper
 from mlx_optim.cli.lora.tally import Tally
+from mlx_optim.cli.lora.validation import mean_loss
 from mlx_optim.errors import CheckpointError
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
-
-
-def mean_loss(
-    model: Any, examples: Examples, batches: int, settings: Settings, loss: Loss | None = None
-) -> float:
-    if loss is None:
-        loss, notice = checked_loss_for(model, settings)
-        if notice and not settings.train:  # or the training has said it
-            Ranks().say(notice)
-    sizes = (settings.batch_size, batches, settings.max_seq_length)
-    threshold = (
-        math.inf if settings.clear_cache_threshold is None else settings.clear_cache_threshold
-    )
-    return float(evaluate(model, examples, *sizes, loss, clear_cache_threshold=threshold))
 
 
 class Training:

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.utils import average_gradients, value_and_grad
 
-from mlx_optim.cli.lora.data import Batch
+from mlx_optim.cli.lora.batches import Batch
 from mlx_optim.cli.lora.loss import Loss
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.settings import Settings

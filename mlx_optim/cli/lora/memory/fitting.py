@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from mlx_optim.cli.lora.data import padded_length
+from mlx_optim.cli.lora.batches import padded_length
 from mlx_optim.cli.lora.memory.limit import Limit
 from mlx_optim.cli.lora.memory.plan import FROZEN, Plan, Planner
 from mlx_optim.cli.lora.settings import Settings, changed

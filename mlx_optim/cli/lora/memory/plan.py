@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora import optimizers
-from mlx_optim.cli.lora.data import padded_length
+from mlx_optim.cli.lora.batches import padded_length
 from mlx_optim.cli.lora.memory.graph import Array
 from mlx_optim.cli.lora.memory.order import evaluation_order
 from mlx_optim.cli.lora.memory.replay import Buffer, most_at_once, replay
