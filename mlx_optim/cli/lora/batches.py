@@ -1,19 +1,22 @@
-"""An order of batches that can be resumed."""
+"""The batches of a run, in mlx-lm's order or by length, and a place in them that can be resumed."""
 
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.tuner.trainer import iterate_batches
 
-from mlx_optim.cli.lora.data import Examples
+from mlx_optim.cli.lora.examples import Example, Examples
 from mlx_optim.cli.lora.ranks import Ranks
-from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.cli.lora.settings import Settings, changed
 
 _PADDED_TO = 32
+_SAMPLED_BATCHES = 50
+_SAVING_WORTH_A_NOTICE = 0.2
+_BLANK = Example(np.zeros(2, np.int32), [], 2)
+"""Stands in where a rank has no row, since every rank must take every step."""
 
 
 class Batch(NamedTuple):
@@ -28,36 +31,92 @@ class Batch(NamedTuple):
 
 
 def padded_length(tokens: int, settings: Settings) -> int:
-    """The length of mlx-lm's batch whose longest example has so many tokens."""
-    return int(min(1 + _PADDED_TO * -(-tokens // _PADDED_TO), settings.max_seq_length))
+    """The length of a batch whose longest example has so many tokens. Each new one is traced."""
+    inputs = tokens if settings.batches == "mlx_lm" else max(tokens - 1, 1)
+    return int(min(1 + _PADDED_TO * -(-inputs // _PADDED_TO), settings.max_seq_length))
+
+
+def batch_of(examples: Examples, rows: list[int], settings: Settings) -> Batch:
+    chosen = [examples[row] for row in rows] or [_BLANK]
+    width = padded_length(max(len(example.tokens) for example in chosen), settings)
+    tokens = np.zeros((len(chosen), width), np.int32)
+    spans = np.tile(np.array([1, 0], np.int32), (len(chosen), examples.most_spans))  # all empty
+    for at, example in enumerate(chosen):
+        tokens[at, : len(example.tokens)] = example.tokens
+        spans[at, : 2 * len(example.spans)] = list(chain(*example.spans))
+    targets = None if settings.batches == "mlx_lm" else sum(x.targets for x in chosen)
+    return Batch((mx.array(tokens), mx.array(spans)), rows, targets)
+
+
+def has_targets(examples: Examples, rows: list[int]) -> bool:
+    return any(examples[row].spans for row in rows)
+
+
+def shuffled_as_in_mlx_lm(rows: list[int], batch_size: int) -> list[list[int]]:
+    batches = _full_batches(rows, batch_size)
+    return [batches[at] for at in np.random.permutation(len(batches))]
+
+
+def _full_batches(rows: list[int], size: int) -> list[list[int]]:
+    return [rows[start : start + size] for start in range(0, len(rows) - size + 1, size)]
+
+
+def _shuffled_by_length(rows: list[int], examples: Examples, settings: Settings) -> list[list[int]]:
+    """The rows of each update are chosen first, so accumulation does not change them.
+
+    Updates differ in size by at most one row, or the last few rows would get a whole step.
+    """
+    rows = [rows[at] for at in np.random.permutation(len(rows)) if rows[at] not in examples.idle]
+    if not rows:
+        return []
+    rows.sort(key=lambda row: padded_length(examples.length(row), settings))
+    steps = settings.grad_accumulation_steps
+    updates = np.array_split(rows, -(-len(rows) // (settings.batch_size * steps)))
+    order = np.random.permutation(len(updates))
+    return [batch.tolist() for at in order for batch in np.array_split(updates[at], steps)]
 
 
 class Batches:
     """mlx-lm shuffles each epoch, and each validation too, with NumPy's global generator.
 
     So a place in the data is that generator as the epoch began, the batches taken since, and the
-    generator as it is now.
+    generator as it is now. If a resumed run has other sizes, the rows that the epoch has not yet
+    seen are laid out again.
     """
 
     def __init__(self, examples: Examples, settings: Settings, ranks: Ranks) -> None:
-        self._examples = examples
-        examples.latest = deque(maxlen=settings.batch_size // ranks.size)
-        self._arguments = (examples, settings.batch_size, settings.max_seq_length)
-        self._group = ranks.group
-        self._generator = _seeded(settings.seed)
-        self._begin_epoch(self._generator)
-
-    def _begin_epoch(self, generator: list[Any]) -> None:
-        self._epoch = iterate_batches(*self._arguments, comm_group=self._group)
-        self._at_start, self._taken = generator, 0
+        self._examples, self._settings, self._ranks = examples, settings, ranks
+        self._generator = self._at_start = _seeded(settings.seed)
+        self._epoch: list[list[int]] = []
+        self._taken = 0
+        self._earlier: list[tuple[dict[str, int], int]] = []
+        """The sizes that this epoch had before, each with the batches that were taken at it."""
+        if settings.batches == "mlx_lm" and (waste := list(_waste(examples, settings, ranks))):
+            ranks.say(f"In mlx-lm's batches, {' and '.join(waste)}. Try --batches by_length.")
 
     def take(self) -> Batch:
-        with self.drawing():
-            if (batch := next(self._epoch, None)) is None:
-                self._begin_epoch(self._generator)
-                batch = next(self._epoch)
+        rows, size = self._next_rows(), self._ranks.size
+        if self._settings.batches != "mlx_lm":
+            return batch_of(self._examples, rows[self._ranks.rank :: size], self._settings)
+        while not has_targets(self._examples, rows):
+            rows = self._next_rows()
+        # Here the ranks count equally, so one with nothing to learn repeats another's rows.
+        parts = (rows[(self._ranks.rank + ahead) % size :: size] for ahead in range(size))
+        part = next(part for part in parts if has_targets(self._examples, part))
+        return batch_of(self._examples, part, self._settings)
+
+    def _next_rows(self) -> list[int]:
+        if self._taken >= len(self._epoch):
+            self._at_start, self._taken, self._earlier = self._generator, 0, []
+            with self.drawing():
+                self._epoch = self._laid_out(self._examples.order, self._settings)
         self._taken += 1
-        return Batch(batch, list(self._examples.latest))
+        return self._epoch[self._taken - 1]
+
+    def _laid_out(self, rows: list[int], settings: Settings) -> list[list[int]]:
+        if settings.batches == "mlx_lm":
+            return shuffled_as_in_mlx_lm(rows, settings.batch_size)
+        return _shuffled_by_length(rows, self._examples, settings)
 
     @contextmanager
     def drawing(self, counts: bool = True) -> Iterator[None]:
@@ -67,19 +126,48 @@ class Batches:
         if counts:
             self._generator = _get_generator()
 
+    def _sizes(self) -> dict[str, int]:
+        """The settings that the layout of an epoch depends on."""
+        names = ["batch_size"] + ["grad_accumulation_steps"] * (self._settings.batches != "mlx_lm")
+        return {name: getattr(self._settings, name) for name in names}
+
     def state_dict(self) -> dict[str, Any]:
-        return {"taken": self._taken, "at_start": self._at_start, "now": self._generator}
+        place = {"taken": self._taken, "at_start": self._at_start, "now": self._generator}
+        return place | {"sizes": self._sizes(), "earlier": self._earlier}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._generator = state["at_start"]
-        self._begin_epoch(self._generator)
-        self._examples.is_skimming = True
-        try:
-            for _ in range(state["taken"]):
-                self.take()
-        finally:
-            self._examples.is_skimming = False
-        self._generator = state["now"]
+        self._at_start, self._generator = state["at_start"], state["now"]
+        self._earlier, self._taken = list(state.get("earlier", ())), state["taken"]
+        if self._taken and (sizes := state.get("sizes", self._sizes())) != self._sizes():
+            self._earlier, self._taken = [*self._earlier, (sizes, self._taken)], 0
+        self._epoch = []
+        if self._taken or self._earlier:
+            _set_generator(self._at_start)
+            rows = self._examples.order
+            for sizes, taken in self._earlier:
+                seen = set(chain(*self._laid_out(rows, changed(self._settings, **sizes))[:taken]))
+                rows = [row for row in rows if row not in seen]
+            self._epoch = self._laid_out(rows, self._settings)
+
+
+def _waste(examples: Examples, settings: Settings, ranks: Ranks) -> Iterator[str]:
+    if left_out := len(examples) % settings.batch_size:
+        yield f"the same {left_out} of the {len(examples):,} examples are never trained on"
+    batches = _full_batches(examples.order, settings.batch_size)
+    sample = batches[:: -(-len(batches) // _SAMPLED_BATCHES)]
+    lengths = [
+        examples.length(row)
+        for batch in sample
+        for rank in range(ranks.size)
+        for row in batch[rank :: ranks.size]
+    ]
+
+    def padded(lengths: Sequence[int]) -> int:
+        parts = _full_batches(list(lengths), settings.batch_size // ranks.size)
+        return sum(len(part) * padded_length(max(part), settings) for part in parts)
+
+    if padded(sorted(lengths)) < (1 - _SAVING_WORTH_A_NOTICE) * padded(lengths):
+        yield f"about {1 - sum(lengths) / padded(lengths):.0%} of the tokens are padding"
 
 
 def _seeded(seed: int) -> list[Any]:

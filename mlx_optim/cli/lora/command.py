@@ -11,6 +11,7 @@ import numpy as np
 
 from mlx_optim.cli.lora import data, optimizers
 from mlx_optim.cli.lora import model as models
+from mlx_optim.cli.lora.examples import Examples
 from mlx_optim.cli.lora.folder import Folder
 from mlx_optim.cli.lora.keys import KEYS
 from mlx_optim.cli.lora.loop import Training
@@ -71,7 +72,7 @@ def _earlier_settings(given: dict[str, Any], folder: Folder, ranks: Ranks) -> di
 def _fit(
     settings: Settings,
     model: Any,
-    examples: dict[str, data.Examples],
+    examples: dict[str, Examples],
     ranks: Ranks,
     limit: Limit,
     fixed: Collection[str],
@@ -85,7 +86,7 @@ def _fit(
 def _train(
     settings: Settings,
     model: Any,
-    examples: dict[str, data.Examples],
+    examples: dict[str, Examples],
     folder: Folder,
     ranks: Ranks,
     is_resumed: bool,
@@ -139,7 +140,7 @@ def _prepare(settings: Settings, model: Any) -> optimizers.Built:
     return built
 
 
-def _test(settings: Settings, model: Any, examples: dict[str, data.Examples], ranks: Ranks) -> int:
+def _test(settings: Settings, model: Any, examples: dict[str, Examples], ranks: Ranks) -> int:
     loss = mean_loss(model, examples["test"], settings.test_batches, settings)
     ranks.say(f"Test loss {loss:.3f}, Test ppl {math.exp(min(loss, 700)):.3f}.")
     return 0

@@ -17,7 +17,13 @@ from mlx_optim.errors import BuildError
 from mlx_optim.storage.atomic import destination, replacing
 
 _MARK, _LAYOUT = "mlx_optim_run", 2
-_IN_LAYOUT_1 = {"chunked_loss": False, "per_tensor": False, "train_embeddings": False}
+_IN_LAYOUT_1 = {
+    "chunked_loss": False,
+    "per_tensor": False,
+    "train_embeddings": False,
+    "batches": "mlx_lm",
+    "assistant_only": False,
+}
 """The release that wrote layout 1 trains like this, whatever a config says of these keys."""
 _NUMBERED = f"{'[0-9]' * 7}*_adapters.safetensors"
 

@@ -187,6 +187,13 @@ KEYS: dict[str, Key] = {
         "Compute the loss without holding all the logits (the default), where it can be.",
     ),
     "train_embeddings": Key(flag, False, "Also train the embedding, the last norm and the head."),
+    "batches": Key(
+        checks.Choice(("mlx_lm", "by_length")),
+        "mlx_lm",
+        "mlx_lm (the default), or by_length: every row once an epoch, in batches of like length "
+        "that are weighted by their tokens.",
+    ),
+    "assistant_only": Key(flag, False, "Train on every assistant turn, and on nothing else."),
     "plan": Key(flag, False, "Print the memory plan, and stop."),
     "memory_limit": Key(
         _memory_limit,

@@ -11,7 +11,7 @@ from mlx_optim import checkpoint
 from mlx_optim.cli.lora import merged, signals
 from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora.batches import Batches
-from mlx_optim.cli.lora.data import Examples
+from mlx_optim.cli.lora.examples import Examples
 from mlx_optim.cli.lora.folder import Folder
 from mlx_optim.cli.lora.loss import checked_loss_for
 from mlx_optim.cli.lora.optimizers import Built

@@ -5,14 +5,19 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
+from mlx.nn.losses import cross_entropy
 from mlx_lm.tuner.trainer import default_loss
 
+from mlx_optim.cli.lora.examples import is_as_in_mlx_lm
 from mlx_optim.cli.lora.head import Split, same_random_state, split_of
 from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.training.cross_entropy import chunk_count, chunked_cross_entropy, trainable
 
 Loss = Callable[[Any, mx.array, mx.array], tuple[mx.array, mx.array]]
-"""`loss(model, batch, lengths)` gives the mean loss, and the number of tokens that it is over."""
+"""`loss(model, batch, spans)` gives the mean loss, and the number of tokens that it is over.
+
+A row of `spans` has the first and the last position of each run of targets.
+"""
 
 
 def loss_for(model: Any, settings: Settings) -> Loss:
@@ -27,34 +32,51 @@ def checked_loss_for(model: Any, settings: Settings) -> tuple[Loss, str | None]:
 
 
 def _chosen(model: Any, settings: Settings, compare: bool) -> tuple[Loss, str | None]:
+    whole: Loss = default_loss if is_as_in_mlx_lm(settings) else _whole_loss
     if not settings.chunked_loss:
-        return default_loss, None
+        return whole, None
     was_training = model.training
     try:
         split = split_of(model.train(settings.train))
         if split is None:
-            return default_loss, "this model's head has dropout, or cannot be run by itself"
+            return whole, "this model's head has dropout, or cannot be run by itself"
         rows = settings.batch_size // mx.distributed.init().size()
         if not _saves_memory(split, rows * (settings.max_seq_length - 1), settings.train):
-            return default_loss, "at these sizes, chunks would not lower the peak"
+            return whole, "at these sizes, chunks would not lower the peak"
         model.eval()
         if compare and not _agrees(split):
-            return default_loss, "in chunks, this model's head gives other logits"
-        return partial(_chunked_loss, split), None
+            return whole, "in chunks, this model's head gives other logits"
+        return partial(_chunked_loss, split, whole), None
     finally:
         model.train(was_training)
 
 
 def _chunked_loss(
-    split: Split, model: Any, batch: mx.array, lengths: mx.array
+    split: Split, whole: Loss, model: Any, batch: mx.array, spans: mx.array
 ) -> tuple[mx.array, mx.array]:
     inputs, targets = batch[:, :-1], batch[:, 1:]
     if not _saves_memory(split, targets.size, model.training):
-        return default_loss(model, batch, lengths)  # type: ignore[no-any-return]
-    # As in mlx-lm, both ends count: the first target after the prompt, and the first padding.
+        return whole(model, batch, spans)
+    mask = _mask(batch, spans)
+    hidden, head = split.hidden(inputs), split.head()
+    return _mean(chunked_cross_entropy(hidden, head, targets, mask, reduction="sum"), mask)
+
+
+def _whole_loss(model: Any, batch: mx.array, spans: mx.array) -> tuple[mx.array, mx.array]:
+    """mlx-lm's takes only one span for a row, and is NaN without any target."""
+    mask = _mask(batch, spans)
+    losses = cross_entropy(model(batch[:, :-1]), batch[:, 1:]) * mask
+    return _mean(losses.astype(mx.float32).sum(), mask)
+
+
+def _mask(batch: mx.array, spans: mx.array) -> mx.array:
     positions = mx.arange(1, batch.shape[1])
-    mask = (lengths[:, :1] <= positions) & (positions <= lengths[:, 1:])
-    return chunked_cross_entropy(split.hidden(inputs), split.head(), targets, mask), mask.sum()
+    return ((spans[:, 0::2, None] <= positions) & (positions <= spans[:, 1::2, None])).any(axis=1)
+
+
+def _mean(total: mx.array, mask: mx.array) -> tuple[mx.array, mx.array]:
+    count = mask.sum()
+    return total / mx.maximum(count, 1), count
 
 
 def _saves_memory(split: Split, tokens: int, is_training: bool) -> bool:

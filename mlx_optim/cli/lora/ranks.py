@@ -20,7 +20,8 @@ class Ranks:
     def __init__(self) -> None:
         self.group = mx.distributed.init()
         self.size = self.group.size()
-        self.is_first = self.group.rank() == 0
+        self.rank = self.group.rank()
+        self.is_first = self.rank == 0
 
     def say(self, text: str) -> None:
         if self.is_first:
