@@ -11,8 +11,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.cli.tensors import bytes_of, size_text, tensors_text
+from mlx_optim.core.diagnosis import rms
 from mlx_optim.errors import CheckpointError
-from mlx_optim.precision.slots import slot_of
+from mlx_optim.precision.slots import decode, slot_of
 from mlx_optim.storage import native
 from mlx_optim.storage.container import Reader
 from mlx_optim.storage.snapshot import Snapshot
@@ -24,9 +25,12 @@ _WIDEST_VALUE = 200
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="a safetensors file")
+    parser.add_argument(
+        "--magnitudes", action="store_true", help="list each tensor's RMS and largest magnitude"
+    )
 
 
-def run(file: Path) -> int:
+def run(file: Path, magnitudes: bool = False) -> int:
     """The status is 1 if weights or state hold a NaN or an infinity."""
     contents = _read(file)
     if isinstance(contents, native.Checkpoint):
@@ -35,6 +39,8 @@ def run(file: Path) -> int:
     else:
         verdict, arrays = "plain tensors, which have no checksum", contents
         lines = [f"Tensors: {_census(contents.values())}"]
+    if magnitudes:
+        lines += _magnitudes(contents)
     faults = [f"  {name}: {fault}" for name, x in arrays.items() if (fault := _nonfinite(x))]
     lines.append(f"Non-finite values: {f'in {tensors_text(len(faults))}' if faults else 'none'}")
     lines += faults[:_MOST_LISTED] + ["  ..."] * (len(faults) > _MOST_LISTED)
@@ -116,17 +122,36 @@ def _by_dtype(arrays: Collection[mx.array]) -> str:
     return ", ".join(f"{size_text(size)} of {dtype}" for dtype, size in sizes.most_common())
 
 
-def _arrays(run: native.Checkpoint) -> Iterator[tuple[str, mx.array]]:
+def _arrays(run: native.Checkpoint, decoded: bool = False) -> Iterator[tuple[str, mx.array]]:
     for path, weight in run.model.weights.items() if run.model else ():
         yield f"weight {dotted(path)}", weight
     for number, part in enumerate(run.optimizer.walk() if run.optimizer else (), start=1):
         owner = f"{part.kind} (optimizer {number})"
         # The norm of a skipped step's gradients is a record of that step, and harms no other.
-        yield from (
-            (f"{name} of {owner}", x) for name, x in part.scalars.items() if name != "grad_norm"
-        )
+        scalars = {} if decoded else {n: x for n, x in part.scalars.items() if n != "grad_norm"}
+        yield from ((f"{name} of {owner}", x) for name, x in scalars.items())
         for path, stored in part.slots.items():
-            yield from ((f"{key} of {owner} for {dotted(path)}", x) for key, x in stored.items())
+            slots = _dequantized(stored) if decoded else stored
+            yield from ((f"{key} of {owner} for {dotted(path)}", x) for key, x in slots.items())
+
+
+def _dequantized(stored: Mapping[str, mx.array]) -> dict[str, mx.array]:
+    """A subclass's own slot may only be named like a part of a quantized one."""
+    quantized = {slot_of(key) for key, x in stored.items() if x.dtype in (mx.int8, mx.uint8)}
+    quantized = {name for name in quantized - stored.keys() if f"{name}_scale" in stored}
+    plain = {key: x for key, x in stored.items() if slot_of(key) not in quantized}
+    return {name: decode(stored, name) for name in sorted(quantized)} | plain
+
+
+def _magnitudes(contents: native.Checkpoint | dict[str, mx.array]) -> Iterator[str]:
+    named = contents.items() if isinstance(contents, dict) else _arrays(contents, decoded=True)
+    yield f"Magnitudes:\n  {'RMS':>9}  {'largest':>9}"
+    for name, array in named:
+        if mx.issubdtype(array.dtype, mx.inexact) and array.size:
+            with mx.stream(mx.cpu):  # a GPU has no float64
+                sizes = mx.abs(array).astype(mx.float32)
+                typical, largest = float(rms(sizes)), float(mx.max(sizes))
+            yield f"  {typical:9.3g}  {largest:9.3g}  {name}"
 
 
 def _nonfinite(array: mx.array) -> str:

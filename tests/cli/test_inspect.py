@@ -13,8 +13,8 @@ DATA = Path(__file__).parents[1] / "data"
 
 @pytest.fixture
 def shown(capsys):
-    def run(file, status=0):
-        assert cli.main(["inspect", str(file)]) == status
+    def run(file, *flags, status=0):
+        assert cli.main(["inspect", str(file), *flags]) == status
         return "".join(capsys.readouterr())
 
     return run
@@ -56,6 +56,24 @@ def test_plain_weights_are_checked_too(shown, tmp_path):
     text = shown(tmp_path / "w.safetensors", status=1)
     assert "no checksum" in text and "64 values in 31 tensors" in text
     assert "in 30 tensors" in text and text.count("1 NaN of 2") == 20
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
+def test_magnitudes_are_listed_on_request(precision, shown, tmp_path):
+    model = {"w": mx.zeros(1024), "huge": mx.array([3e30, -4e30]), "ids": mx.arange(3)}
+    optimizer = optim.Sgd(0.25, momentum=0.5, precision=precision)
+    optimizer.update(model, {"w": mx.full(1024, 2.0)})
+    checkpoint.save(tmp_path / "run", model, optimizer)
+    assert "RMS" not in shown(tmp_path / "run")
+    table = shown(tmp_path / "run", "--magnitudes").split("largest\n")[1].splitlines()[:-1]
+    rows = {name: [float(a), float(b)] for a, b, name in (x.split(maxsplit=2) for x in table)}
+    assert rows == {
+        "weight w": [0.5, 0.5],
+        "weight huge": [3.54e30, 4e30],
+        "v of Sgd (optimizer 1) for w": pytest.approx([2, 2], rel=0.02),
+    }
+    mx.save_safetensors(tmp_path / "plain.safetensors", model)
+    assert "4e+30  huge" in shown(tmp_path / "plain.safetensors", "--magnitudes")
 
 
 def test_damage_is_named(shown, tmp_path):
