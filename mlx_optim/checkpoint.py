@@ -13,6 +13,7 @@ import mlx.core as mx
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import CheckpointError, GradientError, suggest
 from mlx_optim.quirks.random import current_key, seed_for
+from mlx_optim.registry.torch_state import from_torch, to_torch
 from mlx_optim.state.store import Commit, commit
 from mlx_optim.storage import files, host_values, model_state
 from mlx_optim.storage.limits import dump_json
@@ -21,7 +22,7 @@ from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.model import index_model, require_training_weights
 from mlx_optim.tree.paths import Tree, dotted
 
-__all__ = ["load", "save"]
+__all__ = ["from_torch", "load", "save", "to_torch"]
 
 
 @runtime_checkable

@@ -14,7 +14,7 @@ from mlx_optim.options import checks
 from mlx_optim.options.types import canonical, canonical_names
 from mlx_optim.transforms.base import Builtin, Context, check_transforms
 
-_DECOUPLED = "decoupled_weight_decay"
+DECOUPLED = "decoupled_weight_decay"
 
 _DEFAULTS: dict[type[Optimizer], dict[str, Any]] = {
     ours.AdaDelta: {"lr": 1.0, "rho": 0.9},
@@ -30,18 +30,18 @@ _DEFAULTS: dict[type[Optimizer], dict[str, Any]] = {
     ours.Sgd: {"lr": 1e-3},
 }
 
-_SPELLINGS: dict[type[Optimizer], dict[str, str]] = {
+SPELLINGS: dict[type[Optimizer], dict[str, str]] = {
     ours.Adafactor: {"beta2_decay": "decay_rate", "d": "clip_threshold"},
     ours.Muon: {"adjust_lr_fn": "scale_by"},
     ours.NorMuon: {"adjust_lr_fn": "scale_by"},
-    ours.Prodigy: {"decouple": _DECOUPLED, "use_bias_correction": "bias_correction"},  # prodigyopt
+    ours.Prodigy: {"decouple": DECOUPLED, "use_bias_correction": "bias_correction"},  # prodigyopt
 }
 
 _SCALES = {"none": "matrix", "original": "matrix", "match_rms_adamw": "adamw_rms"}
 
 _FIXED: dict[type[Optimizer], dict[str, Any]] = {
     ours.Prodigy: {"slice_p": 1},
-    ours.RAdam: {_DECOUPLED: True},
+    ours.RAdam: {DECOUPLED: True},
 }
 """Options of which only one value has a counterpart."""
 
@@ -61,9 +61,9 @@ def from_pytorch(
     kind: type[Optimizer], config: Mapping[str, Any]
 ) -> tuple[type[Optimizer], dict[str, Any]]:
     """The class and the options that do what PyTorch does with this config."""
-    accepted, spellings = inspect.signature(kind).parameters, _SPELLINGS.get(kind, {})
+    accepted, spellings = inspect.signature(kind).parameters, SPELLINGS.get(kind, {})
     extra = [*_SWITCHES, *spellings, *_FIXED.get(kind, {}), "maximize"]
-    extra += [_DECOUPLED] * (kind is ours.Adam)
+    extra += [DECOUPLED] * (kind is ours.Adam)
     as_adamw = ["cautious_decay"] * (kind is ours.Adam)
     known = dict.fromkeys([*kind._options, *accepted, *extra, *as_adamw])
     given = canonical_names(config, known, kind.__name__)
@@ -80,7 +80,7 @@ def from_pytorch(
     if checks.flag("maximize", given.get("maximize", False)):
         later = check_transforms("transforms", options.get("transforms"))
         options["transforms"] = (maximize(), *later)
-    if kind is ours.Adam and checks.flag(_DECOUPLED, given.get(_DECOUPLED, False)):
+    if kind is ours.Adam and checks.flag(DECOUPLED, given.get(DECOUPLED, False)):
         kind, options = ours.AdamW, {"weight_decay": 0.0} | options
     if kind is ours.Adafactor:
         options = _adafactor(options)

@@ -1,0 +1,5 @@
+"""An optimizer's state from and to the `state_dict()` of its namesake in `torch.optim`."""
+
+from mlx_optim.registry.torch_state.transfer import from_torch, to_torch
+
+__all__ = ["from_torch", "to_torch"]

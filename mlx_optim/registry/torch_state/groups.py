@@ -1,0 +1,205 @@
+"""Options between PyTorch's `param_groups`, which list parameters, and our `groups`."""
+
+import glob
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_optim import optimizers as ours
+from mlx_optim.core.optimizer import Optimizer
+from mlx_optim.engine.update import merge_options, options_at
+from mlx_optim.errors import CheckpointError
+from mlx_optim.optimizers.muon.coefficients import ORIGINAL, is_table
+from mlx_optim.options.scalars import read
+from mlx_optim.options.settings import OptionIds, Settings
+from mlx_optim.options.types import canonical
+from mlx_optim.registry.pytorch import DECOUPLED, SPELLINGS, from_pytorch, maximize
+from mlx_optim.registry.torch_state.namesakes import BY_KIND, Options, TorchClass
+from mlx_optim.registry.torch_state.parameters import Parameter
+from mlx_optim.registry.torch_state.tensors import as_python
+from mlx_optim.transforms.base import steps_of
+
+_IS_DECOUPLED = {"Adam": False, "AdamW": True, "RAdam": True}
+"""In PyTorch this is an option, and here it is fixed."""
+_ANY_OPTION = {name for each in BY_KIND.values() for name in each.options.split()} - {DECOUPLED}
+_OFF_IN_PYTORCH = {"cautious": False, "cautious_decay": False}
+_RELATIVE_STEP_LR = 0.01
+"""At this `lr`, PyTorch's Adafactor takes our `relative_step`."""
+
+
+def option_ids(optimizer: Optimizer, parameter: Parameter) -> OptionIds:
+    return optimizer._settings.match(parameter.names, parameter.array)
+
+
+def _learning_rate(optimizer: Optimizer, ids: OptionIds, step: int) -> tuple[float, float]:
+    """The learning rate of an update at this step, and the `lr_scale` that is part of it."""
+    settings = optimizer._settings
+    options = options_at(mx.array(step), settings, optimizer._store)
+    numbers = merge_options(options, ids, settings.variant(ids))
+    scale = float(numbers["lr_scale"])
+    is_relative = settings.merged(ids).get("relative_step")
+    lr = _RELATIVE_STEP_LR * scale if is_relative else float(numbers["lr"])
+    return float(f"{lr:.7g}"), scale  # 0.001, not float32's 0.0010000000475
+
+
+def _maximizes(optimizer: Optimizer) -> bool:
+    return any(
+        isinstance(step, maximize) for step in steps_of(optimizer._settings.values["transforms"])
+    )
+
+
+# To PyTorch
+
+
+def param_group(
+    namesake: TorchClass, optimizer: Optimizer, ids: OptionIds, step: int
+) -> dict[str, Any]:
+    """PyTorch's options for parameters with these of ours. Schedules are read at `step`."""
+    own, spellings = optimizer._settings.merged(ids), SPELLINGS.get(namesake.kind, {})
+    group = {
+        name: _at_step(own[spellings.get(name) or canonical(name, own) or name], step)
+        for name in namesake.options.split()
+    }
+    group |= {"lr": _learning_rate(optimizer, ids, step)[0], "maximize": _maximizes(optimizer)}
+    lost = [n for n, x in (_OFF_IN_PYTORCH | dict(namesake.implied)).items() if own.get(n, x) != x]
+    if namesake.name in _IS_DECOUPLED:
+        group[DECOUPLED] = _IS_DECOUPLED[namesake.name]
+    elif namesake.kind is ours.LBFGS:
+        group["max_eval"] = own["max_eval"] or own["max_iter"] * 5 // 4
+    elif namesake.kind is ours.Adafactor:
+        first, second = group["eps"]
+        group["eps"] = (None if first == ours.Adafactor.DEFAULT_EPS[0] else first, second)
+        group["foreach"] = None  # the one switch that PyTorch does not fill in when it loads
+    elif namesake.kind is ours.Muon:
+        group["adjust_lr_fn"] = "match_rms_adamw" if own["scale_by"] == "adamw_rms" else None
+        group["eps"] = group["eps"] or 1e-7  # at 0, PyTorch's would make NaN of a zero gradient
+        if isinstance(own["ns_coefficients"], str) or is_table(own["ns_coefficients"]):
+            group["ns_coefficients"], lost = ORIGINAL, [*lost, "ns_coefficients"]
+    if lost:
+        listed = ", ".join(f"{name}={own[name]!r}" for name in lost)
+        warnings.warn(
+            f"PyTorch's {namesake.name} has no {listed}, so its steps will differ.", stacklevel=2
+        )
+    return group
+
+
+def _at_step(value: Any, step: int) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(_at_step(item, step) for item in value)
+    return float(read(value, mx.array(step))) if callable(value) else value
+
+
+# From PyTorch
+
+
+def checked_group(namesake: TorchClass, optimizer: Optimizer, group: Options) -> dict[str, Any]:
+    """The options in one of PyTorch's groups, if it is this optimizer's namesake's."""
+    names = namesake.options.split()
+    if odd := sorted(set(names) ^ (group.keys() & {*_ANY_OPTION, *names})):
+        raise CheckpointError(
+            f"The state dict is not that of PyTorch's {namesake.name}: a group "
+            f"{'has' if odd[0] in group else 'lacks'} the option {odd[0]!r}."
+        )
+    is_decoupled = _IS_DECOUPLED.get(namesake.name)
+    if is_decoupled not in (None, group.get(DECOUPLED, is_decoupled)) and group["weight_decay"]:
+        raise CheckpointError(
+            f"The state dict has {DECOUPLED}={group[DECOUPLED]}, but {optimizer.KIND}'s weight "
+            f"decay is {'decoupled' if is_decoupled else 'an L2 penalty. Load it into an AdamW'}."
+        )
+    if (climbs := bool(group.get("maximize"))) != _maximizes(optimizer):
+        raise CheckpointError(
+            f"The state dict has maximize={climbs}, and this optimizer does not. Build it with "
+            f"get_optimizer({namesake.name!r}, None, {{'maximize': {climbs}}})."
+        )
+    return {name: as_python(group[name]) for name in [*names, "initial_lr"] if name in group}
+
+
+def adopted(
+    namesake: TorchClass, optimizer: Optimizer, theirs: Mapping[Parameter, Options], step: int
+) -> dict[str, Any]:
+    """What to pass to `configure` so that each parameter has these options. Schedules stay."""
+    settings, trial = optimizer._settings, optimizer.clone()
+    ids = {parameter: option_ids(optimizer, parameter) for parameter in theirs}
+    wanted = {p: _our_options(namesake, settings, group) for p, group in theirs.items()}
+    rates = {group["lr"] for group in theirs.values()}
+    if settings.values.get("relative_step") and rates == {_RELATIVE_STEP_LR}:
+        wanted = {p: own | {"lr": None, "relative_step": True} for p, own in wanted.items()}
+
+    # The optimizer's own options are those of the first parameter for which no group sets them.
+    changes, sources = {}, {}
+    for name in next(iter(wanted.values()), ()):
+        free = (p for p in theirs if not _is_set_by_group(settings, ids[p], name))
+        sources[name] = next(free, next(iter(theirs)) if settings.values[name] is None else None)
+        if (source := sources[name]) and not _is_scheduled(settings, (0,), name):
+            changes[name] = wanted[source][name]
+    trial.configure(**changes)
+    base = theirs[source] if (source := sources.get("lr")) else None
+
+    # Parameters that still differ get groups that name them.
+    members: dict[tuple[tuple[str, Any], ...], list[str]] = {}
+    for p, options in wanted.items():
+        own = trial._settings.merged(ids[p])
+        differing = {
+            name: value
+            for name, value in options.items()
+            if name != "lr" and own[name] != value and not _is_scheduled(settings, ids[p], name)
+        }
+        differing |= _lr_correction(trial, ids[p], theirs[p], base, step)
+        if differing:
+            members.setdefault(tuple(differing.items()), []).append(glob.escape(p.name))
+    if members:
+        added = [(names, dict(options)) for options, names in members.items()]
+        changes["groups"] = [*settings.values["groups"].items(), *added]
+        trial.configure(groups=changes["groups"])
+    _warn_if_schedule_differs(trial, theirs, step)
+    return changes
+
+
+def _our_options(namesake: TorchClass, settings: Settings, group: Options) -> dict[str, Any]:
+    _, options = from_pytorch(namesake.kind, {n: group[n] for n in namesake.options.split()})
+    return {n: settings.declared[n].clean(n, x) for n, x in {**options, **namesake.implied}.items()}
+
+
+def _is_set_by_group(settings: Settings, ids: OptionIds, name: str) -> bool:
+    in_groups = settings.merged(ids[1:])
+    return name in in_groups or (name == "lr" and "lr_scale" in in_groups)
+
+
+def _is_scheduled(settings: Settings, ids: OptionIds, name: str) -> bool:
+    return settings.declared[name].is_scheduled(settings.merged(ids).get(name))
+
+
+def _lr_correction(
+    optimizer: Optimizer, ids: OptionIds, group: Options, base: Options | None, step: int
+) -> dict[str, float]:
+    """Where possible an `lr_scale`, so that the group follows later changes of learning rate."""
+    settings = optimizer._settings
+    lr, scale = _learning_rate(optimizer, ids, step)
+    if _is_scheduled(settings, ids, "lr_scale"):
+        return {}
+    if not _is_scheduled(settings, ids, "lr"):
+        if math.isclose(lr, group["lr"], rel_tol=1e-6):
+            return {}
+        return {"lr_scale": scale * group["lr"] / lr} if lr else {"lr": group["lr"], "lr_scale": 1}
+    # Under our schedule only the groups' ratios carry over. In a warm-up their `lr` may be 0.
+    key = "initial_lr" if base and "initial_lr" in base and "initial_lr" in group else "lr"
+    if "lr" in settings.merged(ids[1:]) or not base or not base[key]:
+        return {}
+    ratio = group[key] / base[key]
+    return {} if math.isclose(scale, ratio, rel_tol=1e-6) else {"lr_scale": ratio}
+
+
+def _warn_if_schedule_differs(
+    optimizer: Optimizer, theirs: Mapping[Parameter, Options], step: int
+) -> None:
+    rates = {(option_ids(optimizer, p), group["lr"]) for p, group in theirs.items()}
+    for ids, saved in sorted(rates):
+        if not math.isclose(lr := _learning_rate(optimizer, ids, step)[0], saved, rel_tol=0.01):
+            return warnings.warn(
+                f"The state dict has lr={saved:g}, but this optimizer's schedule gives {lr:g} at "
+                f"step {step}. Going on with the schedule.",
+                stacklevel=4,
+            )

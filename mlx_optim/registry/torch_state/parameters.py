@@ -1,0 +1,136 @@
+"""Which parameter of the model each of PyTorch's is, and how its axes are ordered there."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers import convolution, convolution_transpose, linear
+
+from mlx_optim.errors import CheckpointError, suggest
+from mlx_optim.precision.slots import Shape
+from mlx_optim.registry.torch_state.tensors import as_array
+from mlx_optim.tree.model import ModelIndex, spellings
+from mlx_optim.tree.paths import Path, dotted
+
+Names = Sequence[str] | Sequence[Sequence[str]] | Mapping[str, str] | None
+"""Ours in PyTorch's order, flat or with a list for each group; or a dict from PyTorch's to ours."""
+
+_TORCH_AXES = {
+    convolution.Conv1d: (0, 2, 1),
+    convolution.Conv2d: (0, 3, 1, 2),
+    convolution.Conv3d: (0, 4, 1, 2, 3),
+    convolution_transpose.ConvTranspose1d: (2, 0, 1),
+    convolution_transpose.ConvTranspose2d: (3, 0, 1, 2),
+    convolution_transpose.ConvTranspose3d: (4, 0, 1, 2, 3),
+    linear.Bilinear: (0, 2, 1),
+}
+"""The transposition that turns the layer's `weight` into PyTorch's."""
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    path: Path
+    names: list[str]
+    array: mx.array
+    is_frozen: bool
+    torch_axes: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def torch_shape(self) -> Shape:
+        return tuple(self.array.shape[axis] for axis in self.torch_axes)
+
+    @property
+    def is_transposed(self) -> bool:
+        return list(self.torch_axes) != sorted(self.torch_axes)
+
+    def in_torch_order(self, array: mx.array) -> mx.array:
+        return mx.transpose(array, self.torch_axes)
+
+    def in_mlx_order(self, array: mx.array) -> mx.array:
+        axes = [self.torch_axes.index(axis) for axis in range(array.ndim)]
+        return mx.contiguous(mx.transpose(array, axes))
+
+    def read(self, state: Mapping[str, Any], key: str, shape: Shape) -> mx.array:
+        """One of PyTorch's tensors for this parameter, which must have this shape."""
+        if state.get(key) is None:
+            raise CheckpointError(f"The state of {self.name!r} has no {key!r}, only {[*state]}.")
+        array = as_array(state[key], f"{key!r} of {self.name!r}")
+        if array.shape != shape:
+            raise CheckpointError(
+                f"{key!r} of {self.name!r} has shape {array.shape}, but the parameter needs "
+                f"{shape} in PyTorch's axis order."
+            )
+        return array
+
+
+def look_up(model: ModelIndex, names: Sequence[str]) -> list[Parameter]:
+    by_name = {dotted(path): position for path, position in model.routes().items()}
+    for name in names:
+        if name not in by_name:
+            raise CheckpointError(
+                f"The model has no parameter {name!r}. {suggest(name, by_name)} "
+                "`names` can map PyTorch's names to the model's."
+            )
+    positions = [by_name[name] for name in names]
+    if twice := [position for position, count in Counter(positions).items() if count > 1]:
+        raise CheckpointError(f"The parameter {dotted(model.paths[twice[0]])!r} is named twice.")
+    return [_parameter(model, position) for position in positions]
+
+
+def _parameter(model: ModelIndex, position: int) -> Parameter:
+    path, array = model.paths[position], model.arrays[position]
+    layer, key = model.owner(position) or (None, None)
+    known = (axes for kind, axes in _TORCH_AXES.items() if isinstance(layer, kind))
+    axes = next(known, ()) if key == "weight" else ()
+    if len(axes) != array.ndim:
+        axes = tuple(range(array.ndim))
+    return Parameter(path, spellings(path, model), array, position in model.frozen, axes)
+
+
+def names_in(param_groups: Sequence[Mapping[str, Any]], names: Names) -> list[str]:
+    """Our name for each parameter of PyTorch's groups, in their order."""
+    sizes = [len(group["params"]) for group in param_groups]
+    if names is None or isinstance(names, Mapping):
+        # `torch.distributed.checkpoint` has names in the place of indices.
+        theirs = [x for group in param_groups for x in group.get("param_names", group["params"])]
+        if len(theirs) != sum(sizes) or not all(isinstance(name, str) for name in theirs):
+            raise CheckpointError(
+                "The state dict has no `param_names`. Pass `names`: a list of the model's names "
+                "for the parameters, in the order that PyTorch's optimizer has them."
+            )
+        return [(names or {}).get(name, name) for name in theirs]
+    flat, given_sizes = _flattened(names)
+    if len(flat) != sum(sizes):
+        raise CheckpointError(f"There are {len(flat)} names for {sum(sizes)} parameters.")
+    if given_sizes not in (None, sizes):
+        raise CheckpointError(f"The groups have {sizes} parameters, but `names` {given_sizes}.")
+    return flat
+
+
+def names_out(model: ModelIndex, names: Names) -> tuple[list[str], list[str], list[int] | None]:
+    """Our names, PyTorch's, and the sizes of the groups if `names` gives them."""
+    if not (names is None or isinstance(names, Mapping)):
+        flat, sizes = _flattened(names)
+        return flat, flat, sizes
+    renamed = dict(zip((p.name for p in look_up(model, [*(names or {}).values()])), names or {}))
+    ours = [dotted(path) for at, path in enumerate(model.paths) if at not in model.frozen]
+    if renamed.keys() >= set(ours):  # a dict that has them all also gives their order
+        ours = list(renamed)
+    return ours, [renamed.get(name, name) for name in ours], None
+
+
+def _flattened(names: Any) -> tuple[list[str], list[int] | None]:
+    if isinstance(names, list | tuple):
+        is_grouped = bool(names) and all(isinstance(item, list | tuple) for item in names)
+        flat = [name for group in names for name in group] if is_grouped else list(names)
+        if all(isinstance(name, str) for name in flat):
+            return flat, list(map(len, names)) if is_grouped else None
+    raise CheckpointError(
+        f"`names` is a list of names, a list of such lists, or a dict of names, not {names!r}."
+    )
