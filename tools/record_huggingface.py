@@ -16,6 +16,8 @@ OPTIONS = {
     "linear": [{}],
     "cosine": [{}, {"num_cycles": 1.25}],
     "cosine_with_restarts": [{}, {"num_cycles": 3}],
+    "cosine_with_min_lr": [{"min_lr": 1e-5}, {"min_lr_rate": 0.1, "num_cycles": 1.25}],
+    "cosine_warmup_with_min_lr": [{"min_lr": 1e-5}, {"min_lr_rate": 0.1, "warmup_lr_rate": 0.2}],
     "polynomial": [{}, {"lr_end": 1e-5, "power": 2.5}],
     "inverse_sqrt": [{}, {"timescale": 7}],
     "warmup_stable_decay": [

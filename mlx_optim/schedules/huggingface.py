@@ -91,6 +91,57 @@ def warmup_inverse_sqrt(peak: float, warmup_steps: int, timescale: float | None 
     return formula
 
 
+_FLOOR: dict[str, Check] = {
+    "num_cycles": positive,
+    "min_lr": checks.optional(checks.non_negative),
+    "min_lr_rate": checks.optional(checks.fraction),
+}
+
+
+@curve(**_SPAN, **_FLOOR)
+def cosine_with_min_lr(
+    peak: float,
+    warmup_steps: int,
+    total_steps: int,
+    num_cycles: float = 0.5,
+    min_lr: float | None = None,
+    min_lr_rate: float | None = None,
+) -> Schedule:
+    """As `cosine`, but down to `min_lr`, or to `min_lr_rate` times `peak`."""
+    least = _least(peak, min_lr, min_lr_rate)
+    above = cosine(peak - least, warmup_steps, total_steps, num_cycles)
+    return lambda step: _after_warmup(step, peak, warmup_steps, least + above(step))
+
+
+@curve(**_SPAN, **_FLOOR, warmup_lr_rate=checks.optional(checks.fraction))
+def cosine_warmup_with_min_lr(
+    peak: float,
+    warmup_steps: int,
+    total_steps: int,
+    num_cycles: float = 0.5,
+    min_lr: float | None = None,
+    min_lr_rate: float | None = None,
+    warmup_lr_rate: float | None = None,
+) -> Schedule:
+    """As `cosine_with_min_lr` one step ahead. The warm-up may start at a share of `peak`."""
+    least, span = _least(peak, min_lr, min_lr_rate), max(total_steps - warmup_steps, 1)
+    start = peak / max(warmup_steps, 1) if warmup_lr_rate is None else peak * warmup_lr_rate
+
+    def formula(step: mx.array) -> mx.array | float:
+        done = mx.minimum(step - warmup_steps, span) + 1
+        falling = least + (peak - least) * _wave(2 * num_cycles * done, span)
+        rising = rise(step, start, peak, max(warmup_steps - 1, 1))
+        return mx.where(step < warmup_steps, rising, falling)
+
+    return formula
+
+
+def _least(peak: float, min_lr: float | None, min_lr_rate: float | None) -> float:
+    if (min_lr is None) == (min_lr_rate is None):
+        raise BuildError("A cosine with a minimum needs either min_lr or min_lr_rate.")
+    return peak * (min_lr_rate or 0.0) if min_lr is None else min_lr
+
+
 def _after_warmup(step: mx.array, peak: float, warmup_steps: int, later: mx.array) -> mx.array:
     return mx.where(step < warmup_steps, rise(step, 0.0, peak, warmup_steps), later)
 
@@ -137,6 +188,8 @@ TYPES: dict[str, Callable[..., Schedule]] = {
     "constant": _constant,
     "constant_with_warmup": constant_with_warmup,
     "cosine": cosine,
+    "cosine_warmup_with_min_lr": cosine_warmup_with_min_lr,
+    "cosine_with_min_lr": cosine_with_min_lr,
     "cosine_with_restarts": cosine_with_restarts,
     "inverse_sqrt": warmup_inverse_sqrt,
     "linear": linear,

@@ -1,15 +1,19 @@
 """A config as people type it gives the same settings, or a message before the model loads."""
 
+import json
 import re
 
+import mlx.core as mx
 import mlx_lm
 import pytest
 
-from mlx_optim.cli.lora import optimizers
+from mlx_optim import ASGD, cli
+from mlx_optim.cli.lora import optimizers, rates
 from mlx_optim.cli.lora.keys import KEYS
 from mlx_optim.cli.lora.parsing import given_by
 from mlx_optim.cli.lora.settings import complete
-from tiny_lm import ROOT, assert_same_run, ours, sums, write_data
+from support import assert_identical
+from tiny_lm import ROOT, adapters_of, assert_same_run, ours, sums, write_data, write_model
 
 CLEAN = """\
 train: true
@@ -38,7 +42,7 @@ def settings_of(tmp_path):
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.replace("batch_size: 2", "Batch-Size: '2'"),
+        CLEAN.replace("batch_size: 2", "batch_size: '2'"),
         CLEAN.replace("0.0001", "1e-4").replace("true", "'Yes'"),
         CLEAN.replace("adamw", "AdamW"),
         CLEAN.replace("  adamw:\n", ""),
@@ -83,11 +87,79 @@ def test_a_flag_beats_the_file_and_its_absence_does_not(settings_of):
     [
         ("optimizer_config: {sgd: {momentum: 0.9}}", "for sgd, but the optimizer is adam"),
         ("lora_parameters: {alpha: 16, scale: 2}", "alpha does nothing"),
+        ("lr_schedule: {name: constant, arguments: [1]}\nwarmup_steps: 5", "nothing: warmup_steps"),
+        ("warmup_steps: 1001", "takes 1001 updates, but the run has only 1000"),
+        ("warmup_steps: 300\ngrad_accumulation_steps: 4", "the run has only 250"),
+        ("lr_schedule: {name: constant, arguments: [1], warmup: 2000}", "takes 2000 updates"),
+        ("lr_schedule: {name: constant_with_warmup, peak: 1, warmup_steps: 2000}", "takes 2000"),
     ],
 )
 def test_what_mlx_lm_ignores_is_warned_of(config, message, settings_of):
     with pytest.warns(UserWarning, match=message):
-        settings_of(config, "--train")
+        optimizers.build(settings_of(config, "--train"), {})
+
+
+def test_keys_that_mlx_lm_ignores_are_listed_in_one_warning(settings_of):
+    schedule = "lr_schedule: {name: constant, arguments: [1]}\n"
+    config = (
+        (CLEAN + schedule).replace("rank: 4", "rank: 4, bias: none").replace("[1]", "[1], x: 2")
+    )
+    with pytest.warns(UserWarning) as caught:
+        settings = settings_of(config + "lora_layers: 4\ndescription: mine\nwandb:\nmax_seq_len: 9")
+    assert settings == settings_of(CLEAN + schedule + "hf_dataset: false")
+    (warning,) = caught
+    assert str(warning.message).endswith(
+        "do nothing: lora_layers (use num_layers), description, max_seq_len (use max_seq_length), "
+        "lora_parameters.bias, lr_schedule.x."
+    )
+
+
+def test_a_key_that_only_we_read_is_pointed_out(settings_of):
+    with pytest.warns(UserWarning, match="max-seq-length as max_seq_length, Seed as seed. mlx-lm"):
+        settings = settings_of(CLEAN + "max-seq-length: 512\nSeed: 3\nmax-grad-norm: 2")
+    assert (settings.max_seq_length, settings.seed, settings.max_grad_norm) == (512, 3, 2)
+
+
+@pytest.mark.parametrize("typed, updates", [("0.1", 5), ("0.11", 6), ("1.0", 1), ("7", 7)])
+def test_warmup_steps_below_one_are_a_share_of_the_updates(typed, updates, settings_of):
+    config = f"{CLEAN}iters: 100\ngrad_accumulation_steps: 2\nwarmup_steps: {typed}"
+    schedule = rates.learning_rate(settings_of(config))
+    expected = [1e-4 * min(step / updates, 1) for step in range(9)]
+    assert [float(schedule(step)) for step in range(9)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-chunked-loss", "--optimizer", "lion"]])
+def test_a_runs_own_config_repeats_it(flags, train, tmp_path, capsys):
+    first = train("first", "--iters", 2, "--warmup-steps", 0.5, "--overwrite", *flags)
+    config = first / "adapter_config.json"
+    if flags:  # as the release before these keys wrote it
+        saved = json.loads(config.read_text())
+        config.write_text(json.dumps({k: x for k, x in saved.items() if k != "chunked_loss"}))
+    assert given_by(["-c", str(config)])["chunked_loss"] == (not flags)
+    assert ours("-c", config, "--adapter-path", tmp_path / "again") == 0
+    assert_same_run(tmp_path / "again", first)
+    assert ours("-c", config) == 2
+    assert "already holds a run" in capsys.readouterr().err
+
+
+class Halved(ASGD):
+    @classmethod
+    def average(cls, p, s, o):
+        return p / 2
+
+
+def test_a_users_own_average_is_saved(train):
+    flags = ("--iters", 2, "--val-batches", 0, "--optimizer")
+    own = train("own", *flags, f"{__name__}.Halved")
+    raw = own / "raw.safetensors"
+    assert cli.main(["export", str(own / "checkpoint.safetensors"), str(raw)]) == 0
+    assert_identical(adapters_of(own), {name: x / 2 for name, x in mx.load(str(raw)).items()})
+
+
+def test_quantized_layers_cannot_be_trained_in_full(train, tmp_path, capsys):
+    flags = ("--model", write_model(tmp_path / "quantized", bits=4), "--fine-tune-type", "full")
+    assert not train("run", *flags, status=2).exists()
+    assert "which is quantized. Use lora or dora" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -107,6 +179,10 @@ def refusal(home, tmp_path, monkeypatch, capsys):
     "config, message",
     [
         ("learning_rte: 1", "c.yaml: There is no key 'learning_rte'. Did you mean 'learning_rate'"),
+        ("itres: 1", "Did you mean 'iters'"),
+        ("lora_parameters: {rank: 1, scale: 1, dropout: 0, key: [a]}", "Did you mean 'keys'"),
+        ("mlx_optim_run: 99", "A newer mlx_optim"),
+        ("warmup_steps: 1.5", "warmup_steps must be an integer"),
         ("iters: 1\niters: 2", "line 2 repeats the key 'iters'"),
         ("batch_size: 1\nbatch-size: 2", "batch_size is given twice"),
         ("iters: [1", "is not valid YAML"),
@@ -154,6 +230,31 @@ def refusal(home, tmp_path, monkeypatch, capsys):
 def test_a_bad_config_is_named(config, message, refusal, tmp_path):
     (tmp_path / "c.yaml").write_text(config, "utf-8")
     assert message in refusal("-c", tmp_path / "c.yaml")
+
+
+def _bomb(template):
+    levels = (f"a{n + 1}: &a{n + 1} {template.replace('@', f'*a{n}')}" for n in range(40))
+    return "a0: &a0 {x: 1}\n" + "\n".join(levels) + "\niters: *a40"
+
+
+HUGE = {
+    "deep": ("iters: " + "[" * 5000 + "]" * 5000, "more than 64 levels"),
+    "deep JSON": ('{"a": ' * 5000 + "1" + "}" * 5000, "more than 64 levels"),
+    "deep by aliases": (_bomb("[[[@]]]"), "more than 64 levels"),
+    "within itself": ("iters: &a [*a, *a]", "more than 64 levels"),
+    "aliases": (_bomb("[@, @, @]"), "5,000 keys and values"),
+    "merges": (_bomb("{<<: [@, @]}"), "5,000 keys and values"),
+    "long aliases": (f"a: &a {'x' * 9000}\niters: [{'*a,' * 99}]", "100,000 characters"),
+    "many keys": ("".join(f"k{n}: 1\n" for n in range(100_000)), "100,000 bytes"),
+    "long value": (f"iters: [{'word, ' * 999}]", "iters must be an integer"),
+}
+
+
+@pytest.mark.parametrize("config, message", HUGE.values(), ids=list(HUGE))
+def test_a_huge_config_gets_a_short_refusal(config, message, refusal, tmp_path):
+    (tmp_path / "c.yaml").write_text(config)
+    error = refusal("-c", tmp_path / "c.yaml")
+    assert message in error and len(error) < 1000
 
 
 def test_bad_flags_are_named(refusal, home, tmp_path, capsys, monkeypatch):

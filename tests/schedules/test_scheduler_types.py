@@ -43,6 +43,8 @@ def test_the_rate_stays_down_after_the_run(name):
         ("cosin", {}, "Did you mean 'cosine'"),
         ("cosine", {"num_cycle": 1}, "Did you mean 'num_cycles'"),
         ("cosine", {"num_cycles": "many"}, "num_cycles must be a number"),
+        ("cosine_with_min_lr", {}, "either min_lr or min_lr_rate"),
+        ("cosine_with_min_lr", {"min_lr": 0, "min_lr_rate": 0}, "either min_lr or min_lr_rate"),
         ("warmup_stable_decay", {}, "needs num_decay_steps"),
         ("warmup_stable_decay", {"num_decay_steps": 9}, "do not fit into the run's 10"),
     ],

@@ -78,13 +78,18 @@ def _seed(name: str, value: Any) -> int:
     return seed
 
 
+def _steps_or_share(name: str, value: Any) -> float:
+    number = checks.non_negative(name, value)
+    return number if 0 < number < 1 else count(name, value)
+
+
 def _services(name: str, value: Any) -> str:
     listed = value if isinstance(value, list) else str(value).split(",")
     wanted = [item for item in listed if str(item).strip().lower() not in ("", "none")]
     return ",".join(checks.Choice(tuple(SUPPORT_CALLBACK))(name, item) for item in wanted)
 
 
-_LORA: dict[str, Check] = {
+LORA_KEYS: dict[str, Check] = {
     "rank": positive_count,
     "scale": checks.finite,
     "dropout": _BELOW_ONE,
@@ -98,26 +103,28 @@ def _lora_parameters(name: str, value: Any) -> dict[str, Any]:
         if "scale" not in given:
             raise BuildError(f"{name} takes a scale and no alpha. Set scale to alpha / rank.")
         warnings.warn(f"{name}.alpha does nothing, as in mlx-lm: scale is used.", stacklevel=1)
-    checks.reject_unknown(name, given, _LORA)
-    clean = {key: _LORA[key](f"{name}.{key}", item) for key, item in given.items()}
+    checks.reject_unknown(name, given, LORA_KEYS)
+    clean = {key: LORA_KEYS[key](f"{name}.{key}", item) for key, item in given.items()}
     return {**CONFIG_DEFAULTS[name], **clean}
 
 
 _FEATURES = ("prompt_feature", "completion_feature", "text_feature", "chat_feature")
-_HUB_KEYS = ("path", "config", "train_split", "valid_split", "test_split", *_FEATURES)
+HUB_KEYS = ("path", "config", "train_split", "valid_split", "test_split", *_FEATURES, "mask_prompt")
 
 
-def _hub_datasets(name: str, value: Any) -> list[dict[str, Any]]:
+def _hub_datasets(name: str, value: Any) -> list[dict[str, Any]] | None:
+    if value in (False, {}):
+        return None
     datasets = [mapping(name, each) for each in (value if isinstance(value, list) else [value])]
     for dataset in datasets:
-        for key in dataset.keys() - {*_HUB_KEYS, "mask_prompt"}:
-            raise BuildError(f"{name} has no key {key!r}. {suggest(key, _HUB_KEYS)}")
+        for key in dataset.keys() - HUB_KEYS:
+            raise BuildError(f"{name} has no key {key!r}. {suggest(key, HUB_KEYS)}")
         if "path" not in dataset:
             raise BuildError(f"{name} needs a path, which is the dataset's name on the hub.")
     return datasets
 
 
-_OF_MLX_LM = {
+MLX_LM_KEYS = {
     **dict.fromkeys(("model", "data", "adapter_path", "resume_adapter_file"), Key(_text)),
     **dict.fromkeys(("config", "project_name", *_FEATURES), Key(_text)),
     **dict.fromkeys(("train", "test", "mask_prompt"), Key(flag)),
@@ -150,7 +157,7 @@ _OF_MLX_LM = {
 }
 
 KEYS: dict[str, Key] = {
-    **{name: key._replace(default=CONFIG_DEFAULTS.get(name)) for name, key in _OF_MLX_LM.items()},
+    **{name: key._replace(default=CONFIG_DEFAULTS.get(name)) for name, key in MLX_LM_KEYS.items()},
     "clear_cache_threshold": Key(
         _size,
         help="Free MLX's cache when it passes this, as in 2GB. By default the cache is kept, "
@@ -160,7 +167,10 @@ KEYS: dict[str, Key] = {
         _text, help="A schedule of Hugging Face's, such as cosine, that peaks at the learning rate."
     ),
     "lr_scheduler_kwargs": Key(mapping, help="That schedule's options, as in '{num_cycles: 3}'."),
-    "warmup_steps": Key(count, help="Updates over which the rate rises from 0."),
+    "warmup_steps": Key(
+        _steps_or_share,
+        help="Updates over which the learning rate rises from 0. Below 1, a share of them all.",
+    ),
     "warmup_ratio": Key(checks.fraction, help="The same, as a share of all the updates."),
     "precision": Key(
         checks.Choice(get_args(Precision)),

@@ -67,6 +67,11 @@ def adapt(model: Any, settings: Settings) -> None:
             model.layers[-settings.num_layers :] if settings.num_layers > 0 else model.layers
         ):
             layer.unfreeze()
+        if packed := [name for name, x in trainable(model).items() if x.dtype == mx.uint32]:
+            raise BuildError(
+                f"fine_tune_type full cannot train {packed[0]}, which is quantized. Use lora or "
+                "dora, or a model that is not quantized."
+            )
     else:
         _warn_of_idle_keys(model, settings.lora_parameters.get("keys", ()))
         is_dora = settings.fine_tune_type == "dora"

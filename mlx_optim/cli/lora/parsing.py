@@ -3,20 +3,23 @@
 import argparse
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
-import yaml
-from mlx_lm.lora import build_parser, yaml_loader
+from mlx_lm.lora import build_parser
 
 from mlx_optim.cli import lora
-from mlx_optim.cli.lora import keys
+from mlx_optim.cli.lora import documents, keys
+from mlx_optim.cli.lora.folder import _IN_LAYOUT_1, _LAYOUT, _MARK
+from mlx_optim.cli.lora.ignored import without_ignored
 from mlx_optim.cli.lora.keys import KEYS
 from mlx_optim.errors import BuildError, suggest
 from mlx_optim.options import checks
 
 _NESTED = ("optimizer_config", "lr_schedule", "lr_scheduler_kwargs", "lora_parameters")
 _PATHS = ("model", "data", "adapter_path", "resume_adapter_file")
+_NOT_REPEATED = ("resume", "resume_from", "overwrite", "trust_remote_code")
+_LONGEST_MESSAGE = 600
 
 
 def given_by(words: Sequence[str]) -> dict[str, Any]:
@@ -27,7 +30,9 @@ def given_by(words: Sequence[str]) -> dict[str, Any]:
         raise BuildError(f"There is no flag {typed!r}. {suggest(typed, known)}")
     flags = {name: value for name, value in vars(parsed).items() if value is not None}
     flags |= {
-        name: _parsed(os.fsencode(flags[name]), _flag_of(name)) for name in _NESTED if name in flags
+        name: documents.parsed(os.fsencode(flags[name]), _flag_of(name))
+        for name in _NESTED
+        if name in flags
     }
     given = keys.cleaned(flags)
     if "config" in given:
@@ -68,28 +73,20 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _from_file(path: str) -> dict[str, Any]:
-    document = _parsed(Path(path).read_bytes(), path)
+    with open(path, "rb") as file:
+        document = documents.parsed(file.read(documents.MOST_BYTES + 1), path)
     try:
-        return keys.cleaned(keys.mapping("A config", {} if document is None else document))
+        config = keys.mapping("A config", {} if document is None else document)
+        return keys.cleaned(without_ignored(_to_repeat(config), path))
     except BuildError as error:
-        raise BuildError(f"{path}: {error}") from None
+        raise BuildError(f"{path}: {shorten(str(error), _LONGEST_MESSAGE)}") from None
 
 
-def _parsed(source: bytes, where: str) -> Any:
-    try:
-        return yaml.load(source, _Loader)
-    except (yaml.YAMLError, ValueError) as error:
-        unseen = "\N{NO-BREAK SPACE}".encode() in source
-        hint = "\nIt holds a no-break space, which YAML does not take for a space." * unseen
-        raise BuildError(f"{where} is not valid YAML: {error}{hint}") from None
-
-
-class _Loader(yaml_loader):  # type: ignore[misc]
-    """mlx-lm's safe loader, but it refuses a repeated key, whose first value would be lost."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}.")
-        return super().construct_mapping(node, deep)
+def _to_repeat(config: dict[str, Any]) -> dict[str, Any]:
+    """A run's own adapter_config.json also says how that run was last called, which is dropped."""
+    if (layout := config.pop(_MARK, None)) is None:
+        return config
+    if layout not in range(1, _LAYOUT + 1):
+        raise BuildError("A newer mlx_optim wrote this file. Upgrade mlx_optim.")
+    config |= _IN_LAYOUT_1 if layout == 1 else {}
+    return {name: value for name, value in config.items() if name not in _NOT_REPEATED}
