@@ -184,7 +184,7 @@ def refusal(home, tmp_path, monkeypatch, capsys):
         ("mlx_optim_run: 99", "A newer mlx_optim"),
         ("warmup_steps: 1.5", "warmup_steps must be an integer"),
         ("iters: 1\niters: 2", "line 2 repeats the key 'iters'"),
-        ("batch_size: 1\nbatch-size: 2", "batch_size is given twice"),
+        ("ema_decay: 0\nema-decay: 0.5", "ema_decay is given twice"),
         ("iters: [1", "is not valid YAML"),
         ("iters:\xa01\nseed: 2", "It holds a no-break space"),
         ("lr_schedule: {arguments: [1, 2]}", "lr_schedule needs a name"),

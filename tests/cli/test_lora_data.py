@@ -11,14 +11,17 @@ import mlx_lm
 import numpy as np
 import pytest
 import torch
+from test_sharded import launch
 
+from benchmarks import batching
 from mlx_optim.cli.lora import data
 from mlx_optim.cli.lora.batches import Batches
 from mlx_optim.cli.lora.jsonl import read_rows
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.settings import changed, complete
 from mlx_optim.errors import BuildError
-from tiny_lm import TEMPLATE, adapters_of, assert_same_run, log_of, sums, write_data
+from support import assert_close
+from tiny_lm import ROOT, TEMPLATE, adapters_of, assert_same_run, log_of, sums, write_data
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is cut to max_seq_length")
 
@@ -138,7 +141,7 @@ def test_by_length_takes_every_row_once_an_epoch_with_little_padding(batches_of,
 def test_what_mlx_lms_batches_waste_is_told(batches_of, capsys):
     batches_of(MIXED, batch_size=4)
     notice = capsys.readouterr().out
-    assert "3 of the 11 examples are never" in notice and "--batches by_length" in notice
+    assert "the same 3 of the 11 examples" in notice and "--batches by_length" in notice
     assert f"{1 - (2 * 91 + 4 + 6 + 7 + 8 + 10 + 11) / (8 * 97):.0%} of the tokens" in notice
     batches_of(sums(range(8)), batch_size=4)
     assert capsys.readouterr().out == ""
@@ -246,3 +249,36 @@ def test_a_file_of_another_form_is_named(text, message, tmp_path):
     (file := tmp_path / "train.jsonl").write_text(text)
     with pytest.raises(BuildError, match=message):
         read_rows(file)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*nothing to learn")
+def test_two_ranks_are_one_large_batch_and_survive_idle_rows(train, home, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
+    rows = [chat("u:q", f"a:{'A' * (n * n)}", "u:more", f"a:{n}") for n in range(9)]
+    mixed = write_data(tmp_path / "data", train=rows, valid=rows[:3])
+    pair = [LONG_PROMPT, *sums([1])]
+    long = write_data(tmp_path / "long", train=pair, valid=pair)
+    launch(2, tmp_path, ROOT / "tests/cli/data_ranks.py", home, tmp_path)
+
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    flags = ("--optimizer", "sgd", "--val-batches", -1)
+    sizes = ("--batch-size", 4, "--iters", 4)
+    masked = ("--mask-prompt", "--max-seq-length", 32, "--iters", 3)
+    alone = {
+        "whole": train("large", *flags, "--data", mixed, *BY_LENGTH, "--assistant-only", *sizes),
+        "masked": train("one", *flags, "--data", long, *masked),
+    }
+    for name, expected in alone.items():
+        assert_close(adapters_of(tmp_path / name), adapters_of(expected))
+        first = log_of(tmp_path / name)[0]["val_loss"]
+        assert first == pytest.approx(log_of(expected)[0]["val_loss"], rel=1e-5)
+    assert (tmp_path / "errors0").read_text().endswith("on all ranks with --resume.\n")
+
+
+def test_the_benchmark_gives_both_orders_the_same_rows(home, tmp_path, monkeypatch):
+    monkeypatch.setattr("mlx_optim.cli.lora.report.find_spec", lambda name: None)
+    sizes = "--layers 1 --batch 2 --iters 2 --median-words 3"
+    batching.main(["--model", str(home / "model"), "--out", str(tmp_path), *sizes.split()])
+    default, by_length = json.loads((tmp_path / "batching.json").read_text())["results"]
+    assert default["tokens in an epoch"] == by_length["tokens in an epoch"] + 4  # of padding

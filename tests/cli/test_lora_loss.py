@@ -54,9 +54,9 @@ def adapters(**options):
 def chunked_calls(monkeypatch):
     calls, original = [], losses.chunked_cross_entropy
 
-    def counted(hidden, head, *arguments):
+    def counted(hidden, head, *arguments, **options):
         calls.append(head)
-        return original(hidden, head, *arguments)
+        return original(hidden, head, *arguments, **options)
 
     monkeypatch.setattr(losses, "chunked_cross_entropy", counted)
     return calls

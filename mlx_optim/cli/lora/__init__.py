@@ -1,5 +1,6 @@
 """Fine-tune a language model, with the flags and YAML keys of mlx_lm.lora and more."""
 
+import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -15,5 +16,16 @@ def run(words: Sequence[str]) -> int:
             'Run `pip install ".[lm]"` in the folder that mlx_optim came from.'
         )
     from mlx_optim.cli.lora.command import fine_tune
+    from mlx_optim.cli.lora.ranks import is_lost_rank
 
-    return fine_tune(words)
+    try:
+        return fine_tune(words)
+    except RuntimeError as error:
+        if not is_lost_rank(error):
+            raise
+        print(
+            "mlx_optim: Another rank has stopped, or cannot be reached. To go on from the last "
+            "save, launch the same command on all ranks with --resume.",
+            file=sys.stderr,
+        )
+        return 1

@@ -152,7 +152,7 @@ class Batches:
 
 def _waste(examples: Examples, settings: Settings, ranks: Ranks) -> Iterator[str]:
     if left_out := len(examples) % settings.batch_size:
-        yield f"the same {left_out} of the {len(examples):,} examples are never trained on"
+        yield f"every epoch leaves out the same {left_out} of the {len(examples):,} examples"
     batches = _full_batches(examples.order, settings.batch_size)
     sample = batches[:: -(-len(batches) // _SAMPLED_BATCHES)]
     lengths = [

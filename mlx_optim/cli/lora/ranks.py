@@ -1,6 +1,7 @@
 """The processes of a run under `mlx.launch`. Only the first has to reach the run's folder."""
 
 import json
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,12 @@ from mlx_optim.errors import BuildError, CheckpointError
 T = TypeVar("T")
 
 _CHUNK_BYTES = 1 << 24
+_LOST = re.compile(r"\[(ring|jaccl|mpi|nccl)\].*\b(lost|peer)\b", re.IGNORECASE)
+
+
+def is_lost_rank(error: RuntimeError) -> bool:
+    """MLX has no class for this error. No collective may follow it: the next would never return."""
+    return _LOST.match(str(error)) is not None
 
 
 class Ranks:
