@@ -11,8 +11,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.cli.tensors import bytes_of, size_text, tensors_text
-from mlx_optim.core.diagnosis import rms
 from mlx_optim.errors import CheckpointError
+from mlx_optim.kernels.norms import norm
 from mlx_optim.precision.slots import decode, slot_of
 from mlx_optim.storage import native
 from mlx_optim.storage.container import Reader
@@ -150,8 +150,8 @@ def _magnitudes(contents: native.Checkpoint | dict[str, mx.array]) -> Iterator[s
         if mx.issubdtype(array.dtype, mx.inexact) and array.size:
             with mx.stream(mx.cpu):  # a GPU has no float64
                 sizes = mx.abs(array).astype(mx.float32)
-                typical, largest = float(rms(sizes)), float(mx.max(sizes))
-            yield f"  {typical:9.3g}  {largest:9.3g}  {name}"
+                rms, largest = float(norm(sizes)) / array.size**0.5, float(mx.max(sizes))
+            yield f"  {rms:9.3g}  {largest:9.3g}  {name}"
 
 
 def _nonfinite(array: mx.array) -> str:

@@ -1,7 +1,7 @@
 """What `diagnose` reports: the sizes in an update that is proposed and never committed."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,15 +10,18 @@ import mlx.core as mx
 
 from mlx_optim.engine.pairing import locate, pair
 from mlx_optim.engine.request import Proposal, Request
-from mlx_optim.kernels.norms import norm
+from mlx_optim.kernels import batches, global_norm
 from mlx_optim.precision.residual import HALF, remainder
 from mlx_optim.quirks.random import current_key, seed_for
-from mlx_optim.quirks.tracing import is_transforming
+from mlx_optim.quirks.tracing import after, is_transforming
 from mlx_optim.tree.model import index_model
-from mlx_optim.tree.paths import Tree, dotted, flatten
+from mlx_optim.tree.paths import Path, Tree, dotted, flatten
 
 if TYPE_CHECKING:
     from mlx_optim.core.updatable import Updatable
+
+_Measure = Callable[..., mx.array]
+_Inputs = list[list[mx.array]]
 
 
 class Diagnosis(NamedTuple):
@@ -36,30 +39,46 @@ class Diagnosis(NamedTuple):
 def diagnose(optimizer: "Updatable", model: Tree, gradients: Tree) -> dict[str, Diagnosis]:
     index, leaves = index_model(model), flatten(gradients)
     request, _ = pair(index, leaves, locate(index, leaves))
+    weights = request.parameters
     if _rounding_would_hide_updates(optimizer):
-        widened = [p.astype(mx.float32) if p.dtype in HALF else p for p in request.parameters]
-        request = replace(request, parameters=widened)
+        weights = [p.astype(mx.float32) if p.dtype in HALF else p for p in weights]
     trial = _without_accumulation(optimizer)
     with _random_state_kept():
-        proposal = trial._propose(request)
+        proposal = trial._propose(replace(request, parameters=weights))
     trial._launch()
-    return report(request, [_change(request, proposal, at) for at in range(len(request.paths))])
+    steps = zip(request.paths, request.parameters, proposal.parameters)
+    return report(request, _update_rms, [[*ends, *_residuals(proposal, at)] for at, *ends in steps])
 
 
-def report(request: Request, changes: Sequence[mx.array]) -> dict[str, Diagnosis]:
-    rows = zip(request.paths, request.parameters, request.gradients, changes)
-    return {
-        dotted(path): Diagnosis(rms(weight), rms(gradient), rms(change), count_nonfinite(gradient))
-        for path, weight, gradient, change in rows
-    }
+def report(request: Request, update_rms: _Measure, inputs: _Inputs) -> dict[str, Diagnosis]:
+    """`update_rms` is called with each parameter's `inputs`."""
+    kinds = [(parameter.shape, parameter.dtype) for parameter in request.parameters]
+    order = [at for _, batch in batches(kinds, request.parameters) for at in reversed(batch)]
+    weights, gradients = [[x] for x in request.parameters], [[x] for x in request.gradients]
+    columns = (
+        _one_at_a_time(rms, weights, order),
+        _one_at_a_time(rms, gradients, order),
+        _one_at_a_time(update_rms, inputs, order),
+        _one_at_a_time(_count_nonfinite, gradients, order),
+    )
+    return {dotted(path): Diagnosis(*row) for path, *row in zip(request.paths, *columns)}
 
 
 def rms(array: mx.array) -> mx.array:
-    return norm(array) / math.sqrt(array.size)
+    return global_norm([array]) / math.sqrt(array.size)
 
 
-def count_nonfinite(array: mx.array) -> mx.array:
-    return mx.sum(~mx.isfinite(array))
+def _count_nonfinite(array: mx.array) -> mx.array:
+    return mx.sum(~(mx.abs(array) < mx.inf))
+
+
+def _one_at_a_time(measure: _Measure, inputs: _Inputs, order: list[int]) -> list[mx.array]:
+    """In the order of the update, so that each new tensor is freed before the next is made."""
+    results: dict[int, mx.array] = {}
+    for previous, at in zip([None, *order], order):
+        arrays = inputs[at] if previous is None else after(inputs[at], [results[previous]])
+        results[at] = measure(*arrays)
+    return [results[at] for at in range(len(inputs))]
 
 
 def _without_accumulation(optimizer: "Updatable") -> "Updatable":
@@ -81,14 +100,23 @@ def _rounding_would_hide_updates(optimizer: "Updatable") -> bool:
     return optimizer._is_sharded() or any(vars(r)["precision"] != "float32" for r in rules)
 
 
-def _change(request: Request, proposal: Proposal, at: int) -> mx.array:
-    path, old, new = request.paths[at], request.parameters[at], proposal.parameters[at]
+def _residuals(proposal: Proposal, path: Path) -> list[mx.array]:
+    """The old one and the new one, if the weight has any."""
+    both = proposal.residual(path, old=True), proposal.residual(path)
+    return [residual for residual in both if residual is not None]
+
+
+def _update_rms(*arrays: mx.array) -> mx.array:
+    return rms(_change(*arrays))
+
+
+@mx.compile
+def _change(old: mx.array, new: mx.array, *residuals: mx.array) -> mx.array:
     # An infinite weight, as in an attention mask, stays where it is.
     change = mx.where(new == old, 0.0, new.astype(mx.float32) - old.astype(mx.float32))
-    before, after = proposal.residual(path, old=True), proposal.residual(path)
-    if before is None or after is None:
-        return change
-    return change + (remainder(new, after) - remainder(old, before))
+    if residuals:
+        change = change + (remainder(new, residuals[1]) - remainder(old, residuals[0]))
+    return change
 
 
 @contextmanager

@@ -1,8 +1,12 @@
 """`diagnose` foretells the next update, and leaves no trace."""
 
+import json
+from pathlib import Path
+
 import mlx.core as mx
 import numpy as np
 import pytest
+from test_sharded import launch
 
 import mlx_optim as optim
 from mlx_optim import compat
@@ -38,6 +42,7 @@ def rms(x):
     return np.sqrt(np.mean(np.square(x)))
 
 
+@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("name", [*RULES, *WRAPPED])
 def test_it_foretells_each_update_and_changes_nothing(name):
     make, shapes = (WRAPPED[name], TWO) if name in WRAPPED else (lambda: build(name), SHAPES)
@@ -96,3 +101,36 @@ def test_lbfgs_reports_the_step_that_it_would_try_first():
         assert_identical(optimizer.state, state)
         optimizer.minimize(model, closure)
         assert found.item() == pytest.approx(rms(as_numpy(model)["matrix"] - before), rel=1e-5)
+
+
+def test_a_compiled_step_may_ask_before_it_updates(compiled):
+    optimizer, model = optim.Sgd(0.5, momentum=0.5), {"w": mx.zeros(2)}
+
+    def step(gradients):
+        found = optimizer.diagnose(model, gradients)["w"].update_rms
+        optimizer.update(model, gradients)
+        return found
+
+    step = mx.compile(step, inputs=[model, optimizer.state], outputs=[model, optimizer.state])
+    found = [step({"w": mx.ones(2)}).item() for _ in range(3)]
+    assert found == pytest.approx([0.5, 0.75, 0.875]) and model["w"].tolist() == [-2.125] * 2
+
+
+@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="a GPU holds more at a time")
+def test_it_never_holds_a_second_model(kernels):
+    model = {f"w{i}": mx.ones((256, 256)) for i in range(96)}
+    gradients, optimizer = {name: 0.1 * x for name, x in model.items()}, optim.AdamW(0.1)
+    optimizer.update(model, gradients)
+    mx.eval(model, optimizer.state)
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(optimizer.diagnose(model, gradients))
+    assert mx.get_peak_memory() - before < sum(x.nbytes for x in model.values()) / 3
+
+
+def test_ranks_report_the_update_from_their_mean_gradient(tmp_path):
+    launch(2, tmp_path, Path(__file__).with_name("diagnose_ranks.py"), tmp_path)
+    for rank in (0, 1):
+        report = json.loads((tmp_path / f"rank{rank}").read_text())
+        assert report["updates"] == pytest.approx([3e-4, 3e-4], rel=1e-3)
+        assert report["gradients"] == pytest.approx([1 + 2 * rank] * 2) and report["step"] == 2

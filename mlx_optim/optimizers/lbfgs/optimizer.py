@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import mlx.core as mx
 
-from mlx_optim.core.diagnosis import Diagnosis, report
+from mlx_optim.core.diagnosis import Diagnosis, report, rms
 from mlx_optim.engine.reconcile import NOT_PER_TENSOR, restoring
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, GradientError
@@ -111,7 +111,7 @@ class LBFGS(Optimizer):
         history = self._history(objective, self._kept(request))
         lr = float(self._next_learning_rate())
         length, direction = history.first_trial(objective.join(request.gradients), lr)
-        return report(request, objective.split(length * direction))
+        return report(request, rms, [[step] for step in objective.split(length * direction)])
 
     def _history(self, objective: Objective, kept: list[Slots]) -> History:
         arrays = {n: objective.join((s[n] for s in kept), a) for n, a in _LEADING_AXES.items()}
