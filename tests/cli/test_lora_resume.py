@@ -143,6 +143,7 @@ def test_a_folder_of_each_layout_resumes(layout, tmp_path, monkeypatch, capsys):
     assert_close(adapters_of(folder), mx.load(f"layout{layout}-finished.safetensors"))
     config = json.loads((folder / "adapter_config.json").read_text())
     assert (config["mlx_optim_run"], config["chunked_loss"]) == (layout, layout == 2)
+    assert config.get("clear_cache_threshold", 0) is not None  # that release fails on a null
     (folder / "adapter_config.json").write_text(json.dumps(config | {"mlx_optim_run": 3}))
     assert ours(*words) == 2
     assert "Upgrade mlx_optim" in capsys.readouterr().err
@@ -155,7 +156,11 @@ def test_what_would_spoil_a_run_is_refused_and_changes_nothing(train, tmp_path, 
     for flags, message in [
         ([], "already holds a run"),
         (["--resume", "--overwrite"], "either --resume or --overwrite"),
-        (["--resume", "--batch-size", 3], "started with batch_size 2, and cannot resume with 3"),
+        (["--resume", "--seed", 3], "started with seed 0, and cannot resume with 3"),
+        (["--resume-from", 3], "no checkpoint of iteration 3. --resume-from can go back to 0 or 4"),
+        (["--resume-from", 0, "--data", other_data], "The data is not the one"),
+        (["--resume-from", 0, "--overwrite"], "either --resume or --overwrite"),
+        (["--resume", "--optimizer-config", "{epsilon: -1, betta: 1}"], "betta"),
         (["--resume", "--optimizer", "lion"], "started with optimizer 'adam'"),
         (["--resume", "--data", other_data], "The data is not the one"),
         (["--resume", "--model", write_model(tmp_path / "other", seed=1)], "The model is not"),
@@ -183,10 +188,11 @@ def test_a_damaged_or_missing_checkpoint_leaves_the_adapters(train, capsys):
 
 
 def test_overwriting_removes_the_old_run_and_nothing_else(train):
-    (train("run") / "notes.txt").write_text("mine")
+    (train("run", "--keep-checkpoints", 2) / "notes.txt").write_text("mine")
     folder = train("run", "--overwrite", "--iters", 5, "--seed", 1)
     assert_same_run(folder, train("fresh", "--iters", 5, "--seed", 1))
     assert (folder / "notes.txt").read_text() == "mine"
+    assert not list(folder.glob("*_checkpoint.safetensors"))
 
 
 def test_overwriting_keeps_the_file_that_the_run_starts_from(train, interrupt):

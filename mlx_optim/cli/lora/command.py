@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Collection, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import mlx.core as mx
@@ -21,6 +22,7 @@ from mlx_optim.cli.lora.memory.plan import Planner
 from mlx_optim.cli.lora.parsing import given_by
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.rates import total_updates
+from mlx_optim.cli.lora.resuming import Start, find_start
 from mlx_optim.cli.lora.settings import Settings, changed, complete
 from mlx_optim.cli.lora.validation import mean_loss
 from mlx_optim.errors import BuildError
@@ -29,11 +31,13 @@ from mlx_optim.errors import BuildError
 def fine_tune(words: Sequence[str]) -> int:
     """Returns the exit status."""
     given, ranks = given_by(words), Ranks()
+    if "resume_from" in given:
+        given["resume"] = True
     with Folder(given.get("adapter_path", KEYS["adapter_path"].default)) as folder:
-        resume, earlier = given.get("resume", False), _earlier_settings(given, folder, ranks)
+        earlier = _earlier_settings(given, folder, ranks)
         settings = complete(given, earlier)
-        is_resumed = resume and ranks.on_first(folder.checkpoint.exists)
-        _check(settings, ranks, is_resumed)
+        start = Start(**ranks.on_first(lambda: asdict(find_start(folder, settings, earlier))))
+        _check(settings, ranks, is_resumed=start.file is not None)
         rows = data.read_local(settings)
 
         ranks.say(f"Loading {settings.model}")
@@ -51,7 +55,7 @@ def fine_tune(words: Sequence[str]) -> int:
         with kept_within(limit, peak):
             np.random.seed(settings.seed)
             if settings.train:
-                return _train(settings, model, examples, folder, ranks, is_resumed)
+                return _train(settings, model, examples, folder, ranks, start)
             if settings.adapter_path:
                 models.add_trained_adapters(model, settings.adapter_path)
             return _test(settings, model, examples, ranks)
@@ -89,17 +93,14 @@ def _train(
     examples: dict[str, Examples],
     folder: Folder,
     ranks: Ranks,
-    is_resumed: bool,
+    start: Start,
 ) -> int:
-    built = _prepare(settings, model)
+    scheduled_iters = max(settings.iters + start.schedule_offset(), 0)
+    built = _prepare(changed(settings, iters=scheduled_iters), model)
     if settings.val_batches and "valid" not in examples:
         ranks.say("There is no validation set, so the run has no validation loss.")
-    training = Training(settings, model, built, examples, folder, ranks)
-    if is_resumed:
-        training.resume()
-    elif settings.resume:
-        ranks.say(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
-    if (status := training.run(is_resumed)) or not settings.test:
+    training = Training(settings, model, built, examples, folder, ranks, start)
+    if (status := training.run()) or not settings.test:
         return status
     with built.result(model):
         return _test(settings, model, examples, ranks)

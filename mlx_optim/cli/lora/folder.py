@@ -2,16 +2,19 @@
 
 import errno
 import fcntl
+import itertools
 import json
 import math
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_optim.cli.lora import merged
 from mlx_optim.cli.tensors import save_weights
 from mlx_optim.errors import BuildError
 from mlx_optim.storage.atomic import destination, replacing
@@ -21,11 +24,14 @@ _IN_LAYOUT_1 = {
     "chunked_loss": False,
     "per_tensor": False,
     "train_embeddings": False,
+    "keep_checkpoints": 1,
     "batches": "mlx_lm",
     "assistant_only": False,
 }
 """The release that wrote layout 1 trains like this, whatever a config says of these keys."""
-_NUMBERED = f"{'[0-9]' * 7}*_adapters.safetensors"
+_ADAPTERS, _CHECKPOINT = "adapters.safetensors", "checkpoint.safetensors"
+CHANGED = "changed"
+"""The field of a line in the log that records changed settings."""
 
 
 class Folder(ExitStack):
@@ -34,12 +40,14 @@ class Folder(ExitStack):
     def __init__(self, location: str) -> None:
         super().__init__()
         self.path = Path(location)
-        self.adapters = self.path / "adapters.safetensors"
+        self.adapters = self.path / _ADAPTERS
         self.config = self.path / "adapter_config.json"
-        self.checkpoint = self.path / "checkpoint.safetensors"
+        self.checkpoint = self.path / _CHECKPOINT
         self.log = self.path / "log.jsonl"
         self.plot = self.path / "losses.png"
         self._is_locked = False
+        self._latest: int | None = None
+        """The iteration of `checkpoint`, once the folder is this run's."""
 
     def earlier_settings(self, resume: bool, overwrite: bool) -> dict[str, Any] | None:
         """Those of the run to resume, if there is one. Nothing is changed."""
@@ -74,28 +82,106 @@ class Folder(ExitStack):
         """It is written before any adapters, so adapters without one mean that it was removed."""
         weights = [file for file in self._files() if file.suffix == ".safetensors"]
         start = saved.get("resume_adapter_file")
-        if not self.checkpoint.exists() and not all(_is_same(file, start) for file in weights):
+        has_any = self.checkpoint.exists() or self.numbered_checkpoints()
+        if not has_any and not all(_is_same(file, start) for file in weights):
             raise FileExistsError(
                 f"{self.checkpoint} is gone, so the run cannot be resumed. To start from its "
                 f"weights, pass --resume-adapter-file {self.adapters} and another --adapter-path."
             )
 
-    def begin(self, settings: Mapping[str, Any], is_resumed: bool) -> None:
-        """From here on the folder is this run's."""
+    def begin(
+        self,
+        settings: Mapping[str, Any],
+        resumed_at: int | None,
+        records: Sequence[Mapping[str, Any]],
+    ) -> None:
+        """From here on the folder is this run's, and its log holds just these records."""
         self.path.mkdir(parents=True, exist_ok=True)
         if not self._is_locked:  # another run may have come while the model was loading
             self.earlier_settings(resume=False, overwrite=settings["overwrite"])
-        for file in () if is_resumed else self._files():
-            if not _is_same(file, settings["resume_adapter_file"]):
+        self._latest, lines = resumed_at, b"".join(map(_line, records))
+        config = _config_of(settings, has_changes=any(CHANGED in record for record in records))
+        if resumed_at is not None:  # the log first, as it tells what the config had before
+            _replace(self.log, lines)
+            _replace(self.config, config)
+            return
+        for file in self._files():
+            if file != self.config and not _is_same(file, settings["resume_adapter_file"]):
                 file.unlink()
-        layout = 1 if _IN_LAYOUT_1.items() <= settings.items() else _LAYOUT
-        text = json.dumps({**settings, _MARK: layout}, indent=4, default=str)
-        _replace(self.config, f"{text}\n".encode())
+        _replace(self.config, config)
+        _replace(self.log, lines)
+
+    def holds(self, file: str | None) -> bool:
+        """Whether a run here would replace this file."""
+        return any(_is_same(own, file) for own in self._files())
 
     def _files(self) -> list[Path]:
-        """The checkpoint is first, so that none is left beside the files of another run."""
+        """Checkpoints are first, so that none is left beside the files of another run."""
+        checkpoints = (*self.numbered_checkpoints().values(), self.checkpoint)
+        named = (*checkpoints, self.adapters, self.log, self.plot, self.config)
+        return [file for file in (*named, *self._numbered(_ADAPTERS).values()) if file.exists()]
+
+    def _numbered(self, name: str) -> dict[int, Path]:
+        files = sorted(self.path.glob(f"{'[0-9]' * 7}*_{name}"))
+        numbers = (file.name.removesuffix(f"_{name}") for file in files)
+        return {int(number): file for number, file in zip(numbers, files) if number.isdecimal()}
+
+    def numbered_checkpoints(self) -> dict[int, Path]:
+        """Those that are kept beside the latest, by iteration."""
+        return self._numbered(_CHECKPOINT)
+
+    def last_checkpoint_until(self, iteration: int) -> int | None:
+        saved = (*self.numbered_checkpoints(), self._latest)
+        return max((at for at in saved if at is not None and at <= iteration), default=None)
+
+    @contextmanager
+    def new_checkpoint(self, iteration: int, count: int, good: int | None) -> Iterator[Path]:
+        """Where to save it. The last `count` stay, and so does the last one up to `good`."""
+        latest = () if self._latest is None else (self._latest,)
+        earlier = sorted({*self.numbered_checkpoints(), *latest} - {iteration}, reverse=True)
+        kept = {*earlier[: count - 1], None if good is None else self.last_checkpoint_until(good)}
+        for at in kept.intersection(latest) - {iteration}:
+            _link(self.checkpoint, self.path / f"{at:07d}_{_CHECKPOINT}")
+        yield self.checkpoint
+        self._latest = iteration
+        for at, file in self.numbered_checkpoints().items():
+            if at <= iteration and at not in kept:
+                file.unlink()
+
+    def go_back(self, checkpoint: Path | None, iteration: int, records: int) -> Path | None:
+        """Make this checkpoint the latest, or none. Returns where the run as it was is kept.
+
+        The latest checkpoint changes last, so after a kill the run resumes at one or the other.
+        """
+        is_latest = checkpoint == self.checkpoint or not (checkpoint or self.checkpoint.exists())
+        later = [
+            file
+            for name in (_CHECKPOINT, _ADAPTERS)
+            for at, file in self._numbered(name).items()
+            if at > iteration
+        ]
+        if is_latest and not later and len(self.records()) <= records:
+            return None
         named = (self.checkpoint, self.adapters, self.log, self.plot, self.config)
-        return [file for file in (*named, *sorted(self.path.glob(_NUMBERED))) if file.exists()]
+        aside = self._set_aside([*later, *named, *(self.path / merged.FOLDER).glob("adapter*")])
+        for file in later:
+            file.unlink()
+        if checkpoint is None:
+            self.adapters.unlink(missing_ok=True)
+            self.checkpoint.unlink(missing_ok=True)
+        elif not is_latest:
+            _link(checkpoint, destination(self.checkpoint))
+        return aside
+
+    def _set_aside(self, files: Sequence[Path]) -> Path:
+        """The new folder holds a run too, and appears whole or not at all."""
+        shutil.rmtree(draft := self.path / ".abandoned.partial", ignore_errors=True)
+        for file in filter(Path.exists, files):
+            (copy := draft / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+            # The log alone is ever changed in place, which a link would share.
+            (_copy if file == self.log else _link)(file, copy)
+        names = (self.path / f"abandoned_{number}" for number in itertools.count(1))
+        return draft.rename(next(name for name in names if not os.path.lexists(name)))
 
     def _lock(self) -> None:
         if self._is_locked:
@@ -111,11 +197,11 @@ class Folder(ExitStack):
 
     def save_adapters(self, weights: Mapping[str, mx.array], number: int | None) -> None:
         if number is not None:
-            save_weights(self.path / f"{number:07d}_adapters.safetensors", weights)
+            save_weights(self.path / f"{number:07d}_{_ADAPTERS}", weights)
         save_weights(self.adapters, weights)
 
     def append(self, record: Mapping[str, Any]) -> None:
-        with self.log.open("ab", buffering=0) as file:
+        with self.log.open("ab") as file:  # a buffered file finishes a short write, or raises
             file.write(_line(record))
 
     def records(self) -> list[dict[str, Any]]:
@@ -126,9 +212,30 @@ class Folder(ExitStack):
                 records.append(json.loads(line))
         return records
 
-    def keep_records(self, count: int) -> None:
-        """Forget the iterations that a resumed run will repeat."""
-        _replace(self.log, b"".join(map(_line, self.records()[:count])))
+
+def _config_of(settings: Mapping[str, Any], has_changes: bool) -> bytes:
+    layout = 1 if _IN_LAYOUT_1.items() <= settings.items() and not has_changes else _LAYOUT
+    values = {**settings, "resume_from": None, _MARK: layout}
+    if values["clear_cache_threshold"] is None:  # the release that wrote layout 1 fails on a null
+        del values["clear_cache_threshold"]
+    return f"{json.dumps(values, indent=4, default=str)}\n".encode()
+
+
+def _link(source: Path, target: Path) -> None:
+    """Atomically give a file a second name, which takes neither time nor space."""
+    draft = target.with_name(".link.partial")
+    try:
+        draft.unlink(missing_ok=True)
+        os.link(source.resolve(), draft)
+    except OSError:  # some file systems have no links
+        return _copy(source, target)
+    draft.replace(target)
+    draft.unlink(missing_ok=True)  # it stays if the two were one file already
+
+
+def _copy(source: Path, target: Path) -> None:
+    with source.open("rb") as original, replacing(target) as copy:
+        shutil.copyfileobj(original, copy)
 
 
 def _is_same(file: Path, other: str | None) -> bool:
@@ -137,7 +244,10 @@ def _is_same(file: Path, other: str | None) -> bool:
 
 def _line(record: Mapping[str, Any]) -> bytes:
     """JSON has no NaN, so that is null."""
-    clean = {key: x if x is None or math.isfinite(x) else None for key, x in record.items()}
+    clean = {
+        key: None if isinstance(x, float) and not math.isfinite(x) else x
+        for key, x in record.items()
+    }
     return f"{json.dumps(clean)}\n".encode()
 
 

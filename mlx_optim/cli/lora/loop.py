@@ -1,23 +1,27 @@
 """The training loop. It validates, reports and saves at the iterations where mlx-lm's does."""
 
+import json
 import signal
-import sys
 import time
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim import checkpoint
-from mlx_optim.cli.lora import merged, signals
+from mlx_optim.cli.lora import merged, ratios, rescue, signals
 from mlx_optim.cli.lora import model as models
-from mlx_optim.cli.lora.batches import Batches
+from mlx_optim.cli.lora.batches import Batch, Batches
 from mlx_optim.cli.lora.examples import Examples
-from mlx_optim.cli.lora.folder import Folder
+from mlx_optim.cli.lora.folder import CHANGED, Folder
+from mlx_optim.cli.lora.health import Health, largest_values
 from mlx_optim.cli.lora.loss import checked_loss_for
 from mlx_optim.cli.lora.optimizers import Built
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.report import Report
-from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.cli.lora.resuming import Start, load_with_own_options
+from mlx_optim.cli.lora.settings import Settings, shaping
 from mlx_optim.cli.lora.step import Stepper
 from mlx_optim.cli.lora.tally import Tally
 from mlx_optim.cli.lora.validation import mean_loss
@@ -35,6 +39,7 @@ class Training:
         examples: dict[str, Examples],
         folder: Folder,
         ranks: Ranks,
+        start: Start,
     ) -> None:
         self._settings, self._model, self._built = settings, model, built
         self._optimizer, self._folder, self._ranks = built.optimizer, folder, ranks
@@ -42,6 +47,10 @@ class Training:
         self._batches, self._tally = Batches(examples["train"], settings, ranks), Tally()
         self._helpers: dict[str, Any] = {"progress": self._tally, "batches": self._batches}
         self._sources = {"model": models.fingerprint(model), "data": examples["train"].fingerprint}
+        self._start, self._health = start, Health(**start.extra.get("health", {}))
+        self._first_values = largest_values(models.trainable(model))
+        self._ratios: dict[str, float] = dict(start.extra.get("update_ratios", {}))
+        """Those of the last update before the coming validation."""
         self._report: Report | None = None
         loss, notice = checked_loss_for(model, settings)
         if notice:
@@ -49,46 +58,73 @@ class Training:
         self._loss = loss
         self._step = Stepper(settings, model, built.optimizer, loss, ranks, self._tally)
 
-    def resume(self) -> None:
-        with self._ranks.copy_of(self._folder.checkpoint) as file:
-            saved = checkpoint.load(file, random_state=False)
-            for name, fingerprint in self._sources.items():
-                if not isinstance(saved, dict) or saved.get(name) != fingerprint:
-                    raise CheckpointError(
-                        f"The {name} is not the one that the run was trained with, so it cannot "
-                        "resume. To start a new run from its weights, use --resume-adapter-file."
-                    )
-            checkpoint.load(file, self._model, self._optimizer, helpers=self._helpers)
-        self._ranks.say(f"Resuming after iteration {self._tally.iteration}.")
-
-    def run(self, is_resumed: bool) -> int:
+    def run(self) -> int:
         """Returns the exit status."""
+        self._restore()
         with signals.deferred() as received:
-            self._ranks.on_first(lambda: self._begin(is_resumed))
+            self._ranks.on_first(self._begin)
             try:
                 return self._iterate(received)
             finally:
                 if self._report:
                     self._report.close()
 
-    def _begin(self, is_resumed: bool) -> None:
-        self._report = Report(self._settings, self._folder, self._tally.iteration)
-        self._folder.begin(vars(self._settings), is_resumed)
-        self._folder.keep_records(self._tally.records)
-        if is_resumed:  # a kill may have come between the checkpoint and the adapters
+    def _restore(self) -> None:
+        start = self._start
+        for name, fingerprint in self._sources.items():
+            if start.extra.get(name, fingerprint) != fingerprint:
+                raise CheckpointError(
+                    f"The {name} is not the one that the run was trained with, so it cannot "
+                    "resume. To start a new run from its weights, use --resume-adapter-file."
+                )
+        if start.file is not None:
+            with self._ranks.copy_of(Path(start.file)) as file:
+                unchanged = None if start.changes else self._optimizer
+                helpers = self._helpers | {"batches": start.loader_of(self._batches)}
+                checkpoint.load(file, self._model, unchanged, helpers=helpers)
+                if start.changes:
+                    load_with_own_options(file, self._model, self._optimizer)
+            self._check_weights()
+            self._ranks.say(f"Resuming after iteration {start.iteration}.")
+        elif self._settings.resume_from == 0:
+            self._ranks.say("Starting again from the beginning.")
+        elif self._settings.resume:
+            path = self._folder.path
+            self._ranks.say(f"{path} has no checkpoint yet, so the run starts from the beginning.")
+        self._tally.records += bool(start.changes)
+
+    def _begin(self) -> None:
+        start, folder = self._start, self._folder
+        self._report = report = Report(self._settings, folder, start.iteration)
+        changes = [{"iteration": start.iteration, CHANGED: start.changes}] if start.changes else []
+        count = self._tally.records - len(changes)  # the run will repeat the later iterations
+        file = None if start.file is None else Path(start.file)
+        is_going_back = self._settings.resume_from is not None
+        if is_going_back and (aside := folder.go_back(file, start.iteration, count)):
+            report.say(f"The run as it was, with all its later files, is now in {aside}.")
+        resumed_at = None if file is None else start.iteration
+        folder.begin(vars(self._settings), resumed_at, folder.records()[:count] + changes)
+        for name, change in start.changes.items():
+            before, now = (json.dumps(change[end]) for end in ("from", "to"))
+            report.say(f"Changed {name} from {before} to {now}.")
+        if file is None:
+            merged.remove(folder.path)
+        else:  # a kill may have come between the checkpoint and the adapters
             self._save_adapters()
-        else:
-            merged.remove(self._folder.path)
 
     def _iterate(self, received: list[int]) -> int:
         settings, tally = self._settings, self._tally
-        status, failure = 0, None
-        if settings.iters == 0:
-            self._ranks.on_first(self._save)
+        status, failure, has_warned = 0, None, False
+        # If the run will replace the file that it starts from, only a checkpoint can lead back.
+        replaces_start = self._start.file is None and self._ranks.on_first(
+            lambda: self._folder.holds(settings.resume_adapter_file)
+        )
+        if settings.iters == 0 or replaces_start:
+            self._save(is_stopped=False)
         while tally.iteration < settings.iters and not status:
             batch = self._batches.take()
             self._validate_if_due()
-            loss, metrics = self._step(batch), self._step.metrics()
+            loss, metrics = self._train_on(batch), self._step.metrics()
             status = self._status_of(received)
             if self._report:
                 self._report.advance({"train_loss": loss} | metrics)
@@ -99,39 +135,85 @@ class Training:
             if failure := tally.too_many_skips(settings.max_skipped_steps):
                 status = 1
             if is_last or status or tally.iteration % settings.save_every == 0:
-                self._ranks.on_first(self._save)
+                self._save(is_stopped=failure is not None)
+                if not (is_last or status or has_warned):
+                    has_warned = self._warn_of_trouble()
         if self._report:
             self._conclude(self._report, status, failure)
-        return status
+        return status or int(self._health.blow_up is not None)
+
+    def _train_on(self, batch: Batch) -> float:
+        """Returns the loss."""
+        following = self._tally.iteration + 1
+        until_next_update = range(following, following + self._settings.grad_accumulation_steps)
+        is_measured = any(map(self._is_validated_after, until_next_update))
+        before = ratios.sample(self._model) if is_measured else None
+        updates = int(self._optimizer.step)
+        loss = self._step(batch)
+        if before is not None and int(self._optimizer.step) > updates:
+            self._ratios = ratios.largest_ratios(before, ratios.sample(self._model))
+        self._health.add_loss(following, loss)
+        if self._report and self._step.skip_notice:
+            self._report.say(f"Iteration {following}: {self._step.skip_notice}")
+        return loss
 
     def _status_of(self, received: list[int]) -> int:
         """The exit status for a signal that any rank has had, or 0."""
         seen: Any = self._ranks.total(mx.array([int(x in received) for x in _STOPPING])).tolist()
         return next((128 + number for number, count in zip(_STOPPING, seen) if count), 0)
 
+    def _is_regular_validation(self, done: int) -> bool:
+        return bool(done == 0 or (done + 1) % self._settings.steps_per_eval == 0)
+
+    def _is_validated_after(self, done: int) -> bool:
+        is_due = self._is_regular_validation(done) or done + 1 == self._settings.iters
+        return self._valid is not None and is_due
+
     def _validate_if_due(self) -> None:
         settings, done = self._settings, self._tally.iteration
-        is_regular = done == 0 or (done + 1) % settings.steps_per_eval == 0
-        if self._valid is None or not (is_regular or done + 1 == settings.iters):
+        if self._valid is None or not self._is_validated_after(done):
             return
+        is_regular = self._is_regular_validation(done)
         if self._report:
             self._report.validating()
         started = time.perf_counter()
         # A run that is later given more iterations goes on as if it had always had them.
         with self._batches.drawing(counts=is_regular), self._built.result(self._model):
             loss = mean_loss(self._model, self._valid, settings.val_batches, settings, self._loss)
-        self._record(
-            {"iteration": done, "val_loss": loss, "val_time": time.perf_counter() - started}
-        )
+        self._health.add_validation(done, loss)
+        seconds = time.perf_counter() - started
+        self._record({"iteration": done, "val_loss": loss, "val_time": seconds} | self._ratios)
+        self._ratios = {}
 
     def _record(self, record: dict[str, Any]) -> None:
         self._tally.records += 1
         if self._report:
             self._report.record(record)
 
-    def _save(self) -> None:
-        run = (self._model, self._optimizer, self._sources)
-        checkpoint.save(self._folder.checkpoint, *run, helpers=self._helpers, trainable_only=True)
+    def _check_weights(self) -> None:
+        now = largest_values(models.trainable(self._model))
+        self._health.add_weights(self._tally.iteration, now, self._first_values)
+
+    def _save(self, is_stopped: bool) -> None:
+        """While the run looks bad, its last good checkpoint is kept too."""
+        self._check_weights()
+        tally, health = self._tally, self._health
+        is_skipping = is_stopped or tally.skipped_in_a_row or tally.tensors_skipped_in_a_row
+        looks_bad = is_skipping or health.trouble(tally.iteration)
+        self._ranks.on_first(
+            lambda: self._write(health.last_good_iteration() if looks_bad else None)
+        )
+
+    def _write(self, good: int | None) -> None:
+        extra = self._sources | {
+            "settings": shaping(self._settings),
+            "schedule_offset": self._start.schedule_offset(),
+            "health": asdict(self._health),
+            "update_ratios": list(self._ratios.items()),
+        }
+        run, count = (self._model, self._optimizer, extra), self._settings.keep_checkpoints
+        with self._folder.new_checkpoint(self._tally.iteration, count, good) as file:
+            checkpoint.save(file, *run, helpers=self._helpers, trainable_only=True)
         self._save_adapters()
 
     def _save_adapters(self) -> None:
@@ -142,15 +224,32 @@ class Training:
             if merged.is_needed(self._settings):
                 merged.save(self._model, self._folder.path)
 
+    def _warn_of_trouble(self) -> bool:
+        """Returns whether there is any."""
+        if (trouble := self._health.trouble(self._tally.iteration)) and self._report:
+            self._report.warn(
+                f"Warning: {trouble} Ctrl-C saves the run, and prints the command that goes back."
+            )
+        return trouble is not None
+
+    def _way_back(self) -> str:
+        folder, start = self._folder, self._settings.resume_adapter_file
+        iteration = folder.last_checkpoint_until(self._health.last_good_iteration())
+        if iteration is None and start and (folder.holds(start) or not Path(start).is_file()):
+            return "No checkpoint is from before that. Start a new run at a lower learning rate."
+        where = f"iteration {iteration}" if iteration else "the beginning"
+        launch = ", under mlx.launch as before" * (self._ranks.size > 1)
+        return (
+            f"To go back to {where} and on at a lower learning rate{launch}:\n"
+            f"  {rescue.command_for(self._settings, iteration or 0)}"
+        )
+
     def _conclude(self, report: Report, status: int, failure: str | None) -> None:
         done, folder = self._tally.iteration, self._folder
         if failure:
-            print(
+            report.warn(
                 f"mlx_optim: Stopped at iteration {done}, after {failure}, and the run is saved "
-                f"in {folder.path}. "
-                "Try a new run with a lower rate or --max-grad-norm. With --mask-prompt, check "
-                "that the prompts are shorter than --max-seq-length.",
-                file=sys.stderr,
+                f"in {folder.path}. If the examples named above are sound, it has diverged."
             )
         elif status:
             report.say(f"Saved iteration {done} in {folder.path}. Add --resume to go on.")
@@ -159,3 +258,7 @@ class Training:
             report.say(f"The {what} after iteration {done} are in {folder.adapters}.")
             if merged.is_needed(self._settings):
                 report.say(f"In mlx-lm, use --adapter-path {folder.path / merged.FOLDER}.")
+        if trouble := self._health.trouble(done):
+            report.warn(f"mlx_optim: {trouble}")
+        if trouble or failure:
+            report.warn(self._way_back())

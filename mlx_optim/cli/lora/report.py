@@ -11,6 +11,7 @@ from typing import Any
 from mlx_lm.tuner.callbacks import get_reporting_callbacks
 from tqdm import tqdm
 
+from mlx_optim.cli.lora import ratios
 from mlx_optim.cli.lora.folder import Folder
 from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.errors import BuildError
@@ -55,6 +56,10 @@ class Report:
             self._bar.write(text)
             sys.stdout.flush()
 
+    def warn(self, text: str) -> None:
+        with suppress(BrokenPipeError):
+            self._bar.write(text, file=sys.stderr)
+
     def advance(self, latest: Mapping[str, Any]) -> None:
         self._bar.set_postfix_str(_figures(latest), refresh=False)
         self._bar.update()
@@ -65,7 +70,8 @@ class Report:
     def record(self, record: dict[str, Any]) -> None:
         self._folder.append(record)
         if "val_loss" in record:
-            self.say(f"Iteration {record['iteration']}: validation loss {record['val_loss']:.3f}")
+            loss = f"validation loss {record['val_loss']:.3f}"
+            self.say(f"Iteration {record['iteration']}: {loss}{_largest_ratio(record)}")
         else:
             speed = f"{record['tokens_per_second']:.0f} tokens/s"
             self.say(f"Iteration {record['iteration']}: {_figures(record)}, {speed}")
@@ -82,6 +88,12 @@ class Report:
 
 def _figures(record: Mapping[str, Any]) -> str:
     return ", ".join(form.format(record[key]) for key, form in _SHOWN.items() if key in record)
+
+
+def _largest_ratio(record: Mapping[str, Any]) -> str:
+    if (key := next((key for key in record if key.startswith(ratios.PREFIX)), None)) is None:
+        return ""
+    return f", largest update/weight {record[key]:.2g} in {key.removeprefix(ratios.PREFIX)}"
 
 
 def _plot(records: Sequence[Mapping[str, Any]], path: Path) -> None:

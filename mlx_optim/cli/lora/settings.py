@@ -1,6 +1,8 @@
 """A run's settings: the flags, over a YAML file, over those of a resumed run, over the defaults."""
 
 import copy
+import json
+import warnings
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +20,7 @@ _OF_ONE_CALL = (
     "test",
     "plan",
     "resume",
+    "resume_from",
     "overwrite",
     "adapter_path",
     "trust_remote_code",
@@ -27,14 +30,34 @@ _FREE_ON_RESUME = (
     *("model", "data", "hf_dataset", "resume_adapter_file"),  # their contents are compared instead
     *("iters", "save_every", "steps_per_report", "steps_per_eval", "val_batches", "test_batches"),
     *("max_skipped_steps", "grad_checkpoint", "clear_cache_threshold", "memory_limit"),
-    *("report_to", "project_name"),
+    *("report_to", "project_name", "keep_checkpoints"),
 )
+_OF_HUGGING_FACE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
+_CHANGEABLE = (
+    *("learning_rate", "lr_schedule", *_OF_HUGGING_FACE, "lora_plus_ratio"),
+    *("max_grad_norm", "skip_nonfinite", "optimizer_config", "precision"),
+    *("batch_size", "grad_accumulation_steps"),
+)
+"""These shape the updates, so a resumed run prints and logs each change."""
+_REPLACES = {
+    **dict.fromkeys(("learning_rate", *_OF_HUGGING_FACE), ("lr_schedule",)),
+    "lr_schedule": _OF_HUGGING_FACE,
+    "lr_scheduler_type": ("lr_schedule", "lr_scheduler_kwargs"),
+    "warmup_steps": ("lr_schedule", "warmup_ratio"),
+    "warmup_ratio": ("lr_schedule", "warmup_steps"),
+}
+"""A new value for a key unsets these in a resumed run, as no flag can."""
 
 
 def complete(given: Mapping[str, Any], earlier: Mapping[str, Any] | None = None) -> Settings:
     """`earlier` holds the settings of the run that is being resumed."""
     kept = {name: x for name, x in (earlier or {}).items() if name in KEYS.keys() - _OF_ONE_CALL}
-    values = {name: key.default for name, key in KEYS.items()} | kept | {**given}
+    new = [name for name in _REPLACES if given.get(name) and given[name] != kept.get(name)]
+    unset = dict.fromkeys(other for name in new for other in _REPLACES[name] if kept.get(other))
+    defaults = {name: key.default for name, key in KEYS.items()}
+    values: dict[str, Any] = {**defaults, **kept, **unset, **given}
+    if kept and "learning_rate" in new and values["lr_schedule"]:
+        warnings.warn("The new learning_rate does nothing: lr_schedule replaces it.", stacklevel=1)
     values["optimizer"] = optimizers.proper_name(values["optimizer"])
     if "learning_rate" not in {**kept, **given} and values["optimizer"] == "Prodigy":
         values["learning_rate"] = 1.0  # it is a factor there, on a rate that Prodigy finds
@@ -46,15 +69,32 @@ def complete(given: Mapping[str, Any], earlier: Mapping[str, Any] | None = None)
         raise BuildError("Nothing to do. Add --train, --resume or --test.")
     if values["resume"] and values["overwrite"]:
         raise BuildError("Choose either --resume or --overwrite.")
-    for name, before in kept.items():
-        if name not in _FREE_ON_RESUME and values[name] != before:
-            raise BuildError(
-                f"The run was started with {name} {before!r}, and cannot resume with "
-                f"{values[name]!r}. To start a new run from its weights, use --resume-adapter-file."
-            )
     # mlx-lm tells an absent feature name from one that is None.
     absent = [name for name, x in values.items() if x is None and name.endswith("_feature")]
-    return Settings(**{name: copy.deepcopy(x) for name, x in values.items() if name not in absent})
+    present = {name: copy.deepcopy(x) for name, x in values.items() if name not in absent}
+    changes_from(kept, settings := Settings(**present))
+    return settings
+
+
+def shaping(settings: Settings) -> dict[str, Any]:
+    """Those that shape the updates, as JSON values."""
+    values = {name: x for name, x in vars(settings).items() if name not in _FREE_ON_RESUME}
+    return dict(json.loads(json.dumps(values, default=str)))
+
+
+def changes_from(earlier: Mapping[str, Any], settings: Settings) -> dict[str, dict[str, Any]]:
+    """Those of `shaping` that differ. It refuses any that a run cannot change."""
+    changes = {}
+    for name, now in shaping(settings).items():
+        if (before := earlier.get(name, now)) == now:
+            continue
+        if name not in _CHANGEABLE:
+            raise BuildError(
+                f"The run was started with {name} {before!r}, and cannot resume with {now!r}. "
+                "To start a new run from its weights, use --resume-adapter-file."
+            )
+        changes[name] = {"from": before, "to": now}
+    return changes
 
 
 def changed(settings: Settings, **values: Any) -> Settings:

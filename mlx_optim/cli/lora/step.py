@@ -1,5 +1,6 @@
 """One iteration: the gradients of a batch, and the optimizer's update."""
 
+import copy
 import time
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +8,16 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.utils import average_gradients, value_and_grad
 
+from mlx_optim.cli.lora import model as models
+from mlx_optim.cli.lora import skips
 from mlx_optim.cli.lora.batches import Batch
 from mlx_optim.cli.lora.loss import Loss
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.cli.lora.tally import Tally
+from mlx_optim.cli.tensors import tensors_text
 from mlx_optim.core.updatable import Updatable
+from mlx_optim.quirks.random import current_key
 from mlx_optim.training import Accumulate
 
 
@@ -31,6 +36,10 @@ class Stepper:
         self._settings, self._model, self._optimizer = settings, model, optimizer
         self._ranks, self._tally = ranks, tally
         self._skips: dict[str, int] | None = None
+        self._micro_batches: list[skips.MicroBatch] = []
+        """Those since the last update, made or skipped."""
+        self.skip_notice: str | None = None
+        """What the latest iteration skipped, and why."""
 
         def scaled_loss(scale: mx.array | None, *arrays: mx.array) -> tuple[mx.array, mx.array]:
             mean, tokens = loss(model, *arrays)
@@ -47,6 +56,7 @@ class Stepper:
         if self._skips is None:
             self._skips = self._skips_of_each()
         weight, scale = self._weights(batch)
+        random_key = copy.copy(current_key())
 
         def closure() -> tuple[mx.array, Any]:
             (loss, tokens), gradients = self._gradients(scale, *batch.arrays)
@@ -70,6 +80,7 @@ class Stepper:
             mx.clear_cache()
         tokens = int(self._ranks.total(counted[0].astype(mx.int32)))
         self._tally.add(float(loss), tokens, time.perf_counter() - started)
+        self._micro_batches.append(skips.MicroBatch(batch, scale, random_key, float(loss)))
         self._count_skips(before, is_updated=int(optimizer.step) > updates)
         return float(loss)
 
@@ -86,19 +97,32 @@ class Stepper:
         return total, mx.array(batch.targets * self._ranks.size / max(total, 1))
 
     def _count_skips(self, before: dict[str, Any], is_updated: bool) -> None:
-        tally, now = self._tally, self.metrics()
-        if not is_updated:
-            tally.skipped_in_a_row += now.get("skipped_steps", 0) - before.get("skipped_steps", 0)
-            return
-        tally.skipped_in_a_row, streaks = 0, tally.tensors_skipped_in_a_row
-        tally.tensors_skipped_in_a_row = {}
-        if now.get("skipped_tensors") != before.get("skipped_tensors"):
+        tally, now, self.skip_notice = self._tally, self.metrics(), None
+        if is_updated:
+            self._count_skipped_tensors(now.get("skipped_tensors") != before.get("skipped_tensors"))
+        elif skipped := now.get("skipped_steps", 0) - before.get("skipped_steps", 0):
+            tally.skipped_in_a_row += skipped
+            self.skip_notice = f"skipped the update {self._cause_of_skipped_update()}"
+        if is_updated or self.skip_notice:
+            self._micro_batches = []
+
+    def _cause_of_skipped_update(self) -> str:
+        if self._settings.per_tensor:  # every tensor sat out, and all gradients at once may not fit
+            return skips.cause(self._micro_batches, [*models.trainable(self._model)], self._ranks)
+        return skips.replayed_cause(self._micro_batches, self._gradients, self._ranks)
+
+    def _count_skipped_tensors(self, has_any: bool) -> None:
+        tally, names = self._tally, []
+        if has_any:
             earlier, self._skips = self._skips or {}, self._skips_of_each()
-            tally.tensors_skipped_in_a_row = {
-                name: streaks.get(name, 0) + 1
-                for name, skips in self._skips.items()
-                if skips > earlier.get(name, 0)
-            }
+            trained = models.trainable(self._model)
+            names = [name for name in trained if self._skips.get(name, 0) > earlier.get(name, 0)]
+            self.skip_notice = (
+                f"skipped {tensors_text(len(names))} "
+                f"{skips.cause(self._micro_batches, names, self._ranks)}"
+            )
+        streaks, tally.skipped_in_a_row = tally.tensors_skipped_in_a_row, 0
+        tally.tensors_skipped_in_a_row = {name: streaks.get(name, 0) + 1 for name in names}
 
     def _skips_of_each(self) -> dict[str, int]:
         """How many updates each tensor has sat out."""

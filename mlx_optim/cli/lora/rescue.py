@@ -1,0 +1,85 @@
+"""The command that takes a run back, to go on at a lower learning rate."""
+
+import inspect
+import json
+import shlex
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.options.scalars import SCHEDULES
+
+_HIGHEST_USUAL = {"lion": 1e-4, "muon": 0.02, "sgd": 0.01, "adadelta": 1, "prodigy": 1, "lbfgs": 1}
+"""Learning rates, by a part of the optimizer's name. Any other optimizer gets Adam's."""
+_OF_ADAM = 1e-3
+_LEARNING_RATES = (
+    *("value", "values", "init", "peak", "base", "end", "final", "lr_end", "min_lr"),
+    *("warmup_init", "lr", "adamw_lr"),
+)
+"""The keys of schedules and of optimizer_config that hold one."""
+
+
+def command_for(settings: Settings, iteration: int) -> str:
+    words = [*_program(), "lora", "--adapter-path", settings.adapter_path]
+    words += ["--resume-from", str(iteration)]
+    for key, value in _lowered(settings).items():
+        words += [_flag_of(key), json.dumps(value, default=str)]
+    # A run's folder does not remember these.
+    words += [_flag_of(key) for key in ("test", "trust_remote_code") if getattr(settings, key)]
+    return shlex.join(words)
+
+
+def _flag_of(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+def _program() -> list[str]:
+    """After `python -m mlx_optim`, the command may not be on the path."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    is_module = spec is not None and spec.name == "mlx_optim.__main__"
+    return [sys.executable, "-m", "mlx_optim"] if is_module else ["mlx_optim"]
+
+
+def _lowered(settings: Settings) -> dict[str, Any]:
+    """The peak falls to a tenth, or to a tenth of the usual one, as a tenth of 1e6 is no cure."""
+    key = "lr_schedule" if settings.lr_schedule else "learning_rate"
+    found: list[float] = []
+    _mapped(getattr(settings, key), found.append, key == "learning_rate")
+    name = settings.optimizer.lower()
+    usual = next((x for part, x in _HIGHEST_USUAL.items() if part in name), _OF_ADAM)
+    factor = 0.1 * usual / max([usual, *found])
+
+    def lower(learning_rate: float) -> float:
+        return float(f"{factor * learning_rate:.3g}")
+
+    lowered = {key: _mapped(getattr(settings, key), lower, key == "learning_rate")}
+    for other in ("lr_scheduler_kwargs", "optimizer_config"):
+        options = getattr(settings, other) or {}
+        new = {k: _mapped(x, lower, k in _LEARNING_RATES) for k, x in options.items() if _has(k)}
+        if options | new != options:
+            lowered[other] = options | new
+    return lowered
+
+
+def _has(key: str) -> bool:
+    """Whether an option may hold a learning rate. Others may have schedules of their own."""
+    return key in _LEARNING_RATES or key == "groups"
+
+
+def _mapped(data: Any, change: Callable[[float], Any], is_learning_rate: bool) -> Any:
+    """A copy of a schedule or of groups, with `change` applied to each learning rate."""
+    if isinstance(data, list):
+        return [_mapped(item, change, is_learning_rate) for item in data]
+    if not isinstance(data, dict):
+        return change(float(data)) if is_learning_rate and data is not None else data
+    copy = {
+        key: x
+        if isinstance(x, dict) and "name" in x and key not in (*_LEARNING_RATES, "schedule")
+        else _mapped(x, change, key in _LEARNING_RATES)
+        for key, x in data.items()
+    }
+    if "arguments" in data:  # mlx-lm's form
+        names = inspect.signature(SCHEDULES[str(data["name"]).strip().lower()]).parameters
+        copy["arguments"] = [*_mapped(dict(zip(names, data["arguments"])), change, False).values()]
+    return copy
