@@ -282,3 +282,18 @@ def test_a_short_write_to_the_log_is_an_error(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert folder.records() == [{"iteration": 1}]
+
+
+def test_weights_that_are_not_finite_fail_the_run(train, poison, capsys):
+    poison(None)
+    train("run", *QUICK, "--iters", 1, "--no-skip-nonfinite", status=1)
+    printed_command(capsys, "to nan.")
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_run_of_skipped_updates_stops_with_a_command(steps, train, poison, capsys):
+    poison(None)
+    flags = [*QUICK, "--grad-accumulation-steps", steps]
+    folder = train("run", *flags, "--max-skipped-steps", 2, status=1)
+    printed_command(capsys, f"Stopped at iteration {2 * steps}, after 2 updates")
+    assert_identical(adapters_of(folder), adapters_of(train("start", *flags, "--iters", 0)))
