@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import resource
 import shlex
 import shutil
@@ -9,6 +10,7 @@ import shutil
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+from test_sharded import launch
 
 from mlx_optim.cli.lora import loop, optimizers, ratios, rescue
 from mlx_optim.cli.lora.folder import Folder
@@ -17,7 +19,7 @@ from mlx_optim.cli.lora.parsing import given_by
 from mlx_optim.cli.lora.rates import learning_rate
 from mlx_optim.cli.lora.settings import complete
 from support import assert_identical
-from tiny_lm import adapters_of, assert_same_run, log_of, ours
+from tiny_lm import ROOT, adapters_of, assert_same_run, log_of, ours
 
 QUICK = ["--val-batches", 0, "--save-every", 2, "--steps-per-report", 1]
 
@@ -297,3 +299,15 @@ def test_a_run_of_skipped_updates_stops_with_a_command(steps, train, poison, cap
     folder = train("run", *flags, "--max-skipped-steps", 2, status=1)
     printed_command(capsys, f"Stopped at iteration {2 * steps}, after 2 updates")
     assert_identical(adapters_of(folder), adapters_of(train("start", *flags, "--iters", 0)))
+
+
+@pytest.mark.slow
+def test_two_ranks_name_all_their_examples_and_go_back(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
+    launch(2, tmp_path, ROOT / "tests/cli/rescue_ranks.py", home, tmp_path)
+    said = (tmp_path / "rank0/said.txt").read_text()
+    assert re.search(r"Iteration 4: skipped the update on examples \d, \d of", said)
+    assert "--resume-from 2 " in said
+    log = log_of(tmp_path / "rank0/adapters")
+    assert (log[-1]["iteration"], log[-1]["skipped_steps"]) == (4, 0)
+    assert [file.name for file in (tmp_path / "rank1").iterdir()] == ["said.txt"]

@@ -15,10 +15,10 @@ _SHARE, _VALIDATION_MARGIN, _TRAINING_MARGIN = 1.1, 0.3, 1.0
 
 
 def largest_values(weights: Mapping[str, mx.array]) -> dict[str, float]:
-    """`abs` would copy each tensor."""
+    """In magnitude. `mx.abs` would copy each tensor."""
     ends = {name: mx.maximum(x.max(), -x.min()) for name, x in weights.items() if x.size}
     mx.eval(ends)
-    return {name: float(end) for name, end in ends.items()}
+    return {name: abs(float(end)) for name, end in ends.items()}
 
 
 @dataclass
