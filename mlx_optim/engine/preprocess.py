@@ -1,6 +1,6 @@
 """What happens to gradients before a rule sees them: transforms, and the non-finite guard."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -35,7 +35,47 @@ class Preprocessed:
     """The clipping that is still to be applied to every gradient."""
     factors: list[mx.array] | None = None
     """The same for each gradient alone."""
+    verdicts: tuple[list[mx.array], ...] = ()
+    """If they are guarded apart: each one's norm, and whether each is sound."""
     metrics: dict[str, mx.array] = field(default_factory=dict)
+
+    def conclude(
+        self, request: Request, scalars: Mapping[str, mx.array], updated: list[mx.array]
+    ) -> None:
+        """Sum up the tensors that were guarded apart, once the parameters are `updated`.
+
+        MLX orders a graph from its outputs backwards. If it came to these sums only late, it would
+        compute every norm, and so every gradient, before any update.
+        """
+        if not (self.verdicts or request.when_any):
+            return
+        done = after([scalars["step"]], updated) if updated else []
+
+        def stacked(arrays: list[mx.array]) -> mx.array:
+            return mx.stack(after(arrays, done) if done else arrays)
+
+        when = both(request.when, mx.any(stacked(request.when_any)) if request.when_any else None)
+        if not self.verdicts:
+            self.applied = both(self.applied, when)
+            return
+        norms, flags = map(stacked, self.verdicts)
+        skipped = mx.sum(~flags).astype(mx.uint32)
+        counted = choose(when, skipped, mx.zeros_like(skipped))
+        self.metrics["skipped_tensors"] = scalars["skipped_tensors"] + counted
+        self.record(when, scalars, mx.linalg.norm(norms), mx.any(flags))
+
+    def record(
+        self,
+        when: mx.array | None,
+        scalars: Mapping[str, mx.array],
+        norm: mx.array,
+        is_sound: mx.array | None,
+    ) -> None:
+        self.metrics["grad_norm"] = choose(when, norm, scalars["grad_norm"])
+        if is_sound is not None:
+            self.applied = both(when, is_sound)
+            is_skipped = ~is_sound if when is None else when & ~is_sound
+            self.metrics["skipped_steps"] = scalars["skipped_steps"] + is_skipped
 
     def clipped(self) -> list[mx.array]:
         if self.factors is not None:
@@ -100,56 +140,26 @@ class Preprocessor:
                 result.gradients, norm, norms = run(transform, result.gradients, context), None, []
 
         if is_apart:
-            incoming, skipped = _guard_each(result, incoming_each, norms or each(), trace)
-            is_sound = skipped < len(request.paths)
-            counted = choose(request.when, skipped, mx.zeros_like(skipped))
-            result.metrics["skipped_tensors"] = scalars["skipped_tensors"] + counted
-        elif incoming is None:
-            return result
-        elif self.guard:
-            norm = total(norms or result.gradients) if norm is None else norm
-            is_sound = boundary(_is_sound(incoming, norm))
-            if result.applied_each is not None:
-                result.applied_each = [flag & is_sound for flag in result.applied_each]
-        result.metrics["grad_norm"] = choose(request.when, incoming, scalars["grad_norm"])
-        if self.guard:
-            result.applied = both(request.when, is_sound)
-            is_skipped = ~is_sound if request.when is None else request.when & ~is_sound
-            result.metrics["skipped_steps"] = scalars["skipped_steps"] + is_skipped
+            flags = list(map(_is_sound, incoming_each, norms or each()))
+            allowed: Sequence[mx.array | None] = request.when_each or [request.when] * len(flags)
+            result.verdicts = incoming_each, flags
+            result.applied_each = [x if y is None else x & y for x, y in zip(flags, allowed)]
+        elif incoming is not None:
+            is_sound = None
+            if self.guard:
+                norm = total(norms or result.gradients) if norm is None else norm
+                is_sound = boundary(_is_sound(incoming, norm))
+                result.applied_each = request.when_each and [
+                    x & is_sound for x in request.when_each
+                ]
+            result.record(request.when, scalars, incoming, is_sound)
         return result
 
 
+@mx.compile
 def _is_sound(incoming: mx.array, outgoing: mx.array) -> mx.array:
     """Clipping by value would hide an infinity, and a user's transform may make a NaN."""
     return (incoming < mx.inf) & (outgoing < LARGEST_SAFE_NORM)
-
-
-def _guard_each(
-    result: Preprocessed, incoming: list[mx.array], outgoing: list[mx.array], trace: Trace
-) -> tuple[mx.array, mx.array]:
-    """Decide for each tensor. Returns the global norm, and how many tensors sit out.
-
-    Both are running sums, in the order of the backward pass, and each tensor waits for its own
-    term. One node over all the norms could make MLX compute every gradient before any update.
-    """
-    squares, skipped, flags = mx.array(0.0), mx.array(0, mx.uint32), []
-    for at in reversed(range(len(incoming))):
-        flag, squares, skipped = _tally(incoming[at], outgoing[at], squares, skipped)
-        if result.applied_each is not None:
-            flag = flag & result.applied_each[at]
-        elif result.applied is not None:
-            flag = flag & result.applied
-        flags += [flag] if trace.may_be_mapped else after([flag], [squares, skipped])
-    result.applied_each = flags[::-1]
-    return mx.sqrt(squares), skipped
-
-
-@mx.compile
-def _tally(
-    incoming: mx.array, outgoing: mx.array, squares: mx.array, skipped: mx.array
-) -> tuple[mx.array, mx.array, mx.array]:
-    is_sound = _is_sound(incoming, outgoing)
-    return is_sound, squares + mx.square(incoming), skipped + ~is_sound
 
 
 def _norm(request: Request, is_captured: bool, gradients: list[mx.array]) -> mx.array:

@@ -48,7 +48,9 @@ class Request:
     when: mx.array | None = None
     """A boolean on the device. If it is false, nothing may change."""
     when_each: list[mx.array] | None = None
-    """The same for each tensor. If it is given, `when` is false only if all of these are."""
+    """The same for each tensor. Each is false if `when` is."""
+    when_any: list[mx.array] | None = None
+    """`when_each` for the whole model, not just this part. A step counts if any is true."""
     weight: mx.array | None = None
     """How much these gradients count in a mean over micro-batches or ranks."""
     flush: Sequence[object] = ()

@@ -34,8 +34,8 @@ def propose(rule: type[Rule], settings: Settings, store: Store, request: Request
     gradients = Preprocessed(request.gradients, request.when, request.when_each)
     if plan.preprocessor is not None:
         gradients = plan.preprocessor(request, scalars, trace)
-    proposal = Proposal(list(request.parameters), gradients.applied)
-    change = Change(dict(gradients.metrics))
+    proposal = Proposal(list(request.parameters))
+    change = Change()
 
     # 3. Compute the coefficients, once for each group.
     step = signed(scalars["step"])
@@ -63,7 +63,10 @@ def propose(rule: type[Rule], settings: Settings, store: Store, request: Request
         _collect(batch, new, proposal)
         change.columns.append((batch.entries, new))
 
-    # 6. Advance the step.
+    # 6. Record the metrics, and advance the step.
+    gradients.conclude(request, scalars, [] if trace.may_be_mapped else proposal.parameters)
+    proposal.applied = gradients.applied
+    change.scalars |= gradients.metrics
     following = {"step": scalars["step"] + 1}
     if request.is_single:
         following["step"] = mx.maximum(scalars["step"], numbers[0][COUNT].astype(mx.uint64))

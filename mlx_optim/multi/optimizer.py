@@ -204,15 +204,14 @@ class MultiOptimizer(Composite[Updatable]):
         trace = self._store.begin_step(request.parameters, request.gradients)
         routes, preprocessor = self._routes(request), self._preprocessor()
         gradients = Preprocessed(request.gradients, request.when, request.when_each)
+        scalars = preprocessor.scalars(self._store.scalars()) | {"step": self.step}
         if not request.flush and (preprocessor.steps or preprocessor.guard):
-            scalars = preprocessor.scalars(self._store.scalars()) | {"step": self.step}
             gradients = preprocessor(request, scalars, trace)
+        given = request
         request = replace(request, gradients=gradients.clipped(), when=gradients.applied)
         if gradients.applied_each is not None:
-            request.when_each, request.key = (
-                gradients.applied_each,
-                (request.key, checks.PER_TENSOR),
-            )
+            request.when_each = request.when_any = gradients.applied_each
+            request.key = (request.key, checks.PER_TENSOR)
         proposal, applied = Proposal(list(request.parameters)), []
         for part, positions in zip(self.optimizers, routes):
             is_asked = not request.flush or any(p in request.flush for p in part._walk())
@@ -221,6 +220,7 @@ class MultiOptimizer(Composite[Updatable]):
                 applied.append(own.applied)
         if not any(flag is None for flag in applied):  # a step counts if any part has taken it
             proposal.applied = reduce(mx.logical_or, applied)  # type: ignore[arg-type]
+        gradients.conclude(given, scalars, [] if trace.may_be_mapped else proposal.parameters)
         proposal.also_evaluate += gradients.metrics.values()
         if not trace.is_uncaptured:
             proposal.commits.append(lambda: self._store.write(gradients.metrics))

@@ -93,7 +93,11 @@ class Accumulate(SlotWrapper[Inner]):
         if request.when_each is not None:  # a tensor that sits out adds nothing to its sum
             sound = [mx.where(x, g, 0) for x, g in zip(request.when_each, request.gradients)]
             request = replace(
-                request, gradients=sound, when_each=None, key=(request.key, self.KIND)
+                request,
+                gradients=sound,
+                when_each=None,
+                when_any=None,
+                key=(request.key, self.KIND),
             )
         old, position = self._kept(request), self._store.scalars()["position"]
         # The host knows the position for as long as the state holds the array that it put there.

@@ -67,6 +67,7 @@ class Gpu:
         kernel, elements = self._kernel_for(program, together, index), mx.array(size, mx.uint64)
         shapes, dtypes = zip(*(blueprint.forms[str(output.name)] for output in program.outputs))
         threads = -(-size // BLOCK) * (BLOCK // PER_THREAD)
+        is_packed = source.packs_numbers(program, together, self._dialect)
         width = -(-threads // THREADGROUP) * THREADGROUP
 
         def run(scalars: Scalars, *arrays: mx.array) -> list[mx.array]:
@@ -74,7 +75,10 @@ class Gpu:
             if not blueprint.shape:  # Metal would pass a 0-d array by reference
                 flags = (operand.extent == Extent.ELEMENT for operand in program.inputs)
                 arrays = tuple(x[None] if is_own else x for x, is_own in zip(arrays, flags))
-            numbers = [scalars.words(program)] if program.numbers else []
+            if is_packed:
+                numbers = [scalars.words(program)]
+            else:
+                numbers = [number.reshape(()) for number in scalars.read_by(program)]
             spare = arrays[: len(program.inputs)] * (together - count)
             joined: list[mx.array] = kernel(
                 inputs=[elements, *numbers, *arrays, *map(filler, spare)],

@@ -86,15 +86,23 @@ def of_this_tensor(choices: Sequence[str]) -> str:
     return "".join(f"tensor == {n} ? {x} : " for n, x in enumerate(choices[:-1])) + choices[-1]
 
 
+def packs_numbers(program: Program, tensors: int, dialect: Dialect) -> bool:
+    """Packing takes a launch for each scalar, so a lone tensor's kernel reads them as they are."""
+    is_crowded = tensors > 1 or 1 + len(program.operands) > dialect.most_buffers
+    return is_crowded and bool(program.numbers)
+
+
 def kernel_for(program: Program, tensors: int, index: str, dialect: Dialect) -> Callable[..., Any]:
     """Build the kernel for this many tensors of one size, with `index` as the type of an index.
 
-    Its arguments are the element count, the packed scalars (if any) and each tensor's inputs. Each
+    Its arguments are the element count, the scalars (packed or not) and each tensor's inputs. Each
     output holds all the tensors' results, one after the other.
     """
     first_output = len(program.numbers) + len(program.inputs)
     own = dict(enumerate(program.inputs, len(program.numbers)))
     lines = [f"const {index} size = {index}({dialect.spell('scalar', 'elements')});"]
+    is_packed = packs_numbers(program, tensors, dialect)
+    lines += [_number(at, x.dtype, is_packed, dialect) for at, x in enumerate(program.numbers)]
     for at, operand in own.items():
         form = dialect.spellings["scalar"] if operand.extent == Extent.TENSOR else "{0}"
         choices = [form.format(f"in{at}_{tensor}") for tensor in range(tensors)]
@@ -113,11 +121,23 @@ def kernel_for(program: Program, tensors: int, index: str, dialect: Dialect) -> 
         length = f"blocks * {_HALF}" if output.is_packed else length
         lines.append(f"const auto a{at} = out{at}" + f" + tensor * {length}" * (tensors > 1) + ";")
     inputs = [f"in{at}_{tensor}" for tensor in range(tensors) for at in own]
+    numbers = ["numbers"] if is_packed else [f"in{at}" for at in range(len(program.numbers))]
     return dialect.kernel(
-        ["elements", *["numbers"] * bool(program.numbers), *inputs],
+        ["elements", *numbers, *inputs],
         [f"out{at}" for at in range(first_output, len(program.operands))],
         [*lines, *_loads(program, dialect), *_body(program, dialect), *_stores(program, dialect)],
     )
+
+
+def _number(at: int, dtype: mx.Dtype, is_packed: bool, dialect: Dialect) -> str:
+    register = REGISTERS[dtype]
+    if not is_packed:
+        value = dialect.element(dialect.spell("scalar", f"in{at}"), dtype)
+    elif register == "float":
+        value = dialect.spell("bits_as", f"numbers[{at}]", type=register)
+    else:
+        value = f"{register}(numbers[{at}])" + " << 16" * (dtype == mx.bfloat16)
+    return f"const {register} a{at} = {value};"
 
 
 def _loads(program: Program, dialect: Dialect) -> Iterator[str]:
@@ -180,9 +200,7 @@ def _block_max(name: str, value: str, dialect: Dialect) -> Iterator[str]:
 def _load(position: int, operand: Operand, dialect: Dialect) -> str:
     register = REGISTERS[operand.dtype]
     if isinstance(operand.name, int):
-        if register == "float":
-            return dialect.spell("bits_as", f"numbers[{position}]", type=register)
-        return f"{register}(numbers[{position}])" + " << 16" * (operand.dtype == mx.bfloat16)
+        return f"a{position}"
     if operand.is_packed:
         return f"{register}(uint(x{position}[k % {VECTOR}]) << (k < {VECTOR} ? 28 : 24)) >> 28"
     place = (f"a{position}", f"a{position}[safe_block]", f"x{position}[k]")[operand.extent]
