@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from benchmarks.launches import launches
 from mlx_optim.kernels import cpu, gpu, paths
@@ -61,9 +62,10 @@ def recording_metal():
 
 def metal_launches(optimizer, shapes, dtype):
     """The launches of one update, by primitive."""
-    model, gradients = ([mx.ones(shape, dtype) for shape in shapes] for _ in range(2))
+    model, gradients = nn.Module(), {"w": [mx.ones(shape, dtype) for shape in shapes]}
+    model.w = [mx.ones(shape, dtype) for shape in shapes]
     optimizer.init(model)
-    mx.eval(model, gradients)
+    mx.eval(model, gradients, optimizer.state)
     with recording_metal():
         optimizer.update(model, gradients)
     return launches(model, optimizer.state)

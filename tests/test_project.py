@@ -14,6 +14,7 @@ import mlx_optim as optim
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMAND_EXTRAS = ("matplotlib", "mlx_lm", "numpy", "tqdm", "yaml")
+BESIDE_THE_LAYERS = {"mlx_optim.builders.BuilderOf", "mlx_optim.__version__"}
 every_page = pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
 
 
@@ -31,7 +32,7 @@ def test_imports_run_one_way_and_need_only_mlx():
     layer = {name: index for index, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
     for path in set((ROOT / "mlx_optim").rglob("*.py")) - {ROOT / "mlx_optim/__init__.py"}:
         own = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        for name in set(imports(path)) - {"mlx_optim.builders.BuilderOf"}:  # only for mypy
+        for name in set(imports(path)) - BESIDE_THE_LAYERS:
             package, *inside = name.split(".")
             if package == "mlx_optim":
                 assert layer[inside[0]] <= layer[own], f"{path} imports {name}"

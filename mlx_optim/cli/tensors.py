@@ -1,8 +1,10 @@
 """What the commands share: measuring arrays, and writing them as plain weights."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from mlx_optim.storage.atomic import Location, destination, replacing
 from mlx_optim.storage.container import Writer
@@ -18,6 +20,11 @@ def size_text(size: float) -> str:
 
 def tensors_text(count: int) -> str:
     return f"{count:,} tensor{'s' * (count != 1)}"
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    leaves: Any = tree_flatten(tree)
+    return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
 
 
 def bytes_of(arrays: Iterable[mx.array]) -> int:

@@ -64,7 +64,7 @@ class Executor:
         fallback = partial(self._fallback, numbers=scalars.numbers)
         tensors = len(columns[GRADIENT])
         if backend and not (step.converts or backend.beats_one_launch(tensors, step.size)):
-            self.route = "graph: with nothing to decode or round, a kernel would gain nothing"
+            self.route = "fallback: with nothing to decode or round, a kernel would gain nothing"
         elif backend:
             kernel = self._kernel(backend, step.stages, columns, scalars)
             if not isinstance(kernel, Exception):
@@ -73,7 +73,7 @@ class Executor:
                 return queue.if_large(
                     lambda x: kernel(x, scalars) or run(x) or fallback(x), columns
                 )
-            self.route = f"graph: {kernel}"
+            self.route = f"fallback: {kernel}"
             if step.converts and isinstance(kernel, Unsupported):
                 split_on = backend, kernel
 

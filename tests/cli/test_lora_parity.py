@@ -127,6 +127,7 @@ def test_testing_alone_matches_with_and_without_adapters(train, home, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="so small a model lies in a GPU's queue")
 def test_full_fine_tuning_in_int8_peaks_below_mlx_lm(train, home, tmp_path, kernels):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 12}
     model = write_model(tmp_path / "larger", mx.bfloat16, **sizes)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.cli.peak.queues import small_buffers
 from mlx_optim.cli.tensors import size_text
 
 _RECOMMENDED = "max_recommended_working_set_size"
@@ -38,12 +40,20 @@ def limit_of(given: int | None, is_only_planned: bool) -> Limit:
     return Limit(size, capacity, given is not None)
 
 
+def needs_small_buffers(settings: Settings) -> bool:
+    """Metal's queue keeps old weights and slots alive. Small command buffers cost time, so only a
+    run that trains large tensors gets them."""
+    return bool(settings.train and (settings.fine_tune_type == "full" or settings.train_embeddings))
+
+
 @contextmanager
-def kept_within(limit: Limit, peak: int) -> Iterator[None]:
+def kept_within(limit: Limit, peak: int, has_small_buffers: bool = False) -> Iterator[None]:
     """MLX wires no more than the limit, and caches only what the peak leaves of it."""
     with ExitStack() as undo:
         if recommended := mx.device_info().get(_RECOMMENDED):
             undo.callback(mx.set_wired_limit, mx.set_wired_limit(min(limit.size, int(recommended))))
+        if has_small_buffers:
+            undo.enter_context(small_buffers())
         room = max(limit.size - peak, 0)
         undo.callback(mx.set_cache_limit, usual := mx.set_cache_limit(room))
         mx.set_cache_limit(min(usual, room))

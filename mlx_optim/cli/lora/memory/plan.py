@@ -13,12 +13,14 @@ import mlx.core as mx
 from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora import optimizers
 from mlx_optim.cli.lora.batches import padded_length
-from mlx_optim.cli.lora.memory.graph import Array
-from mlx_optim.cli.lora.memory.order import evaluation_order
-from mlx_optim.cli.lora.memory.replay import Buffer, most_at_once, replay
+from mlx_optim.cli.lora.memory.limit import needs_small_buffers
 from mlx_optim.cli.lora.memory.step import Graph, adapted_copy, graph_of
-from mlx_optim.cli.lora.memory.update import Update, add_means
 from mlx_optim.cli.lora.settings import Settings, changed
+from mlx_optim.cli.peak.graph import Array
+from mlx_optim.cli.peak.order import evaluation_order
+from mlx_optim.cli.peak.queues import queue_of_device
+from mlx_optim.cli.peak.replay import Buffer, most_at_once, replay
+from mlx_optim.cli.peak.update import Update, add_means
 from mlx_optim.cli.tensors import bytes_of, size_text
 from mlx_optim.errors import BuildError
 from mlx_optim.quirks.tracing import is_compiling_on
@@ -58,6 +60,7 @@ class _Run(NamedTuple):
     sum_bytes: int
     """The part of the state that holds accumulated gradients."""
     is_averaged: bool
+    has_small_buffers: bool
 
 
 class Planner:
@@ -104,12 +107,12 @@ class Planner:
             batch = f"a batch of {shape[0]} x {shape[1]:,} tokens"
             graph = self._graph(settings, shape, is_training=split == "train")
             if split != "train":
-                added = _evaluated(graph)
+                added = _evaluated(graph, run)
                 added[_ALL] += run.sizes[TRAINED] * run.is_averaged
                 yield f"in {'testing' if split == 'test' else 'validating'} on {batch}", added
                 continue
             if self.ranks > 1:  # the gradients are evaluated, and averaged into a second set
-                yield f"in training on {batch}", _evaluated(graph)
+                yield f"in training on {batch}", _evaluated(graph, run)
                 both = dict.fromkeys((GRADIENTS, _ALL), 2 * run.sizes[TRAINED])
                 yield "in averaging the gradients", Counter(both)
                 graph = Graph([], [Array(x.shape, x.itemsize) for x in graph.gradients], 0)
@@ -170,12 +173,20 @@ def _run_of(model: Any, settings: Settings) -> _Run:
                 "for MLX. Lower lora_parameters.rank."
             ) from None
     sum_bytes = 0 if inner is None else sizes[STATE] - inner
-    return _Run(sizes, trained, update, sum_bytes, built.averaging is not None)
+    return _Run(
+        sizes,
+        trained,
+        update,
+        sum_bytes,
+        built.averaging is not None,
+        needs_small_buffers(settings),
+    )
 
 
-def _evaluated(graph: Graph) -> Counter[str]:
+def _evaluated(graph: Graph, run: _Run) -> Counter[str]:
     outputs = [*graph.results, *graph.gradients]
-    return _by_kind(replay(evaluation_order(outputs), outputs), graph)
+    queue = queue_of_device(run.has_small_buffers)
+    return _by_kind(replay(evaluation_order(outputs), outputs, (), queue), graph)
 
 
 def _updated(graph: Graph, run: _Run) -> Counter[str]:
@@ -185,7 +196,8 @@ def _updated(graph: Graph, run: _Run) -> Counter[str]:
     if run.sum_bytes:
         sums, means = add_means(order, graph.gradients, old, run.sum_bytes)
         old = [*old, *sums]
-    held = replay(order, outputs, [*old, *(x for x in graph.gradients if x.node is None)])
+    replaced = [*old, *(x for x in graph.gradients if x.node is None)]
+    held = replay(order, outputs, replaced, queue_of_device(run.has_small_buffers))
     added = _by_kind(held, graph._replace(gradients=[*graph.gradients, *means]), {*old, *new})
     added[_ALL] -= sum(x.nbytes for x in old)
     return added
@@ -215,4 +227,4 @@ def _caveats(settings: Settings, run: _Run) -> Iterator[str]:
     if not is_compiling_on():
         yield "MLX is not compiling, so it may hold a few more activations than the plan has."
     if mx.default_device() != mx.cpu:
-        yield "The plan has been checked only on the CPU. A GPU's queue may hold arrays for longer."
+        yield "The plan includes a model of Metal's queue, which no GPU has yet confirmed."

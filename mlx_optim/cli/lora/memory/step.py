@@ -7,17 +7,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx.nn.utils import value_and_grad
-from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora.loss import loss_for
-from mlx_optim.cli.lora.memory.fusion import fuse
-from mlx_optim.cli.lora.memory.graph import Array
-from mlx_optim.cli.lora.memory.tracing import trace
 from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.cli.peak.graph import Array
+from mlx_optim.cli.peak.step import traced
 from mlx_optim.quirks.random import current_key, seed_for
-from mlx_optim.quirks.tracing import is_compiling_on
 
 _MOST_OPERATIONS = 10_000
 """In a forward pass. With more, a plan would no longer take seconds."""
@@ -57,19 +53,8 @@ def graph_of(model: Any, settings: Settings, shape: tuple[int, int], is_training
         most = _MOST_OPERATIONS if mx.default_device() == mx.cpu else 0
         if (count := _operations(twin, shape[1])) > most:
             raise ValueError(f"it loops over the tokens, in about {count:,} operations.")
-        weights: dict[str, mx.array] = dict(tree_flatten(twin.parameters()))
-
-        def step(batch: mx.array, lengths: mx.array, *tracers: mx.array) -> list[mx.array]:
-            twin.update(tree_unflatten(list(zip(weights, tracers))))
-            if not is_training:
-                return list(loss(twin, batch, lengths))
-            results, gradients = value_and_grad(twin, lambda: loss(twin, batch, lengths))()
-            return [*results, *dict(tree_flatten(gradients)).values()]
-
         batch = mx.zeros(shape, mx.int32), mx.zeros((shape[0], 2), mx.int32)
-        outputs = trace(step, [*batch, *weights.values()], is_differentiated=is_training)
-    if is_training and is_compiling_on():
-        fuse(outputs)
+        outputs = traced(twin, loss, batch, is_training)
     return Graph(outputs[:2], outputs[2:], vocabulary)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
-from mlx_optim.cli.lora.memory.graph import Array, Node
+from mlx_optim.cli.peak.graph import Array, Node
 
 Strides = tuple[int, ...]
 

@@ -1,7 +1,7 @@
 """The optimizer's part of a step, which decides when each gradient is computed and freed.
 
 Generated kernels cannot be exported, but `mx.export_to_dot` lists their nodes, without shapes. So
-the update's own temporaries count as empty.
+the update's own temporaries count as empty, but for those of single elementwise operations.
 """
 
 import io
@@ -13,14 +13,17 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from mlx_optim.cli.lora import model as models
-from mlx_optim.cli.lora.memory.graph import Array, Node
-from mlx_optim.cli.lora.memory.replay import CPU_KERNEL
-from mlx_optim.cli.lora.memory.strides import VIEWS
+from mlx_optim.cli.peak.fusion import ELEMENTWISE
+from mlx_optim.cli.peak.graph import Array, Node
+from mlx_optim.cli.peak.queues import CPU_KERNEL
+from mlx_optim.cli.peak.strides import VIEWS
+from mlx_optim.cli.tensors import arrays_in
 from mlx_optim.quirks.tracing import records_of
 
 # Without shapes, all that can be said of a view is that it keeps its input, as `Depends` does.
-_KINDS = dict.fromkeys(("Depends", *VIEWS), "Depends") | {CPU_KERNEL: CPU_KERNEL}
+_KINDS = dict.fromkeys(("Depends", *VIEWS), "Depends") | {
+    name: name for name in (CPU_KERNEL, *ELEMENTWISE)
+}
 _OTHER = "Kernel"
 
 
@@ -36,7 +39,7 @@ class Update:
         self._nodes: list[tuple[str, list[str], list[str]]] = []
         self._old: list[mx.array] = []
         self._new: list[mx.array] = []
-        names, weights = zip(*models.trainable(model).items())
+        names, weights = zip(*tree_flatten(model.trainable_parameters()))
         model.update(tree_unflatten(list(zip(names, _placeholders(weights)))))
         try:
             for _ in range(calls):
@@ -73,6 +76,9 @@ class Update:
         for name, inputs, outputs in self._nodes:
             if given.keys().isdisjoint(outputs):  # or it is an earlier update's
                 kind = _KINDS.get(name, _OTHER)
+                if kind in ELEMENTWISE and outputs[0] not in arrays:
+                    largest = max((arrays[x] for x in inputs), key=lambda x: x.nbytes)
+                    arrays[outputs[0]] = Array(largest.shape, largest.itemsize)
                 Node(kind, [arrays[x] for x in inputs], [arrays[x] for x in outputs])
         return Applied(old, [arrays[name] for name in new_names])
 
@@ -117,8 +123,7 @@ def _placeholders(like: Sequence[mx.array]) -> list[mx.array]:
 
 
 def _arrays_of(model: Any, optimizer: Any) -> list[mx.array]:
-    leaves = dict(tree_flatten([model.trainable_parameters(), optimizer.state])).values()
-    return [leaf for leaf in leaves if isinstance(leaf, mx.array)]
+    return arrays_in([model.trainable_parameters(), optimizer.state])
 
 
 def _nodes_behind(array: mx.array) -> list[tuple[str, list[str], list[str]]]:

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 
-from mlx_optim.cli.lora.memory.graph import Array, Node, nodes_behind
+from mlx_optim.cli.peak.graph import Array, Node, nodes_behind
 
 _WIDEST = 20  # MLX_BFS_MAX_WIDTH
 

@@ -1,19 +1,17 @@
-"""Replays an evaluation over shapes, allocating and freeing as MLX's CPU back end does."""
+"""Replays an evaluation over shapes, allocating and freeing as MLX does."""
 
-from collections import Counter, deque
-from collections.abc import Collection, Iterable
+import math
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
-from mlx_optim.cli.lora.memory import strides as layouts
-from mlx_optim.cli.lora.memory.fusion import ELEMENTWISE
-from mlx_optim.cli.lora.memory.graph import Array, Node
-from mlx_optim.cli.lora.memory.strides import Strides
+from mlx_optim.cli.peak import strides as layouts
+from mlx_optim.cli.peak.fusion import ELEMENTWISE
+from mlx_optim.cli.peak.graph import Array, Node
+from mlx_optim.cli.peak.queues import Operation, Queue
+from mlx_optim.cli.peak.strides import Strides
 
-CPU_KERNEL = "GeneratedKernel"
-
-# MLX allocates while it queues, up to 11 tasks of 10 dispatches ahead of the thread that computes.
-_DISPATCHES_AHEAD = 110
 _DONATING = ELEMENTWISE | {"Compiled", "Softmax", "SliceUpdate", "Scatter", "ScatterAxis"}
 _NEEDING_ROWS = ("QuantizedMatmul", "LogSumExp")
 _PRODUCTS = ("Matmul", "AddMM", "GatherMM", "GatherQMM")
@@ -29,12 +27,18 @@ class Buffer:
     holders: int = 0
 
 
-def replay(order: list[Node], outputs: list[Array], replaced: Iterable[Array] = ()) -> list[Buffer]:
+def replay(
+    order: list[Node],
+    outputs: list[Array],
+    replaced: Iterable[Array],
+    queue: Queue[Buffer],
+) -> list[Buffer]:
     """Every buffer that these nodes use, when they are run for these outputs.
 
     Of the arrays that exist before, only the `replaced` are counted: the caller has let them go.
     """
-    memory = _Memory(Counter(outputs) + Counter(x for node in order for x in node.inputs))
+    uses = Counter(outputs) + Counter(x for node in order for x in node.inputs)
+    memory = _Memory(uses, queue)
     for array in replaced:
         memory.allocate(array)
     for node in order:
@@ -48,21 +52,12 @@ def most_at_once(buffers: Collection[Buffer]) -> int:
     return max(accumulate(nbytes for _, nbytes in sorted(changes)), default=0)
 
 
-def _waits(node: Node) -> int:
-    """Our CPU kernel counts as more tasks if it allocates: `hold_back`, in primitives.h."""
-    if node.name != CPU_KERNEL:
-        return 0
-    return min(_DISPATCHES_AHEAD, 10 * (max(x.nbytes for x in node.outputs) >> 17))
-
-
 class _Memory:
-    def __init__(self, uses: Counter[Array]) -> None:
+    def __init__(self, uses: Counter[Array], queue: Queue[Buffer]) -> None:
         self.buffers: list[Buffer] = []
-        self._uses, self._time = uses, 0
+        self._uses, self._queue, self._time = uses, queue, 0
         self._buffer_of: dict[Array, Buffer] = {}
         self._strides_of: dict[Array, Strides] = {}
-        self._dispatches = 0
-        self._queue: deque[tuple[int, set[Buffer]]] = deque()
 
     def run(self, node: Node) -> None:
         self._time += 1
@@ -71,7 +66,12 @@ class _Memory:
         touched = [*node.inputs, *node.outputs[1:], *temporaries]
         retained = {self._buffer_of[x] for x in touched if x in self._buffer_of}
         retained.discard(self._buffer_of.get(node.outputs[0]))
-        self._enqueue(retained, dispatches=1 + (not is_view) + len(temporaries) + _waits(node))
+        for buffer in retained:
+            buffer.holders += 1
+        elements = {} if is_view else dict(map(self._stored, [*touched, node.outputs[0]]))
+        operation = Operation(node, (not is_view) + len(temporaries), elements)
+        for buffer in self._queue.submit(operation, retained):
+            self._let_go(buffer)
         for array in node.inputs:
             self._uses[array] -= 1
         for array in dict.fromkeys([*touched, node.outputs[0]]):
@@ -125,15 +125,11 @@ class _Memory:
             return not layouts.is_matrix(array, self._strides(array))
         return node.name in _NEEDING_ROWS and not layouts.is_row_major(array, self._strides(array))
 
-    def _enqueue(self, retained: set[Buffer], dispatches: int) -> None:
-        """An operation holds its inputs until it has run, which may be long after it was queued."""
-        self._dispatches += dispatches
-        self._queue.append((self._dispatches, retained))
-        for buffer in retained:
-            buffer.holders += 1
-        while self._queue[0][0] <= self._dispatches - _DISPATCHES_AHEAD:
-            for buffer in self._queue.popleft()[1]:
-                self._let_go(buffer)
+    def _stored(self, array: Array) -> tuple[Hashable, int]:
+        """Where the array lies, and how many elements are there."""
+        if buffer := self._buffer_of.get(array):
+            return buffer, buffer.nbytes // max(buffer.arrays[0].itemsize, 1)
+        return array, math.prod(n for n, step in zip(array.shape, self._strides(array)) if step)
 
     def _strides(self, array: Array) -> Strides:
         return self._strides_of.get(array) or layouts.row_major(array.shape)

@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 
-from mlx_optim.cli.lora.memory.graph import Array, Node, nodes_behind
+from mlx_optim.cli.peak.graph import Array, Node, nodes_behind
+from mlx_optim.cli.tensors import arrays_in
 from mlx_optim.errors import GradientError
 from mlx_optim.quirks.tracing import records_of
 
@@ -137,7 +138,7 @@ class _CustomFunction:
         returned = self._function(*arguments, **options)
         if self._vjp is None or not self._is_differentiated:
             return returned
-        primals, outputs = _arrays_in(arguments), _arrays_in(returned)
+        primals, outputs = arrays_in(arguments), arrays_in(returned)
         markers, placeholders, cotangents = (list(map(_marked, outputs)) for _ in range(3))
         try:
             gradients = self._vjp(
@@ -147,7 +148,7 @@ class _CustomFunction:
             )
         except (GradientError, ValueError):  # MLX would ask only if the gradient were needed
             gradients = []
-        gradient_markers = list(map(_marked, _arrays_in(gradients)))
+        gradient_markers = list(map(_marked, arrays_in(gradients)))
         link = sum(
             (
                 (primal * marker.astype(primal.dtype)).sum()
@@ -172,7 +173,7 @@ def _checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         def flat(arrays: list[mx.array]) -> list[mx.array]:
             own_arguments, own_options = _with_arrays(given, arrays)
             returned.append(function(*own_arguments, **own_options))
-            return _arrays_in(returned[-1])
+            return arrays_in(returned[-1])
 
         def backward(primals: Any, cotangents: Any, outputs: Any) -> Any:
             delayed = list(mx.depends(primals, [*outputs, *cotangents]))
@@ -180,7 +181,7 @@ def _checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
             return list(mx.depends(gradients, gradients))
 
         custom: Any = mx.custom_function(flat)
-        results = custom.vjp(backward)(_arrays_in(given))
+        results = custom.vjp(backward)(arrays_in(given))
         return _with_arrays(returned[0], results)
 
     return checkpointed
@@ -199,10 +200,6 @@ def _marked(array: mx.array) -> mx.array:
     """An array like it that takes no gradient, and that MLX will not merge with another."""
     constant = mx.stop_gradient(array)
     return mx.depends([constant], [constant])[0]  # type: ignore[no-any-return]
-
-
-def _arrays_in(tree: Any) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]  # type: ignore[str-unpack]
 
 
 def _with_arrays(tree: Any, arrays: Sequence[mx.array]) -> Any:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from mlx_optim.cli.lora.memory.graph import Array, Node, nodes_behind
+from mlx_optim.cli.peak.graph import Array, Node, nodes_behind
 
 ELEMENTWISE = frozenset(
     """Abs Add ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTan2 ArcTanh AsType BitwiseBinary
