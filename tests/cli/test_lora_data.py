@@ -11,11 +11,13 @@ import mlx_lm
 import numpy as np
 import pytest
 import torch
+from mlx_lm.tuner import datasets
 from test_sharded import launch
 
 from benchmarks import batching
 from mlx_optim.cli.lora import data
-from mlx_optim.cli.lora.batches import Batches
+from mlx_optim.cli.lora.batches import Batches, batch_of
+from mlx_optim.cli.lora.examples import Examples
 from mlx_optim.cli.lora.jsonl import read_rows
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.settings import changed, complete
@@ -61,7 +63,7 @@ def trained_text(batch):
 
 
 def torch_loss(model, pieces):
-    """The mean over the capitals and the marks that close them, in texts taken one by one."""
+    """The mean over the targets, with each text taken by itself."""
     losses = []
     for text, is_target in pieces:
         tokens = [string.printable.index(letter) for letter in text]
@@ -183,11 +185,10 @@ def test_the_losses_are_over_the_assistants_tokens_of_every_row(loss, train, loa
         ("u:" + "q" * n, "a:" + "A" * (70 - n), "u:more", "a:BB")[: 2 + n % 4] for n in (1, 2, 60)
     ]
     rows = [chat(*each) for each in turns]
-    texts = [[(f"{t[:2]}", False), (f"{t[2:]};", t[0] == "a")] for each in turns for t in each]
-    pieces, texts = [], iter(texts)
-    for each in turns:
-        parts = list(chain(*(next(texts) for _ in each)))
-        pieces.append(("".join(x for x, _ in parts), [on for x, on in parts for _ in x]))
+    pieces = [
+        (";".join([*each, ""]), [t[0] == "a" and at >= 2 for t in each for at in range(len(t) + 1)])
+        for each in turns
+    ]
     folder = write_data(tmp_path / "chats", train=rows, valid=rows)
     flags = ("--data", folder, *BY_LENGTH, "--assistant-only", loss, "--batch-size", 4)
     validation, report = log_of(train("run", *flags, "--iters", 1))
@@ -228,6 +229,27 @@ def test_a_set_with_nothing_to_learn_is_refused(rows, train, tmp_path, capsys):
     assert "has no answer within max_seq_length, 32" in capsys.readouterr().err
 
 
+def test_an_answer_that_is_not_text_is_warned_of(batches_of):
+    with pytest.warns(UserWarning, match="Example 2 .* 'completion' that is not a string"):
+        batches_of([*sums([1]), {"prompt": "2", "completion": {"day": "Monday"}}])
+
+
+def test_data_from_the_hub_is_announced(monkeypatch, capsys):
+    """An empty `data:` leaves mlx-lm's default."""
+    monkeypatch.setattr(data, "find_spec", lambda name: True)
+    assert data.read_local(complete({"train": True})) is None
+    assert "no folder mlx-community/WikiSQL, so the data is" in capsys.readouterr().out
+
+
+def test_each_of_several_datasets_has_its_own_columns_and_mask(loaded):
+    settings = complete({"train": True, "batch_size": 1, "batches": "by_length"})
+    answers = datasets.CompletionsDataset([{"q": "1+1", "a": "two"}], loaded[1], "q", "a", True)
+    joined = datasets.ConcatenatedDataset([answers, datasets.TextDataset(MIXED[:1], loaded[1])])
+    examples = Examples(joined, "train", settings)
+    texts = [trained_text(batch_of(examples, [row], settings)) for row in range(2)]
+    assert texts == [["two;"], ["aa\f"]]
+
+
 @pytest.mark.parametrize("indent, encoding", [(None, "utf-8"), (2, "utf-8-sig")])
 def test_one_array_is_read_as_its_rows(indent, encoding, tmp_path):
     (file := tmp_path / "train.jsonl").write_text(json.dumps(MIXED, indent=indent), encoding)
@@ -238,12 +260,13 @@ def test_one_array_is_read_as_its_rows(indent, encoding, tmp_path):
     "text, message",
     [
         ('[{"text": "a"},\n{"text"}]', "starts as one array .* not JSON: .* line 2"),
+        ('# mine\n{"text": "a"}', "Line 1 of .* not JSON: .* near '# mine'"),
         ('[{"text": "a"}, "b"]', "Item 2 of .* is not an object"),
         ('{\n  "text": "a"\n}', "Line 1 of .* Put each on one line"),
         ('{"text": ' + "[" * 5000 + "]" * 5000 + "}", "Line 1 of .* more than 64 levels"),
         ('{"text": ' + "[" * 64 + "]" * 64 + "}", "Line 1 of .* more than 64 levels"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_of_another_form_is_named(text, message, tmp_path):
     (file := tmp_path / "train.jsonl").write_text(text)

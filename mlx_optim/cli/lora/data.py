@@ -9,6 +9,7 @@ from mlx_lm.tuner import datasets
 
 from mlx_optim.cli.lora.examples import Examples
 from mlx_optim.cli.lora.jsonl import Row, read_rows
+from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.errors import BuildError
 
@@ -24,6 +25,8 @@ def read_local(settings: Settings) -> Rows | None:
         if find_spec("datasets") is None:
             cause = "hf_dataset is set" if settings.hf_dataset else f"There is no folder {folder}"
             raise BuildError(f"{cause}, and a dataset on the hub needs `pip install datasets`.")
+        if not settings.hf_dataset:
+            Ranks().say(f"There is no folder {folder}, so the data is that dataset on the hub.")
         return None
     if not folder.is_dir():
         raise BuildError(f"data must be the folder that holds train.jsonl, but {folder} is a file.")

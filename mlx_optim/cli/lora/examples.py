@@ -44,21 +44,13 @@ class Examples:
     def __init__(self, dataset: Any, split: str, settings: Settings) -> None:
         self._dataset, self._split, self._settings = dataset, split, settings
         self._cache: dict[int, Example] = {}
-        self._has_warned_of_cut = self._has_told_of_template = False
+        self._has_warned_of_cut = self._has_told_of_template = self._has_warned_of_type = False
         digest, fields, self._sizes = hashlib.sha256(), [], []
         for index in range(len(dataset)):
             row = dataset[index]
-            source = self._source_of(row)
-            columns = [getattr(source, name) for name in _COLUMNS if hasattr(source, name)]
-            if missing := [column for column in columns if row.get(column) is None]:
-                raise BuildError(f"Example {index + 1} of the {split} set has no {missing[0]!r}.")
-            if settings.assistant_only and isinstance(source, datasets.TextDataset):
-                raise BuildError(
-                    f"assistant_only needs chats or prompts, but the {split} set is plain text."
-                )
+            texts = [*self._checked_values(index, row), row.get("tools")]
             digest.update(json.dumps(row, sort_keys=True, default=str).encode())
             fields.append(len(row))
-            texts = [row[column] for column in columns] + [row.get("tools")]
             self._sizes.append(len(repr(texts).encode()) if any(texts) else 0)
         self.fingerprint = digest.hexdigest()
         self.order = sorted(range(len(fields)), key=fields.__getitem__)
@@ -97,6 +89,27 @@ class Examples:
                 break
             most = max(most, self.length(index))
         return most
+
+    def _checked_values(self, index: int, row: dict[str, Any]) -> list[Any]:
+        """Those of the row's columns that are trained on."""
+        source, where = self._source_of(row), f"Example {index + 1} of the {self._split} set"
+        if self._settings.assistant_only and isinstance(source, datasets.TextDataset):
+            raise BuildError(
+                f"assistant_only needs chats or prompts, but the {self._split} set is plain text."
+            )
+        columns = [getattr(source, name) for name in _COLUMNS if hasattr(source, name)]
+        for column in columns:
+            if row.get(column) is None:
+                raise BuildError(f"{where} has no {column!r}.")
+            is_chat = isinstance(source, datasets.ChatDataset)
+            if not (isinstance(row[column], list if is_chat else str) or self._has_warned_of_type):
+                self._has_warned_of_type = True
+                warnings.warn(
+                    f"{where} has a {column!r} that is not {'a list' if is_chat else 'a string'}. "
+                    "A chat template may write it as Python prints it, or leave it out.",
+                    stacklevel=1,
+                )
+        return [row[column] for column in columns]
 
     def _idle_rows(self) -> set[int]:
         rows = range(len(self))

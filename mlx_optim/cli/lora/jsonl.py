@@ -10,6 +10,8 @@ from mlx_optim.errors import BuildError
 
 Row = dict[str, Any]
 
+_SHOWN = 20
+
 
 def read_rows(path: Path) -> list[Row]:
     """An object on each line, or one JSON array of objects. A missing file has no rows."""
@@ -29,11 +31,14 @@ def _parsed(source: bytes, where: str) -> Any:
         return json.loads(source)
     except RecursionError:
         raise too_deep(where) from None
-    except ValueError as error:
+    except json.JSONDecodeError as error:
         if source.strip() == b"{":
             raise BuildError(f"{where} only opens an object. Put each on one line.") from None
-        cause = error if b"\n" in source.strip() else getattr(error, "msg", error)
-        raise BuildError(f"{where} is not JSON: {cause}.") from None
+        near = error.doc[max(error.pos - _SHOWN, 0) : error.pos + _SHOWN].strip()
+        line = f" on line {error.lineno}" if b"\n" in source.strip() else ""
+        raise BuildError(f"{where} is not JSON: {error.msg}{line}, near {near!r}.") from None
+    except ValueError as error:
+        raise BuildError(f"{where} is not JSON: {error}.") from None
 
 
 def _row(value: Any, where: str) -> Row:
