@@ -15,6 +15,7 @@ from mlx_lm.tuner import datasets
 from test_sharded import launch
 
 from benchmarks import batching
+from mlx_optim import checkpoint
 from mlx_optim.cli.lora import data
 from mlx_optim.cli.lora.batches import Batches, batch_of
 from mlx_optim.cli.lora.examples import Examples
@@ -177,6 +178,25 @@ def test_accumulated_batches_by_length_are_one_large_batch(size, steps, train, t
     assert log_of(small)[-1]["trained_tokens"] == log_of(large)[-1]["trained_tokens"]
     for name, expected in adapters_of(large).items():
         np.testing.assert_allclose(adapters_of(small)[name], expected, rtol=1e-4, atol=1e-7)
+
+
+def test_empty_micro_batches_are_in_no_reported_loss(train, tmp_path):
+    flags = ("--data", write_data(tmp_path / "one", train=sums([1]), valid=[]), *BY_LENGTH)
+    flags += ("--batch-size", 1, "--steps-per-report", 12)
+    alone = train("alone", *flags, "--iters", 1)
+    among = train("among", *flags, "--iters", 12, "--grad-accumulation-steps", 12)
+    assert log_of(among)[-1]["train_loss"] == log_of(alone)[-1]["train_loss"]
+    health = checkpoint.load(among / "checkpoint.safetensors", random_state=False)["health"]
+    assert health["best_loss"] == log_of(alone)[-1]["train_loss"]
+
+
+def test_a_resumed_run_finishes_its_epoch_in_other_batches(train):
+    flags = (*BY_LENGTH, "--val-batches", 0)
+    train("run", *flags, "--iters", 1)
+    train("run", "--resume", "--batch-size", 4, "--iters", 2)
+    folder = train("run", "--resume", "--batch-size", 4, "--iters", 3)
+    texts = [f"u:{row['prompt']};a:{row['completion']};" for row in sums(range(9))]
+    assert log_of(folder)[-1]["trained_tokens"] == sum(len(text) - 1 for text in texts)
 
 
 @pytest.mark.parametrize("loss", ["--chunked-loss", "--no-chunked-loss"])

@@ -4,15 +4,18 @@ import io
 import math
 import re
 import shlex
+import string
 import subprocess
 import sys
 
 import mlx.core as mx
 import pytest
 from mlx_lm.tuner import callbacks
+from mlx_lm.tuner.trainer import default_loss
 
 from mlx_optim import cli
 from mlx_optim.cli import lora
+from mlx_optim.cli.lora import loop
 from mlx_optim.storage import files
 from support import NAMES, assert_close, assert_identical
 from tiny_lm import ROOT, Records, adapters_of, flags_for, log_of, ours, sums, write_data
@@ -35,7 +38,8 @@ def saved_optimizer(folder):
 def test_every_optimizer_trains(name, train):
     narrow = ["--lora-parameters", "{keys: [mlp.up_proj]}", "--val-batches", 0, "--iters", 2]
     brief = ["--optimizer-config", "{max_iter: 2}"] * (name == "LBFGS")
-    folder = train("run", "--optimizer", name, *narrow, *brief)
+    blows_up = name == "PSGLD"  # its noise is large where the gradients are still zero
+    folder = train("run", "--optimizer", name, *narrow, *brief, status=int(blows_up))
     (trained,) = (x for key, x in adapters_of(folder).items() if key.endswith("lora_b"))
     assert 0 < mx.abs(trained).max() < math.inf
     special = {"muon_with_adamw": "MultiOptimizer", "paged_lion_8bit": "Lion"}
@@ -64,7 +68,8 @@ def test_prodigy_s_rate_is_one_unless_it_is_given(home, tmp_path):
 
 def test_adamw_follows_the_schedule_of_muon(train):
     flags = "--optimizer muon_with_adamw --fine-tune-type full --warmup-steps 4 --iters 3"
-    parts = saved_optimizer(train("run", *flags.split())).parts
+    with pytest.warns(UserWarning, match="never reaches its peak"):
+        parts = saved_optimizer(train("run", *flags.split())).parts
     rates = [part.scalars["learning_rate"].item() for part in parts]
     assert rates == pytest.approx([0.01 * 2 / 4, 0.015 * 0.01 * 2 / 4])
 
@@ -125,30 +130,33 @@ def test_an_average_that_would_hardly_move_is_warned_of(train):
 
 
 @pytest.fixture
-def masked(tmp_path):
-    """Flags for data in which so many examples have no token left to learn from."""
+def poisoned(tmp_path, monkeypatch):
+    """Flags for data in which so many examples have a loss of NaN."""
+
+    def loss(model, batch, spans):
+        mean, count = default_loss(model, batch, spans)
+        return mean * mx.where(mx.any(batch == string.printable.index("x")), math.nan, 1), count
 
     def flags(bad):
-        rows = sums(range(4 - bad)) + [{"prompt": "x" * 40, "completion": "y"}] * bad
-        data = write_data(tmp_path / "masked", train=rows, valid=[])
-        return ["--data", data, "--mask-prompt", "--max-seq-length", 20, "--batch-size", 1]
+        rows = sums(range(4 - bad)) + [{"prompt": "x", "completion": "y"}] * bad
+        return ["--data", write_data(tmp_path / "bad", train=rows, valid=[]), "--batch-size", 1]
 
-    with pytest.warns(UserWarning, match="It is cut"):
-        yield flags
+    monkeypatch.setattr(loop, "checked_loss_for", lambda *_: (loss, None))
+    return flags
 
 
-def test_the_guard_leaves_out_bad_batches(train, masked):
-    flags = [*masked(1), "--iters", 12, "--steps-per-report", 1, "--max-skipped-steps", 3]
+def test_the_guard_leaves_out_bad_batches(train, poisoned):
+    flags = [*poisoned(1), "--iters", 12, "--steps-per-report", 1, "--max-skipped-steps", 3]
     folder = train("guarded", *flags)
     assert column(folder, "skipped_steps")[-1] == column(folder, "train_loss").count(None) == 3
     assert all(mx.isfinite(x).all() for x in adapters_of(folder).values())
-    spoilt = train("unguarded", *flags, "--no-skip-nonfinite")
+    spoilt = train("unguarded", *flags, "--no-skip-nonfinite", status=1)
     assert any(mx.isnan(x).any() for x in adapters_of(spoilt).values())
 
 
 @pytest.mark.parametrize("accumulated", [1, 2])
-def test_the_guard_stops_a_run_of_bad_updates(accumulated, train, masked, capsys):
-    flags = [*masked(4), "--grad-accumulation-steps", accumulated]
+def test_the_guard_stops_a_run_of_bad_updates(accumulated, train, poisoned, capsys):
+    flags = [*poisoned(4), "--grad-accumulation-steps", accumulated]
     folder = train("run", *flags, "--iters", 100, "--max-skipped-steps", 3, status=1)
     assert f"Stopped at iteration {3 * accumulated}, after 3 updates" in capsys.readouterr().err
     assert_identical(adapters_of(folder), adapters_of(train("start", *flags, "--iters", 0)))

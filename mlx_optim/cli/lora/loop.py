@@ -148,11 +148,12 @@ class Training:
         until_next_update = range(following, following + self._settings.grad_accumulation_steps)
         is_measured = any(map(self._is_validated_after, until_next_update))
         before = ratios.sample(self._model) if is_measured else None
-        updates = int(self._optimizer.step)
+        updates, tokens = int(self._optimizer.step), self._tally.trained_tokens
         loss = self._step(batch)
         if before is not None and int(self._optimizer.step) > updates:
             self._ratios = ratios.largest_ratios(before, ratios.sample(self._model))
-        self._health.add_loss(following, loss)
+        if self._tally.trained_tokens > tokens:  # a short update may have empty micro-batches
+            self._health.add_loss(following, loss)
         if self._report and self._step.skip_notice:
             self._report.say(f"Iteration {following}: {self._step.skip_notice}")
         return loss

@@ -34,9 +34,9 @@ class Tally:
         return f"{cause} for {stuck[0]}{others}. Only the other tensors were updated"
 
     def summary(self) -> dict[str, Any]:
-        """Under mlx-lm's names. One skipped batch does not hide the loss of the others."""
+        """Under mlx-lm's names. A skipped or empty batch does not hide the loss of the others."""
         losses, tokens, seconds = zip(*self.unreported)
-        finite = list(filter(math.isfinite, losses)) or [math.nan]
+        finite = [x for x, count in zip(losses, tokens) if count and math.isfinite(x)] or [math.nan]
         return {
             "iteration": self.iteration,
             "train_loss": sum(finite) / len(finite),
