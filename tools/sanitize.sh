@@ -25,5 +25,5 @@ PLUGIN
 
 # MLX is not instrumented, so ThreadSanitizer cannot see its own atomics.
 export ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1"
-PATH="$folder:$PATH" XDG_CACHE_HOME="$folder" MLX_CPU_CACHE_DIR="$folder" PYTHONPATH="$folder" \
+CXX= PATH="$folder:$PATH" XDG_CACHE_HOME="$folder" MLX_CPU_CACHE_DIR="$folder" PYTHONPATH="$folder" \
   setarch -R env LD_PRELOAD="$preload" "$PYTHON" -m pytest -q -s -x -p unpreload "${@:2}" tests/kernels/test_cpu.py

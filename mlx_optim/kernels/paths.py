@@ -7,12 +7,23 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlx_optim.kernels import cpu, gpu
-from mlx_optim.kernels.backend import Backend
+from mlx_optim.kernels.backend import Backend, warn_once
 from mlx_optim.kernels.norms import fallback_norm
 from mlx_optim.options import checks
 from mlx_optim.quirks.tracing import is_compiling_on, is_transforming
 
 SWITCH = "MLX_OPTIM_KERNELS"
+
+
+def disable_compile_if_broken() -> None:
+    """Otherwise every compiled function would fail when evaluated, a model's activations too."""
+    if (
+        mx.default_device() == mx.cpu
+        and is_compiling_on()
+        and (why := cpu.why_mlx_cannot_compile())
+    ):
+        mx.disable_compile()
+        warn_once("cpu", f"mlx_optim has disabled mx.compile, and takes the slower fallback: {why}")
 
 
 def choose_path(in_compiled_step: bool = False) -> Backend | str:

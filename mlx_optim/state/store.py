@@ -16,6 +16,7 @@ import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError, GradientError
 from mlx_optim.kernels import Columns, Slots
+from mlx_optim.kernels.paths import disable_compile_if_broken
 from mlx_optim.quirks import tracing
 from mlx_optim.quirks.capture import Captured, next_revision
 from mlx_optim.quirks.tracing import Trace, is_traced, is_transforming
@@ -67,6 +68,7 @@ class Store:
     """Scalars at the top, and an entry of slots for each parameter, nested like the parameters."""
 
     def __init__(self, kind: str, running: Iterable[str] = ()) -> None:
+        disable_compile_if_broken()
         tracing.require_sound_probes()
         self.kind, self._running = kind, tuple(running)
         self.entries: dict[Path, Slots] = {}

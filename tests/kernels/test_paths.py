@@ -14,7 +14,7 @@ import pytest
 import mlx_optim as optim
 from kernel_support import kernel_count, on_cpu_kernels
 from mlx_optim.kernels import backend, cpu
-from mlx_optim.kernels.cpu import build, disk
+from mlx_optim.kernels.cpu import build, compiler, disk
 
 pytestmark = [on_cpu_kernels, pytest.mark.usefixtures("compiled")]
 
@@ -194,20 +194,20 @@ def test_a_damaged_library_is_never_loaded(damage, tmp_path, monkeypatch):
 
 def test_a_runtime_that_misreads_mlx_crashes_only_its_proof(tmp_path, monkeypatch):
     """The proof's process gets arrays whose C++ object is not where the runtime looks."""
-    sound, run = build.runtime_library(), build._run
+    sound, run = build.runtime_library(), compiler.run
     misread = (
         "import runpy, types; from mlx_optim.kernels.cpu import runtime; "
         "runtime.object = types.SimpleNamespace(__basicsize__=8); "
         "runpy.run_module('mlx_optim.kernels.cpu.proof', run_name='__main__')"
     )
 
-    def run_misreading(command, meaning):
-        if command[0] == build.COMPILER:
+    def run_misreading(command, meaning, given=""):
+        if command[0] != sys.executable:
             return shutil.copy(sound, command[-1])
         run([sys.executable, "-c", misread, command[-1]], meaning)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(build, "_run", run_misreading)
+    monkeypatch.setattr(compiler, "run", run_misreading)
     with pytest.warns(UserWarning, match=f"do not work with MLX {mx.__version__}"):
         assert isinstance(cpu.backend.__wrapped__(), str)
     assert not (tmp_path / "mlx_optim" / sound.name).exists()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from mlx_optim.errors import BuildError
+from mlx_optim.kernels.paths import disable_compile_if_broken
 
 _NEEDED = ("mlx_lm", "numpy", "tqdm", "yaml")
 
@@ -18,6 +19,7 @@ def run(words: Sequence[str]) -> int:
     from mlx_optim.cli.lora.command import fine_tune
     from mlx_optim.cli.lora.ranks import is_lost_rank
 
+    disable_compile_if_broken()  # a run with --test alone builds no optimizer
     try:
         return fine_tune(words)
     except RuntimeError as error:

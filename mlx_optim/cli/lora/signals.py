@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from mlx_optim.quirks import compiler
+
 _NOTICE = b"\nStopping after this iteration, to save the run. Press Ctrl-C again to quit at once.\n"
 
 
@@ -25,8 +27,11 @@ def deferred() -> Iterator[list[int]]:
     can_listen = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if can_listen else ()
     before = {number: signal.signal(number, note) for number in numbers}
+    for number in numbers:
+        signal.siginterrupt(number, False)  # or MLX would stop waiting for its compiler
     try:
-        yield received
+        with compiler.shielded():
+            yield received
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

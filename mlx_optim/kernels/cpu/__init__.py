@@ -4,8 +4,10 @@ import shutil
 from functools import cache
 
 from mlx_optim.kernels.backend import KernelFailure, warn_once
-from mlx_optim.kernels.cpu.build import COMPILER, MISSING_COMPILER, runtime_library
+from mlx_optim.kernels.cpu import compiler
+from mlx_optim.kernels.cpu.build import runtime_library
 from mlx_optim.kernels.cpu.runtime import Runtime
+from mlx_optim.quirks.compiler import MLX_COMPILER, build_error
 
 
 @cache
@@ -19,7 +21,18 @@ def backend() -> Runtime | str:
 
 @cache
 def missing_compiler() -> str | None:
-    return None if shutil.which(COMPILER) else _warn(MISSING_COMPILER)
+    return None if shutil.which(MLX_COMPILER) else _warn(f"{MLX_COMPILER} is not installed.")
+
+
+@cache
+def why_mlx_cannot_compile() -> str | None:
+    """Call it while compilation is on."""
+    if (error := build_error()) is None:
+        return None
+    return compiler.fault([MLX_COMPILER]) or (
+        f"MLX cannot build or load its kernels ({compiler.gist(error)}). Set MLX_CPU_CACHE_DIR to "
+        "a folder that you can write to, and that is not mounted noexec."
+    )
 
 
 def _warn(cause: str) -> str:

@@ -1,8 +1,5 @@
 """Compiles the runtime and the kernels, and names all that each depends on."""
 
-import os
-import shutil
-import subprocess
 import sys
 from functools import cache
 from pathlib import Path
@@ -10,31 +7,32 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_optim.kernels.backend import KernelFailure
+from mlx_optim.kernels.cpu import compiler
 from mlx_optim.kernels.cpu.disk import cached
-
-COMPILER = "g++"
-MISSING_COMPILER = f"{COMPILER} is not installed."
 
 # No fast math, which would hide NaN from the guard. No fused products either, so that results are
 # the fallback's to the bit, on any processor.
 FLAGS = [
-    "-std=c++20", "-shared", "-fPIC", "-pipe", "-march=native", "-fwrapv",
+    compiler.STANDARD, "-shared", "-fPIC", "-pipe", "-march=native", "-fwrapv",
     "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off",
 ]  # fmt: skip
+_FOR_KERNELS = ["-O2"]
 # A block's vectors are more than the registers hold, so their order decides how many spill.
-_FOR_KERNELS = ["-O2", "-fno-tree-ter", "-fschedule-insns", "-fsched-pressure"]
+_GCC_SCHEDULING = ["-fno-tree-ter", "-fschedule-insns", "-fsched-pressure"]
 _FOR_RUNTIME = ["-O1", "-DNDEBUG", "-pthread", "-fvisibility=hidden"]  # -O2 takes seconds more
 
 _HERE = Path(__file__).parent
-_PATIENCE_SECONDS = 300
+_SOURCES = (".h", ".cpp", ".S")
 
 
 def kernel_library(source: str) -> Path:
+    flags = _FOR_KERNELS + ([] if _is_clang() else _GCC_SCHEDULING)
+
     def build(path: Path) -> None:
         files = ["-nostdlib", "-x", "c++", "-", "-lm", "-o", str(path)]
-        _run([COMPILER, *FLAGS, *_FOR_KERNELS, *files], f"{COMPILER} failed", source)
+        compiler.compile_with([*FLAGS, *flags, *files], f"{compiler.name()} failed", source)
 
-    return cached([*_toolchain(), *_FOR_KERNELS, source], build)
+    return cached([*_toolchain(), *flags, source], build)
 
 
 def runtime_library() -> Path:
@@ -48,43 +46,28 @@ def runtime_library() -> Path:
 
     def build(path: Path) -> None:
         files = ["-isystem", str(include), str(_HERE / "runtime.cpp"), str(mlx), "-o", str(path)]
-        _run([COMPILER, *FLAGS, *_FOR_RUNTIME, *files], unlike)
-        _run([sys.executable, "-m", f"{__package__}.proof", str(path)], unlike)
+        files = [str(_HERE / "waiters.S"), *files] if _is_clang() else files
+        compiler.compile_with([*FLAGS, *_FOR_RUNTIME, *files], f"{unlike} and {compiler.name()}")
+        compiler.run([sys.executable, "-m", f"{__package__}.proof", str(path)], unlike)
 
-    sources = [file.read_text() for file in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])]
+    sources = [file.read_text() for file in sorted(_HERE.glob("*.*")) if file.suffix in _SOURCES]
     versions = [sys.version, release, _identity(bindings), _identity(mlx)]
     return cached([*_toolchain(), *_FOR_RUNTIME, *versions, *sources], build)
 
 
 @cache
 def _toolchain() -> list[str]:
-    if (compiler := shutil.which(COMPILER)) is None:
-        raise KernelFailure(MISSING_COMPILER)
+    """The compiler's version, and then all else that its output depends on."""
     # Machines may share a home folder, and -march=native differs between them.
     first_processor = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
     features = [line for line in first_processor if line.startswith(("flags", "Features", "model"))]
-    return [_identity(Path(compiler)), *FLAGS, *features]
+    return [compiler.version(), *compiler.command(), *FLAGS, *features]
+
+
+def _is_clang() -> bool:
+    return "clang" in _toolchain()[0]
 
 
 def _identity(path: Path) -> str:
     status = path.stat()
     return f"{path.resolve()} {status.st_size} {status.st_mtime_ns}"
-
-
-def _run(command: list[str], meaning: str, given: str = "") -> None:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(_HERE.parents[2]), *sys.path])}
-    try:
-        done = subprocess.run(
-            command,
-            input=given,
-            capture_output=True,
-            errors="replace",
-            env=environment,
-            timeout=_PATIENCE_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise KernelFailure(f"{meaning} ({error}).") from None
-    if done.returncode:
-        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
-        telling = next((line for line in lines if "error" in line.lower()), lines[-1])
-        raise KernelFailure(f"{meaning} ({telling.strip():.300}).")

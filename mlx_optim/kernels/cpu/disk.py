@@ -5,6 +5,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from mlx_optim.kernels.backend import KernelFailure, warn_once
@@ -19,7 +20,9 @@ def cached(ingredients: list[str], build: Callable[[Path], None]) -> Path:
         path = _folder() / f"{name}.so"
         if not _is_sound(path):
             with path.with_suffix(".lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)  # processes that start together build it once
+                # Processes that start together build it once, or without locks each for itself.
+                with suppress(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_EX)
                 if not _is_sound(path):
                     _replace(path, build)
     except (OSError, RuntimeError) as error:

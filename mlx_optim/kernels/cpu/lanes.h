@@ -4,7 +4,9 @@
 #ifndef MLX_OPTIM_LANES
 #define MLX_OPTIM_LANES
 
-#if defined(__AVX512BW__)
+#if defined(__clang__) && defined(__AVX2__)  // it lacks GCC's names for those
+constexpr int WIDTH = 8;
+#elif defined(__AVX512BW__)
 #define HAS_AVX512
 constexpr int WIDTH = 16, ALL_LANES = 0xffff, USUAL_ROUNDING = 4;
 #elif defined(__AVX2__) && defined(__F16C__)
@@ -158,7 +160,12 @@ INLINE ints block_max(const ints (&block)[PARTS], long count) {
     EACH_PART most = (most > block[k]) | (ints(positions(k * WIDTH)) >= int(count)) ? most : block[k];
   }
   _Pragma("GCC unroll 4") for (int distance = WIDTH / 2; distance; distance /= 2) {
+#ifdef __clang__
+    ints other;
+    _Pragma("unroll") for (int n = 0; n < WIDTH; n++) other[n] = most[n ^ distance];
+#else
     const ints other = __builtin_shuffle(most, positions(0) ^ distance);
+#endif
     most = most > other ? most : other;
   }
   return most;

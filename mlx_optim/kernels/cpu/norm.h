@@ -17,7 +17,8 @@ INLINE Doubles widened(floats x) {
 #elif defined(HAS_AVX2)
   return __builtin_ia32_cvtps2pd256(__builtin_ia32_vextractf128_ps256(x, Half));
 #else
-  return Doubles{x[2 * Half], x[2 * Half + 1]};
+  const auto half = read<Vector<float, WIDTH / 2>>(reinterpret_cast<float*>(&x) + Half * WIDTH / 2);
+  return __builtin_convertvector(half, Doubles);
 #endif
 }
 

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import sys
 from collections.abc import Sequence
 from ctypes import c_int, c_size_t, c_void_p, py_object
 from functools import cache
@@ -40,7 +41,7 @@ class Runtime:
             function = getattr(library, name)
             function.restype, function.argtypes = result, arguments
         library.start(object.__basicsize__, mx.array, mx.array(False).__copy__)
-        self.use_threads(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+        self.use_threads(min(_usable_cores(), _MOST_THREADS))
 
     def beats_one_launch(self, tensors: int, size: int) -> bool:
         return True  # that launch has one thread, and cannot work in place
@@ -76,6 +77,12 @@ class Runtime:
 
     def norm(self, arrays: Sequence[mx.array]) -> mx.array | None:
         return self._library.norm(list(arrays), _norm_on_fallback)  # type: ignore[no-any-return]
+
+
+def _usable_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _norm_on_fallback(arrays: list[mx.array]) -> list[mx.array]:
