@@ -2,10 +2,12 @@
 
 import errno
 import fcntl
-import glob
 import os
+import re
 import secrets
 import shutil
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +17,11 @@ from mlx_optim.errors import CheckpointError
 
 Location = str | os.PathLike[str]
 
-_TOKEN_DIGITS = 16
+# Earlier releases left the machine and the process out.
+_DRAFT = re.compile(
+    r"\.(?P<stem>.+)\.((?P<machine>[0-9a-f]{8})(?P<pid>[0-9a-f]{6}))?[0-9a-f]{16}\.partial", re.S
+)
+_STALE_SECONDS = 24 * 60 * 60
 
 
 def destination(location: Location) -> Path:
@@ -31,9 +37,9 @@ def destination(location: Location) -> Path:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` once all of it is on the disk."""
-    stem = f".{path.name[:48]}."  # a name may have only 255 bytes
+    stem = path.name[:48]  # a name may have only 255 bytes
     _sweep(path.parent, stem)
-    draft = path.with_name(f"{stem}{secrets.token_hex(_TOKEN_DIGITS // 2)}.partial")
+    draft = path.with_name(f".{stem}.{_machine()}{os.getpid():06x}{secrets.token_hex(8)}.partial")
     try:
         with draft.open("xb") as file:
             with suppress(OSError):  # some file systems have no locks, and some no modes
@@ -49,13 +55,46 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     _sync_folder(path.parent)
 
 
+def _machine() -> str:
+    """Processes that get the same answer can see each other's ids and locks."""
+    name = os.uname().nodename
+    with suppress(OSError):
+        name += os.readlink("/proc/self/ns/pid")  # containers may share a host's name
+    return f"{zlib.crc32(os.fsencode(name)):08x}"
+
+
 def _sweep(folder: Path, stem: str) -> None:
-    """Remove the drafts of killed saves. A live save locks its draft before it writes to it."""
-    for draft in folder.glob(f"{glob.escape(stem)}{'[0-9a-f]' * _TOKEN_DIGITS}.partial"):
-        with suppress(OSError), draft.open("r+b") as file:
-            if draft.stat().st_size:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    """Remove the drafts of killed saves, whichever file they were for."""
+    for draft in folder.glob(".*.partial"):
+        with suppress(OSError):
+            if (name := _DRAFT.fullmatch(draft.name)) and _is_abandoned(draft, name, stem):
                 draft.unlink()
+
+
+def _is_abandoned(draft: Path, name: re.Match[str], stem: str) -> bool:
+    status, is_local = draft.stat(), name["machine"] == _machine()
+    with draft.open("r+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            is_released = False  # the file system has no locks
+        else:
+            is_released = status.st_size > 0  # a save locks its draft before it writes to it
+    if is_local:
+        return is_released or not _is_running(int(name["pid"], 16))
+    # Another machine's locks may not reach this one, but it has no business saving the same file.
+    is_stale = time.time() - status.st_mtime > _STALE_SECONDS
+    return is_stale or (is_released and name["stem"] == stem)
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 def _sync(descriptor: int) -> None:
