@@ -1,5 +1,8 @@
 # Each target sets up what it needs in $(VENV). For an NVIDIA GPU, add BACKEND=cuda12 or cuda13.
-PYTHON ?= python3
+NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+# On a Mac, python3 may be the system's old one though a newer one is installed.
+PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
+  $$name $(NEW_ENOUGH) && echo $$name && exit; done; echo python3)
 VENV ?= .venv$(if $(BACKEND),-$(BACKEND))
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
@@ -20,7 +23,8 @@ test-all: test
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --platform linux
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 
 docs: $(VENV)/.has-docs
 	$(BIN)/python tools/build_docs.py
@@ -47,7 +51,7 @@ endif
 	@touch $@
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	@$(PYTHON) $(NEW_ENOUGH) || { \
 	  echo "mlx_optim needs Python 3.11 or newer, but '$(PYTHON)' is: $$($(PYTHON) -V 2>&1)"; \
 	  echo "Install a newer one and name it, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; \
 	  exit 1; }

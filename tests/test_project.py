@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -84,3 +85,12 @@ def test_too_old_a_python_gets_a_plain_message(tmp_path):
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode != 0
     assert re.search(r"needs Python 3\.11 or newer.*Python 3\.9\.6", result.stdout)
+
+
+def test_make_finds_a_newer_python_beside_an_old_python3(tmp_path):
+    for name, status in [("python3", 1), ("python3.12", 0)]:
+        (tmp_path / name).write_text(f"#!/bin/sh\nexit {status}\n")
+        (tmp_path / name).chmod(0o755)
+    command = [shutil.which("make"), "--dry-run", "demo", f"VENV={tmp_path}/venv"]
+    plan = subprocess.check_output(command, cwd=ROOT, env={"PATH": str(tmp_path)}, text=True)
+    assert f"python3.12 -m venv {tmp_path}/venv" in plan
