@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 from mlx_optim.options.checks import Check, count, non_negative, optional
-from mlx_optim.schedules.rates import RATE, Rates
+from mlx_optim.schedules.rates import Rates
 from mlx_optim.schedules.stateful import Stateful
 
 __all__ = ["EpochScheduler"]
@@ -45,10 +45,7 @@ class EpochScheduler(Stateful, ABC):
         return self._rates.first()
 
     def _assign(self, value: float) -> None:
-        if self.option == RATE:
-            self._rates.assign(value)
-        else:
-            setattr(self._rates.parts()[0], self.option, value)
+        self._rates.assign(value)
         self._has_assigned = True
 
     def _restore(self, fields: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Lowering an option when a metric stops improving."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -14,6 +15,7 @@ __all__ = ["ReduceOnPlateau"]
 _MODE = Choice(("min", "max"))
 _THRESHOLD_MODE = Choice(("rel", "abs"))
 _FACTOR = Number(0, 1, "()")
+_UNEVEN = "uneven_values"
 
 
 def _metric(name: str, value: Any) -> float:
@@ -28,6 +30,12 @@ def _finite_metric(name: str, value: Any) -> float:
     if not math.isfinite(number := _metric(name, value)):
         raise BuildError(f"{name} must be finite, but is {value!r}.")
     return number
+
+
+def _table(name: str, value: Any) -> list[list[float]]:
+    if not (isinstance(value, list) and all(isinstance(row, list) for row in value)):
+        raise BuildError(f"{name} must be a list of lists, but is {value!r}.")
+    return [[non_negative(name, number) for number in row] for row in value]
 
 
 class ReduceOnPlateau(EpochScheduler):
@@ -65,6 +73,7 @@ class ReduceOnPlateau(EpochScheduler):
         "best": optional(_finite_metric),
         "bad_epochs": count,
         "cooldown_left": count,
+        _UNEVEN: optional(_table),
     }
 
     def __init__(
@@ -92,6 +101,7 @@ class ReduceOnPlateau(EpochScheduler):
         self.best: float | None = None
         self.bad_epochs = 0
         self.cooldown_left = 0
+        self._is_uneven = False
         self._read()  # An option that cannot be driven fails now, not hours into the run.
         self._rates.tie_unless_scheduled()
 
@@ -111,6 +121,19 @@ class ReduceOnPlateau(EpochScheduler):
             self.cooldown_left = self.cooldown
         self.epoch += 1
 
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and the progress, as values that strict JSON can hold."""
+        # Until a floor stops some parts or groups, `value` tells all of them by proportion.
+        return super().state_dict() | ({_UNEVEN: self._rates.values()} if self._is_uneven else {})
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restores settings and progress, or raises `CheckpointError` and changes nothing."""
+        is_mapping = isinstance(state_dict, Mapping)
+        super().load_state_dict({_UNEVEN: None, **state_dict} if is_mapping else state_dict)
+
+    def _values(self, names: Iterable[str]) -> dict[str, Any]:
+        return super()._values(name for name in names if name != _UNEVEN)
+
     def _improves(self, metric: float) -> bool:
         if not math.isfinite(metric):
             return False
@@ -120,15 +143,23 @@ class ReduceOnPlateau(EpochScheduler):
         return metric < self.best - margin if self.mode == "min" else metric > self.best + margin
 
     def _reduce(self) -> None:
+        factors = set()
+
         def lowered(old: float) -> float:
             new = max(old * self.factor, self.min_lr)
-            return new if old - new > self.eps else old
+            new = new if old - new > self.eps else old
+            factors.add(round(new / old, 9) if old else 1.0)
+            return new
 
         if lowered(first := self._read()) != first:
             self._rates.warn_of_running_schedules(type(self).__name__)
         self._has_assigned |= self._rates.lower(lowered)
+        self._is_uneven |= len(factors) > 1
 
     def _restore(self, fields: dict[str, Any]) -> None:
         if fields["option"] != self.option:
             raise BuildError(f"it drove {fields['option']!r}, but this one drives {self.option!r}.")
+        if (values := fields.pop(_UNEVEN)) is not None:
+            self._rates.restore(values)
         super()._restore(fields)
+        self._is_uneven = values is not None

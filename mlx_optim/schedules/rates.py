@@ -44,21 +44,50 @@ class Rates:
 
     def tie(self) -> None:
         """From now on each group's own rate stays in its present proportion to its optimizer's."""
-        for part in self.parts() if self._option == RATE else ():
-            if any("lr" in group for group in _groups(part)):
-                anchors = _anchors(part)
-                if 0 in anchors:
-                    _anchor(part, [anchor or float(part.learning_rate) for anchor in anchors])
+        for part in self._untied():
+            _anchor(part, [anchor or float(part.learning_rate) for anchor in _anchors(part)])
+
+    def has_untied_groups(self) -> bool:
+        return bool(self._untied())
+
+    def _untied(self) -> list[Any]:
+        parts = self.parts() if self._option == RATE else []
+        return [p for p in parts if any("lr" in group for group in _groups(p)) and 0 in _anchors(p)]
 
     def tie_unless_scheduled(self) -> None:
         """Beside a schedule the present rate is a passing one, such as a warm-up's first."""
         if not any(callable(getattr(part, "lr", None)) for part in self.parts()):
             self.tie()
 
-    def assign(self, rate: float) -> None:
-        """Give the first part this rate, and keep all other rates in proportion."""
-        self.tie()
-        self._optimizer.learning_rate = rate
+    def assign(self, value: float) -> None:
+        """Give the first part this value, and keep all other values in proportion."""
+        if self._option == RATE:
+            self.tie()
+            self._optimizer.learning_rate = value
+            return
+        first, *others = self.parts()
+        old = self._value(first)
+        scaled = [self._value(part) * value / old for part in others] if old else []
+        for part, new in zip([first, *others], [value, *scaled]):
+            setattr(part, self._option, new)
+
+    def values(self) -> list[list[float]]:
+        """For each part its value, and then the anchors that set its groups' learning rates."""
+        return [
+            [self._value(part), *(_anchors(part) if self._option == RATE and _groups(part) else ())]
+            for part in self.parts()
+        ]
+
+    def restore(self, values: list[list[float]]) -> None:
+        """Put back what `values` returned."""
+        present = self.values()
+        if (saved := [len(x) - 1 for x in values]) != (own := [len(x) - 1 for x in present]):
+            raise BuildError(f"its optimizers had {saved} groups, but these have {own}.")
+        for part, (value, *anchors), (old, *old_anchors) in zip(self.parts(), values, present):
+            if anchors != old_anchors:
+                _anchor(part, anchors)
+            if value != old:
+                setattr(part, self._option, value)
 
     def lower(self, lowered: Callable[[float], float]) -> bool:
         """Pass each value through a function that may have a floor. Says whether any changed."""

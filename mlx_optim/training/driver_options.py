@@ -1,11 +1,24 @@
-"""Gives an optimizer that is already built a driver's transforms, and the non-finite guard."""
+"""What the drivers do to an optimizer that is already built, whichever wrappers it has."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from mlx_optim.core.averaging import Averaging
+from mlx_optim.core.composite import Wrapper
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError
 from mlx_optim.transforms.base import Transform
+from mlx_optim.tree.paths import Tree
+
+
+def flush(optimizer: Updatable, model: Tree) -> None:
+    if isinstance(optimizer, Wrapper):
+        optimizer.flush(model)
+
+
+def averaged(optimizer: Updatable, model: Tree) -> AbstractContextManager[None]:
+    return optimizer.averaged(model) if isinstance(optimizer, Averaging) else nullcontext()
 
 
 def add_driver_options(

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, ClassVar
@@ -9,6 +10,7 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 from mlx_optim.core.composite import check_optimizer
+from mlx_optim.core.diagnosis import Diagnosis
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
 from mlx_optim.options import checks
@@ -18,7 +20,7 @@ from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.schedules import EpochScheduler, ReduceOnPlateau
 from mlx_optim.schedules.rates import Rates
 from mlx_optim.schedules.stateful import Stateful
-from mlx_optim.training.driver_options import add_driver_options
+from mlx_optim.training.driver_options import add_driver_options, averaged, flush
 from mlx_optim.transforms import clip_by_global_norm
 from mlx_optim.tree.paths import Tree
 
@@ -89,16 +91,34 @@ class ScheduledOptimizer(Stateful):
         """Update with `gradients`, or with `closure() -> (loss, gradients)` and return the loss."""
         if (gradients is None) == (closure is None):
             raise GradientError("step takes either the gradients or a closure.")
+        closure = closure or (lambda: (None, gradients))
+        return self._advance(lambda: self.optimizer.minimize(model, closure))
+
+    def flush(self, model: Tree) -> None:
+        """Apply the micro-batches that an `Accumulate` has gathered, as a `step` would."""
+        self._advance(lambda: flush(self.optimizer, model))
+
+    def diagnose(self, model: Tree, gradients: Tree) -> dict[str, Diagnosis]:
+        """The optimizer's `diagnose`, for the update that `step` would make."""
+        add_driver_options("ScheduledOptimizer", self.optimizer, self._clipping)
+        return self.optimizer.diagnose(model, gradients)
+
+    def averaged(self, model: Tree) -> AbstractContextManager[None]:
+        """`with wrapper.averaged(model):` evaluates or saves the averaged weights, if any."""
+        return averaged(self.optimizer, model)
+
+    def _advance(self, update: Callable[[], Any]) -> Any:
+        """Call `update`, and advance the scheduler if the optimizer took a step."""
         add_driver_options("ScheduledOptimizer", self.optimizer, self._clipping)
         scheduler = self._scheduler
         if not isinstance(scheduler, EpochScheduler) or isinstance(scheduler, ReduceOnPlateau):
-            return self.optimizer.minimize(model, closure or (lambda: (None, gradients)))
+            return update()
         if is_placeholder(self.optimizer.step):
             raise RuntimeError(
                 f"A {type(scheduler).__name__} runs on the host. In mx.compile, use a schedule."
             )
         before = self._elapsed()
-        loss = self.optimizer.minimize(model, closure or (lambda: (None, gradients)))
+        loss = update()
         if before < self._elapsed() and self.scheduler is not None:
             scheduler.step()
         return loss

@@ -4,9 +4,11 @@ import math
 import os
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from mlx_optim import checkpoint
+from mlx_optim.core.diagnosis import Diagnosis
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError
 from mlx_optim.options import checks
@@ -18,7 +20,7 @@ from mlx_optim.schedules.rates import Rates
 from mlx_optim.schedules.stateful import Stateful
 from mlx_optim.training.blacklist import BLACKLIST, Undecayed
 from mlx_optim.training.config import Config, other_keys
-from mlx_optim.training.driver_options import add_driver_options
+from mlx_optim.training.driver_options import add_driver_options, averaged, flush
 from mlx_optim.training.loss_scaler import LossScaler
 from mlx_optim.training.unapplied import unapplied_keys
 from mlx_optim.transforms import gradient_noise
@@ -136,7 +138,7 @@ class Updater(Stateful):
         undecayed, self._unknown_layers = Undecayed.within(index, blacklist)
         if not any(canonical(str(key).strip(), {"lr": None}) for key in options):
             is_scheduled = self._schedule is not None and not self._has_rate
-            self._has_placeholder_rate = not (is_scheduled or self._has_rate)
+            self._has_placeholder_rate = not (self._has_rate or self._config.rates)
             options["lr"] = self._schedule if is_scheduled else self.learning_rate
         optimizer = get_optimizer(name, None, options)
         paths = map(dotted, index.paths)
@@ -180,6 +182,21 @@ class Updater(Stateful):
             grad_scaler.step(self.optimizer, self.network, gradients)
         self._check_invalid_steps()
 
+    def flush(self) -> None:
+        """Apply the micro-batches that an `Accumulate` has gathered, however few they are."""
+        self._add_options(self.optimizer)
+        flush(self.optimizer, self.network)
+        self._check_invalid_steps()
+
+    def diagnose(self, gradients: Tree) -> dict[str, Diagnosis]:
+        """The optimizer's `diagnose`, for the update that `step` would make."""
+        self._add_options(self.optimizer)
+        return self.optimizer.diagnose(self.network, gradients)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """`with updater.averaged():` evaluates or saves the averaged weights, if there are any."""
+        return averaged(self.optimizer, self.network)
+
     def save_optimizer(self, filename: str | os.PathLike[str]) -> None:
         """Write the optimizer's state and this updater's progress to one file."""
         checkpoint.save(filename, optimizer=self)
@@ -214,8 +231,12 @@ class Updater(Stateful):
 
     def _restore(self, fields: dict[str, Any]) -> None:
         rate = fields.pop("effective_learning_rate")
-        if rate != _rate_of(self.optimizer) and not callable(getattr(self.optimizer, "lr", None)):
-            self._assign(rate)
+        if not callable(getattr(self.optimizer, "lr", None)):
+            is_based = self._config.rates and self._config.dynamic_learning_rate
+            if is_based and self._rates.has_untied_groups():  # as in an earlier release's file
+                self.optimizer.learning_rate = fields["learning_rate"]
+            if rate != _rate_of(self.optimizer):
+                self._assign(rate)
         self._has_placeholder_rate &= fields["learning_rate"] == 1.0
         super()._restore(fields)
 
