@@ -93,7 +93,7 @@ class MultiOptimizer(multi.MultiOptimizer):
 
 
 class SGD(Namesake, main.Sgd):
-    """`mlx_optim.Sgd`. As in MLX, the state has a `v` even without momentum."""
+    """`mlx_optim.Sgd`. As in MLX, float32 state has a `v` even without momentum."""
 
     KIND = main.Sgd.KIND
     _ranges: ClassVar = {"momentum": ranges.FLOORED, "dampening": ranges.FLOORED}
@@ -128,7 +128,8 @@ class SGD(Namesake, main.Sgd):
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
-        return super().slots(shape, o) or {"v": Slot.unused(shape)}
+        idle = {"v": Slot.unused(shape)} if o.precision == "float32" else {}
+        return super().slots(shape, o) or idle
 
 
 class RMSprop(Namesake, main.RmsProp):

@@ -37,6 +37,15 @@ def _outermost_accumulators(part: Updatable) -> list[Updatable]:
     return [found for inner in part._parts().values() for found in _outermost_accumulators(inner)]
 
 
+def _places_of(option: str, part: Updatable, prefix: str = "") -> list[str]:
+    """The attributes that lead to each optimizer that has this option."""
+    places = [prefix] if canonical(option, getattr(type(part), "_options", {})) else []
+    for path, inner in part._parts().items():
+        attribute = f".optimizers[{path[1]}]" if len(path) > 1 else ".optimizer"
+        places += _places_of(option, inner, prefix + attribute)
+    return places
+
+
 def _checked_weight(weight: Any) -> mx.array:
     if isinstance(weight, mx.array) and weight.size == 1:
         return weight.astype(mx.float32).reshape(())
@@ -61,9 +70,10 @@ class Wrapper(Averaging, Generic[Inner]):
     def __setattr__(self, name: str, value: Any) -> None:
         is_fixed = self._is_built and type(self).__module__.startswith("mlx_optim.")
         if is_fixed and not name.startswith("_") and not hasattr(type(self), name):
+            places = " or ".join(f"`{place}.{name}`" for place in _places_of(name, self))
             raise BuildError(
                 f"{name} cannot be assigned on {type(self).__name__}, whose own settings are "
-                "fixed. Assign an optimizer's option on that optimizer."
+                f"fixed. Assign {places or 'an option on the optimizer that has it'}."
             )
         super().__setattr__(name, value)
 

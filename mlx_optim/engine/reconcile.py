@@ -18,6 +18,7 @@ from mlx_optim.precision import slots as stored
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.slots import Layout, Shape
 from mlx_optim.state.counters import new_clock, signed
+from mlx_optim.state.resuming import warn_if_weights
 from mlx_optim.state.store import UNCAPTURED, Change, Commit, Store, commit
 from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.transforms.noise import key_for
@@ -47,6 +48,8 @@ def reconcile(rule: type[Rule], settings: Settings, store: Store, request: Reque
         commit([restoring(rule, settings, store, store.read(store.tree))])
     store.align([request.paths[at] for at in request.owned()], request.index, request.is_single)
     store.regroup(request.paths)
+    if store.restored:
+        warn_if_weights(store, request.paths, request.parameters)
 
 
 def scalars_for(rule: type[Rule], settings: Settings, existing: Slots) -> Slots:

@@ -12,8 +12,10 @@ from mlx_optim.options.settings import ANCHORS, COMMON, Settings, describe
 from mlx_optim.options.values import Values
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.slots import slot_of
+from mlx_optim.quirks.tracing import is_transforming
+from mlx_optim.state.store import Store
 from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
-from mlx_optim.tree.paths import dotted
+from mlx_optim.tree.paths import Path, dotted
 
 
 def resumed_options(settings: Settings, snapshot: Snapshot) -> dict[str, Any]:
@@ -80,3 +82,17 @@ def check_slot_names(rule: type[Rule], settings: Settings, snapshot: Snapshot) -
                     f"The state's {name} for {dotted(path)!r} is negative, as {rule.__name__}'s "
                     "never is. Is it another optimizer's?"
                 )
+
+
+def warn_if_weights(store: Store, paths: list[Path], parameters: list[mx.array]) -> None:
+    """mlx-rs's file of one momentum looks like a file of weights, until the weights are at hand."""
+    if store.kind not in ("Lion", "Sgd") or is_transforming() or store.tree["step"] != 0:
+        return
+    for path, parameter in zip(paths, parameters):
+        slots = [x for name, x in store.entries.get(path, {}).items() if name in ("m", "v")]
+        if len(slots) == 1 and parameter.any() and mx.array_equal(slots[0], parameter):
+            return warnings.warn(
+                f"The loaded momentum of {dotted(path)!r} equals its weights. Was a file of "
+                f"weights loaded as the state of {store.kind}? `state = {{}}` starts again.",
+                stacklevel=2,
+            )

@@ -148,7 +148,7 @@ def unpack(reader: Reader, header: Snapshot, read: Callable[[Tree], Snapshot]) -
     if kind is None:
         raise _not_state(header, "it has no 'step'")
     snapshot = _unpack_rust(tensors, header, kind)
-    _warn_of_guesses(snapshot, header, kind)
+    _warn_of_missing_step(header, kind)
     return snapshot
 
 
@@ -200,15 +200,13 @@ def _rust_place(name: str, header: Snapshot, kind: str) -> tuple[Path, str]:
     raise _not_state(header, f"{name!r} is not named like one of its slots")
 
 
-def _warn_of_guesses(snapshot: Snapshot, header: Snapshot, kind: str) -> None:
-    guesses = []
-    if kind in ("sgd", "lion") and snapshot.slots:
-        guesses.append("A file of weights would look the same.")
+def _warn_of_missing_step(header: Snapshot, kind: str) -> None:
     if kind != "adafactor" and _reads_step(header):
-        guesses.append("It has no step, so schedules and bias correction start again from 0.")
-    if guesses:
-        reading = f"Reading the file as the state of mlx-rs's {header.kind}."
-        warnings.warn(" ".join([reading, *guesses]), stacklevel=5)
+        warnings.warn(
+            f"Reading the file as the state of mlx-rs's {header.kind}. It has no step, so "
+            "schedules and bias correction start again from 0.",
+            stacklevel=5,
+        )
 
 
 def _not_state(header: Snapshot, reason: str) -> CheckpointError:

@@ -210,3 +210,16 @@ def test_a_half_precision_run_of_mlx_goes_on_in_float32():
     weights = run(ours, gradients[3:], halfway)
     assert_close(weights, run(theirs, gradients[3:], halfway), rtol=2**-7, atol=2**-10)
     assert (weights["matrix"].dtype, ours.state["matrix"]["v"].dtype) == (mx.bfloat16, mx.float32)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
+def test_plain_sgd_has_no_state_at_a_low_precision(precision, tmp_path):
+    model, path = {"w": mx.ones(4096)}, tmp_path / "state"
+    optimizer, with_idle_slot = compat.SGD(0.25, precision=precision), compat.SGD(0.25)
+    assert optimizer.memory(model) < 100
+    with_idle_slot.update(model, {"w": mx.ones(4096)})
+    with_idle_slot.save(path)
+    optimizer.load(path)
+    optimizer.update(model, {"w": mx.ones(4096)})
+    optimizer.save(path)
+    assert set(model["w"].tolist()) == {0.5} and path.stat().st_size < 4096

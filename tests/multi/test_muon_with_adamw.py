@@ -219,3 +219,11 @@ def test_two_ranks_route_as_one_process_does(tmp_path):
     expected = muon_ranks.final_weights(lambda optimizer: optimizer)
     for rank in range(2):
         assert_close(pickle.loads((tmp_path / f"rank{rank}").read_bytes()), expected)
+
+
+def test_assigning_a_parts_option_says_where_it_is():
+    optimizer = optim.muon_with_adamw(nn.Linear(4, 4), 0.02)
+    with pytest.raises(optim.BuildError, match=r"Assign `\.optimizers\[0\]\.momentum`\.$"):
+        optimizer.momentum = 0.9
+    with pytest.raises(optim.BuildError, match=r"`\.optimizer\.optimizers\[1\]\.betas`"):
+        optim.training.Ema(optimizer).betas = (0.9, 0.9)

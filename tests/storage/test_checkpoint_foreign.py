@@ -86,7 +86,6 @@ def test_mlx_continues_from_our_file(make, path):
     assert_continue_alike(ours, mlxs, model)
 
 
-@pytest.mark.filterwarnings("ignore:.*A file of weights would look the same")
 @pytest.mark.filterwarnings("ignore:.*keeps only the last part")
 @pytest.mark.parametrize(("name", "their_name", "options", "keys"), PAIRS)
 def test_the_layout_of_mlx_rs_is_read_and_written(name, their_name, options, keys, path):
@@ -223,9 +222,11 @@ def test_a_weights_file_is_called_one(name, path):
 
 
 def test_weights_that_could_be_a_momentum_draw_a_warning_or_with_metadata_an_error(path):
-    network().save_weights(path)
-    with pytest.warns(UserWarning, match="weights would look the same"):
-        optim.Lion(0.1).load(path)
+    (model := network()).save_weights(path)
+    for optimizer in (optim.Lion(0.1), optim.Sgd(0.1, momentum=0.9)):
+        optimizer.load(path)
+        with pytest.warns(UserWarning, match="equals its weights"):
+            optimizer.apply_gradients(model.parameters(), model)
     mx.save_safetensors(path, {"w": ONE}, {"format": "mlx"})
     with pytest.raises(CheckpointError, match="model weights"):
         optim.Lion(0.1).load(path)
