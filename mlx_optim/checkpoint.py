@@ -18,9 +18,11 @@ from mlx_optim.state.store import Commit, commit
 from mlx_optim.storage import files, host_values, model_state
 from mlx_optim.storage.limits import dump_json
 from mlx_optim.storage.native import Checkpoint
+from mlx_optim.storage.shards import Cutter, Gatherer
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.model import index_model, require_training_weights
 from mlx_optim.tree.paths import Tree, dotted
+from mlx_optim.tree.shards import Shardings, shardings_of
 
 __all__ = ["from_torch", "load", "save", "to_torch"]
 
@@ -80,6 +82,12 @@ def save(
             left_out = model_state.untouched(index, trained) if trainable_only else set()
             run.model = model_state.capture(index, left_out)
             run.model.values = host_values.capture(model)
+        if not (shardings := _shardings(model, inner)):
+            return files.save_run(path, run, background) if writes else None
+    gatherer = Gatherer(shardings)
+    run.optimizer = run.optimizer and gatherer.snapshot(run.optimizer)
+    run.model = run.model and model_state.gathered(run.model, index, gatherer)
+    with gatherer.saving(path) as writes:
         return files.save_run(path, run, background) if writes else None
 
 
@@ -103,14 +111,20 @@ def load(
     """
     inner, drivers = _unwrap(optimizer)
     with nullcontext() if inner is None else inner._loading():
-        run = files.load_run(path, model=model is not None, optimizer=inner is not None)
+        shardings = _shardings(model, inner)
+        run = files.load_run(path, shardings, model=model is not None, optimizer=inner is not None)
     pending = _pair_states(run, drivers, _checked(helpers))
     last: list[Commit] = []
     if model is not None:
         with _as_checkpoint_errors():
             require_training_weights(index := index_model(model))
-            last.append(model_state.Restoration(index, saved := _held(run.model, "a model")))
+            saved = _held(run.model, "a model")
+            if shardings:
+                saved = model_state.with_own_marks(saved, index, Cutter(shardings))
+            last.append(model_state.Restoration(index, saved))
             last.append(host_values.Restoration(model, saved.values))
+    if inner is not None and shardings:
+        last.append(partial(inner._remember, shardings))
     if random_state and run.random is not None:
         last.append(partial(mx.random.seed, seed_for(run.random)))
     first = (
@@ -124,6 +138,14 @@ def load(
         _restore_or_undo(inner, first, pending)
     commit(last if pending else first + last)
     return run.extra
+
+
+def _shardings(model: Tree, optimizer: Updatable | None) -> Shardings:
+    """A dict of weights does not show that they are shards, but their optimizer may know."""
+    with _as_checkpoint_errors():
+        if model is not None and (index := index_model(model)).modules:
+            return shardings_of(index)
+    return {} if optimizer is None else optimizer._shardings
 
 
 def _unwrap(optimizer: Any) -> tuple[Updatable | None, list[Helper]]:

@@ -54,7 +54,7 @@ def _read(path: Path) -> native.Checkpoint | dict[str, mx.array]:
             raise CheckpointError("It is not a regular file.")
         with path.open("rb") as file:
             if native.is_native(reader := Reader(file)):
-                return native.unpack(reader, model=True, optimizer=True)
+                return native.unpack(reader, {}, model=True, optimizer=True)
             return reader.tensors()
     except CheckpointError as error:
         raise CheckpointError(f"Cannot read {str(path)!r}. {error}") from None

@@ -39,10 +39,11 @@ class Diagnosis(NamedTuple):
 def diagnose(optimizer: "Updatable", model: Tree, gradients: Tree) -> dict[str, Diagnosis]:
     index, leaves = index_model(model), flatten(gradients)
     request, _ = pair(index, leaves, locate(index, leaves))
+    trial = _without_accumulation(optimizer)
+    request = trial._with_shardings(request)
     weights = request.parameters
     if _rounding_would_hide_updates(optimizer):
         weights = [p.astype(mx.float32) if p.dtype in HALF else p for p in weights]
-    trial = _without_accumulation(optimizer)
     with _random_state_kept():
         proposal = trial._propose(replace(request, parameters=weights))
     trial._launch()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, Self, cast
 
 import mlx.core as mx
@@ -23,9 +23,11 @@ from mlx_optim.quirks.tracing import is_traced, is_transforming
 from mlx_optim.state.layout import StateDict
 from mlx_optim.state.store import Commit, Store, commit
 from mlx_optim.storage import files
+from mlx_optim.storage.shards import Cutter, Gatherer
 from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.tree.model import ModelIndex, index_model
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten, nest, replace_leaves, undotted
+from mlx_optim.tree.shards import Shardings
 
 __all__ = ["Updatable"]
 
@@ -38,6 +40,9 @@ class Updatable(ABC):
 
     _store: Store
     """The state of its own, on which the defaults here work."""
+
+    _shardings: Shardings = {}  # noqa: RUF012 (it is replaced, never changed)
+    """The tensors of which it has seen only this rank's shard."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -55,21 +60,24 @@ class Updatable(ABC):
 
     def _update(self, model: Tree, gradients: Tree, when: mx.array | None, **more: Any) -> None:
         request, write = self._pairer(model, gradients)
-        request = replace(request, **more) if more else request
+        request = self._with_shardings(replace(request, **more) if more else request)
         if when is not None:
             when = mx.array(when).astype(mx.bool_).reshape(())
             request.when = self._on_all_ranks(when, request.parameters)
         proposal = self._finish(request)
-        commit([*proposal.commits, lambda: write(proposal.parameters)])
+        commit([*proposal.commits, partial(write, proposal.parameters)])
+        if launch := proposal.launch:
+            del request, proposal  # or the old weights would outlast the step
+            launch()
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The new parameters, in a tree like `gradients`. `parameters` is not changed."""
         index, leaves = index_model(parameters), flatten(gradients)
         located = locate(index, leaves)
         request, positions = pair(index, leaves, located)
-        proposal = self._finish(request)
+        proposal = self._finish(self._with_shardings(request))
         new = dict(enumerate(index.arrays)) | dict(zip(positions, proposal.parameters))
-        commit(proposal.commits)
+        commit([*proposal.commits, *filter(None, [proposal.launch])])
         return replace_leaves(gradients, (None if at is None else new[at] for at in located))
 
     def update_single(self, key: str, gradient: mx.array, parameter: mx.array) -> mx.array:
@@ -84,7 +92,7 @@ class Updatable(ABC):
             return parameter
         index, form = ModelIndex([path], [parameter]), (path, parameter.shape, parameter.dtype)
         request = Request([path], [gradient], [parameter], [None], lambda: index, form, True)
-        proposal = self._finish(request)
+        proposal = self._finish(self._with_shardings(request))
         commit(proposal.commits)
         return proposal.parameters[0]
 
@@ -119,7 +127,7 @@ class Updatable(ABC):
         index = index_model(parameters)
         leaves = list(zip(index.paths, index.arrays))
         request, _ = pair(index, leaves, range(len(leaves)))
-        commit(self._initialize(replace(request, is_init=True)))
+        commit(self._initialize(self._with_shardings(replace(request, is_init=True))))
 
     @cached_property
     def _pairer(self) -> Pairer:
@@ -202,13 +210,19 @@ class Updatable(ABC):
         With `background`, the state of this moment is written on another thread.
         """
         snapshot = self._snapshot()
-        with self._saving(snapshot) as writes:
+        saving = self._saving(snapshot)
+        if self._shardings:
+            gatherer = Gatherer(self._shardings)
+            snapshot, saving = gatherer.snapshot(snapshot), gatherer.saving(path)
+        with saving as writes:
             return files.save_optimizer(path, snapshot, format, background) if writes else None
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file that `save`, mlx-rs or MLX's own recipe wrote."""
         with self._loading():
-            snapshot = files.load_optimizer(path, self._snapshot_header(), self._read)
+            snapshot = files.load_optimizer(
+                path, self._snapshot_header(), self._read, self._shardings
+            )
         commit(self._prepare(snapshot.as_file().meant_for(self._snapshot_header())))
 
     @property
@@ -295,6 +309,26 @@ class Updatable(ABC):
 
     # Several processes
 
+    def _with_shardings(self, request: Request) -> Request:
+        """Remember which tensors are shards, since a dict of them does not show it."""
+        if not request.shardings:
+            known = self._shardings
+            pairs = zip(request.paths, request.parameters) if known else ()
+            if any(path in known and known[path].shape == x.shape for path, x in pairs):
+                return replace(request, shardings=known, key=(request.key, "shards"))
+        elif request.shardings != self._shardings:
+            cutter, snapshot = Cutter(request.shardings), self._snapshot()
+            if cutter.is_needed_for(snapshot):  # it was loaded without a model
+                if is_transforming():
+                    raise GradientError("Call optimizer.init(model) between a load and this step.")
+                commit(self._prepare(cutter.snapshot(snapshot)))
+            self._remember(request.shardings)
+        return request
+
+    def _remember(self, shardings: Shardings) -> None:
+        for part in self._walk():
+            part._shardings = shardings
+
     def _is_shardable(self) -> bool:
         """Whether it honours `Request.share`."""
         return False
@@ -304,6 +338,8 @@ class Updatable(ABC):
 
     def _on_all_ranks(self, flag: mx.array, after: Sequence[mx.array] = ()) -> mx.array:
         """Whether a boolean holds in every process. An uncaptured trace asks only `after` those."""
+        if self._shardings:
+            return next(iter(self._shardings.values())).of_all_ranks(flag).all()
         for part in self._parts().values():
             flag = part._on_all_ranks(flag, after)
         return flag

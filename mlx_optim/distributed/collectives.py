@@ -3,7 +3,8 @@
 import json
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, zip_longest
 from typing import Any
 
@@ -11,8 +12,22 @@ import mlx.core as mx
 
 from mlx_optim.distributed.order import ORDER, catch_up
 from mlx_optim.errors import GradientError
+from mlx_optim.precision.residual import HALF
 
 BUCKET = 1 << 24
+_FEWEST_IN_A_BUCKET, _BUCKETS = 1 << 16, 128
+
+Span = tuple[int, int, int]
+"""An array's index, and the start and the end of some of its elements."""
+
+
+def has_sum_scatter(group: mx.distributed.Group) -> bool:
+    """JACCL and NCCL have it; the ring and MPI do not. All ranks must ask together."""
+    try:
+        mx.eval(mx.distributed.sum_scatter(mx.zeros(group.size()), group=group))
+    except RuntimeError:
+        return False
+    return True
 
 
 class Collectives:
@@ -38,10 +53,14 @@ class Collectives:
 
     def _run(self, collective: Any, array: mx.array) -> mx.array:
         ordered = mx.depends(array, self._previous) if self._previous else array
-        self._previous = [collective(ordered, group=self.group)]
+        self._wait_for([result := collective(ordered, group=self.group)])
+        return result  # type: ignore[no-any-return]
+
+    def _wait_for(self, arrays: list[mx.array]) -> None:
+        """Make the next collective wait for these."""
+        self._previous = arrays
         if self._is_chained:
-            ORDER["last"] = mx.depends(mx.array(0), self._previous)
-        return self._previous[0]
+            ORDER["last"] = mx.depends(mx.array(0), arrays)
 
     def agree(self, call: list[str], options: list[str]) -> mx.array | None:
         """Check that every rank is making this call. A trace gets the answer as an array."""
@@ -77,6 +96,9 @@ class Collectives:
     def total(self, values: mx.array) -> mx.array:
         return self._run(mx.distributed.all_sum, values)
 
+    def of_all_ranks(self, array: mx.array) -> mx.array:
+        return self._run(mx.distributed.all_gather, array[None])
+
     def _divisor(self, weight: mx.array | None) -> mx.array | int:
         """What this rank's term of a mean is divided by."""
         if weight is None:
@@ -84,49 +106,95 @@ class Collectives:
         return mx.where(weight == 0, mx.inf, self.total(weight) / weight)
 
     def average(self, arrays: Sequence[mx.array], weight: mx.array | None = None) -> list[mx.array]:
-        """Each array's mean over the ranks, in float32."""
-        averaged, divisor, ranks = [], self._divisor(weight), self.group.size()
-        for bucket in _buckets(arrays, range(len(arrays))):
-            members = [arrays[i] for i in bucket]
-            joined = mx.concatenate(members, axis=None)
-            # A sum in float32 sends 8/ranks bytes to each other rank, and a gather the item's size.
-            if weight is None and joined.itemsize * ranks < 8:
-                mean = mx.sum(
-                    _part(self._run(mx.distributed.all_gather, joined[None]), divisor), axis=0
-                )
-            else:
-                mean = self.total(_part(joined, divisor))
-            averaged += _separate(mean, members)
-        return averaged
+        """Each array's mean over the ranks. It is summed in float32."""
+        divisor = self._divisor(weight)
+        return self._in_buckets(arrays, [0] * len(arrays), lambda x: {0: self._mean(x[0], divisor)})
+
+    def _mean(self, array: mx.array, divisor: mx.array | int) -> mx.array:
+        # A sum in float32 sends 8/ranks bytes to each other rank, and a gather the item's size.
+        if isinstance(divisor, int) and array.itemsize * self.group.size() < 8:
+            return mx.sum(_part(self.of_all_ranks(array), divisor), axis=0)
+        return self.total(_part(array, divisor))
 
     def average_for_owners(
-        self, arrays: Sequence[mx.array], owners: Sequence[int], weight: mx.array | None
+        self,
+        arrays: Sequence[mx.array],
+        owners: Sequence[int],
+        weight: mx.array | None,
+        can_scatter: bool,
     ) -> list[mx.array]:
-        """For two ranks: each sends only what the other owns, and has the means of its own."""
+        """The means of the arrays that this rank owns. The others stay as they are."""
+        rank, ranks = self.group.rank(), self.group.size()
         own = other = self._divisor(weight)
-        if isinstance(own, mx.array):
-            other = self._run(mx.distributed.all_gather, own[None])[1 - self.group.rank()]
-        theirs = self.gather(arrays, [1 - owner for owner in owners])
-        return [
-            _part(mine, own) + _part(sent, other) if owner == self.group.rank() else mine
-            for mine, sent, owner in zip(arrays, theirs, owners)
-        ]
+        if ranks == 2 and isinstance(own, mx.array):
+            other = self.of_all_ranks(own)[1 - rank]
+
+        def reduce(rows: list[mx.array]) -> dict[int, mx.array]:
+            if ranks == 2:  # each sends only what the other owns
+                mine, sent = _padded(rows)[rank], _padded(rows)[1 - rank]
+                return {rank: _part(mine, own) + _part(self.of_all_ranks(sent)[1 - rank], other)}
+            if can_scatter:
+                parts = _part(mx.concatenate(_padded(rows)), own)
+                return {rank: self._run(mx.distributed.sum_scatter, parts)}
+            return {rank: _separate(self._mean(mx.concatenate(rows), own), rows)[rank]}
+
+        return self._in_buckets(arrays, owners, reduce, self.group.size())
+
+    def own_mean(self, rows: mx.array, can_scatter: bool) -> mx.array:
+        """This rank's row of the mean, summed in the rows' dtype, which halves what is sent."""
+        rank, ranks = self.group.rank(), self.group.size()
+        if ranks == 2:
+            total = rows[rank] + self.of_all_ranks(rows[1 - rank])[1 - rank]
+        elif can_scatter:
+            total = self._run(mx.distributed.sum_scatter, rows)
+        else:
+            total = self.total(rows)[rank]
+        self._wait_for([mean := mx.contiguous(total / ranks)])
+        return mean
 
     def gather(self, arrays: Sequence[mx.array], owners: Sequence[int]) -> list[mx.array]:
         """Each array as its owner has it."""
-        gathered = list(arrays)
+        rank = self.group.rank()
+
+        def others(rows: list[mx.array]) -> dict[int, mx.array]:
+            gathered = self.of_all_ranks(_padded(rows)[rank])
+            return {other: gathered[other] for other in range(len(rows)) if other != rank}
+
+        return self._in_buckets(arrays, owners, others, self.group.size())
+
+    def _in_buckets(
+        self,
+        arrays: Sequence[mx.array],
+        owners: Sequence[int],
+        exchange: Callable[[list[mx.array]], dict[int, mx.array]],
+        rows: int = 1,
+    ) -> list[mx.array]:
+        """`exchange` gets a row of each owner's elements, and returns new rows for some owners.
+
+        The last arrays go first, as in the backward pass. Each result is copied out before the next
+        exchange, so that no bucket outlives its turn.
+        """
+        results, parts = list(arrays), defaultdict[int, list[mx.array]](list)
+        in_a_bucket = max(sum(x.size for x in arrays) // _BUCKETS, _FEWEST_IN_A_BUCKET)
+        width = min(in_a_bucket, BUCKET) // rows
         for dtype in dict.fromkeys(array.dtype for array in arrays):
-            alike = [i for i, array in enumerate(arrays) if array.dtype == dtype]
-            shares = [[i for i in alike if owners[i] == rank] for rank in range(self.group.size())]
-            for buckets in zip_longest(*(_buckets(arrays, s) for s in shares), fillvalue=[]):
-                sizes = [sum(arrays[i].size for i in bucket) for bucket in buckets]
-                rank, width = self.group.rank(), max(sizes)
-                mine = [*(arrays[i] for i in buckets[rank]), mx.zeros(width - sizes[rank], dtype)]
-                rows = self._run(mx.distributed.all_gather, mx.concatenate(mine, axis=None)[None])
-                for row, bucket in zip(rows, buckets):
-                    for i, array in zip(bucket, _separate(row, [arrays[i] for i in bucket])):
-                        gathered[i] = array
-        return gathered
+            alike = [i for i in reversed(range(len(arrays))) if arrays[i].dtype == dtype]
+            shares = [[i for i in alike if owners[i] == row] for row in range(rows)]
+            for bucket in zip_longest(*(_spans(arrays, x, width) for x in shares), fillvalue=[]):
+                pieces = [[arrays[i].reshape(-1)[a:b] for i, a, b in spans] for spans in bucket]
+                new = exchange([mx.concatenate(x) if x else mx.zeros(0, dtype) for x in pieces])
+                copies = []
+                for row, joined in new.items():
+                    for (i, _, end), piece in zip(bucket[row], _separate(joined, pieces[row])):
+                        piece = piece.astype(dtype) if dtype in HALF else piece
+                        parts[i].append(piece := mx.contiguous(piece))
+                        if end == arrays[i].size:
+                            piece = results[i] = mx.concatenate(parts.pop(i)).reshape(
+                                arrays[i].shape
+                            )
+                        copies.append(piece)
+                self._wait_for(self._previous + copies)
+        return results
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON value. This waits for them all."""
@@ -159,6 +227,27 @@ def _part(array: mx.array, divisor: mx.array | int) -> mx.array:
     """A rank with no tokens has no part in a mean, and a gradient of 0/0."""
     part = array.astype(mx.float32) / divisor
     return part if isinstance(divisor, int) else mx.where(divisor == mx.inf, 0.0, part)
+
+
+def _padded(rows: list[mx.array]) -> list[mx.array]:
+    width = max(row.size for row in rows)
+    return [row if row.size == width else mx.pad(row, (0, width - row.size)) for row in rows]
+
+
+def _spans(arrays: Sequence[mx.array], indices: Sequence[int], width: int) -> Iterator[list[Span]]:
+    """The elements of these arrays, `width` at a time."""
+    spans, room = list[Span](), width
+    for index in indices:
+        start, size = 0, arrays[index].size
+        while start < size:
+            end = min(size, start + room)
+            spans.append((index, start, end))
+            start, room = end, room - (end - start)
+            if not room:
+                yield spans
+                spans, room = [], width
+    if spans:
+        yield spans
 
 
 def _buckets(arrays: Sequence[mx.array], indices: Sequence[int]) -> Iterator[list[int]]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 
 from mlx_optim.distributed.collectives import Collectives
-from mlx_optim.kernels.norms import norm
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.paths import Path, dotted
 
@@ -36,9 +35,8 @@ class RankShare:
     collectives: Collectives
     is_scattered: bool = False
 
-    def norm(self, own: mx.array) -> mx.array:
-        group = self.collectives.group
-        return norm(self.total(mx.where(mx.arange(group.size()) == group.rank(), own, 0.0)))
+    def of_all_ranks(self, array: mx.array) -> mx.array:
+        return self.collectives.of_all_ranks(array)
 
     def owns(self, path: Path) -> bool:
         return self.ownership.ranks[dotted(path)] == self.collectives.group.rank()

@@ -13,13 +13,13 @@ import mlx.core as mx
 from mlx_optim.core.averaging import AveragingOptimizer
 from mlx_optim.core.composite import Inner, Wrapper, check_optimizer
 from mlx_optim.core.optimizer import Optimizer
-from mlx_optim.distributed.collectives import Collectives
+from mlx_optim.distributed.collectives import Collectives, has_sum_scatter
 from mlx_optim.distributed.fetching import Fetcher
 from mlx_optim.distributed.order import ORDER, catch_up_at_exit, launch, require_agreement
 from mlx_optim.distributed.ownership import Ownership, RankShare, keep_only
 from mlx_optim.engine.request import Proposal, Request
-from mlx_optim.errors import BuildError, CheckpointError
-from mlx_optim.options.checks import PER_TENSOR
+from mlx_optim.errors import BuildError, CheckpointError, GradientError
+from mlx_optim.options import checks
 from mlx_optim.quirks.fusion import both
 from mlx_optim.quirks.tracing import is_transforming
 from mlx_optim.state.store import Commit, commit
@@ -27,7 +27,7 @@ from mlx_optim.storage.background import settle
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Builtin, steps_of
 from mlx_optim.tree.model import ModelIndex
-from mlx_optim.tree.paths import Tree, dotted, pick
+from mlx_optim.tree.paths import Path, Tree, dotted, pick
 
 __all__ = ["Sharded"]
 
@@ -43,9 +43,18 @@ class Sharded(Wrapper[Inner]):
     Every rank must make the same calls, `save` included, with the same set of gradients.
 
     Files are the plain optimizer's, and load on any number of ranks. `state` is this rank's share.
+
+    Args:
+        lazy: Do not start the step inside `update`, while the caller still holds every gradient.
+            This lowers the peak by their size. Each rank must then evaluate `state` before any
+            collective of your own.
     """
 
-    def __init__(self, optimizer: Inner, group: mx.distributed.Group | None = None) -> None:
+    _is_lazy = _has_sum_scatter = False
+
+    def __init__(
+        self, optimizer: Inner, group: mx.distributed.Group | None = None, *, lazy: bool = False
+    ) -> None:
         if not check_optimizer(optimizer)._is_shardable():
             raise BuildError(
                 f"{optimizer.KIND} cannot be sharded. If it wraps an optimizer, put Sharded around "
@@ -55,6 +64,7 @@ class Sharded(Wrapper[Inner]):
         self.group = mx.distributed.init() if group is None else group
         self._ownership = Ownership({}, [0] * self.group.size())
         self._serial, self._has_assigned_state = next(_SERIALS), False
+        self._is_lazy = checks.flag("lazy", lazy)
         if self._is_divided:
             self._join_the_order()
             snapshot = optimizer._snapshot()
@@ -62,6 +72,7 @@ class Sharded(Wrapper[Inner]):
             keys = Collectives(self.group).broadcast(
                 [scalars["key"] for scalars in keyed], source=0
             )
+            self._has_sum_scatter = has_sum_scatter(self.group)
             for scalars, key in zip(keyed, keys):
                 scalars["key"] = key
             commit(self._prepare(snapshot))  # also lets go of other ranks' shares
@@ -125,6 +136,11 @@ class Sharded(Wrapper[Inner]):
 
     def _owners(self, request: Request) -> tuple[Ownership, Commit]:
         request.require_whole("Sharded exchanges whole steps")
+        if request.shardings:
+            raise GradientError(
+                "This model's weights are sharded, so its optimizer's state is too. Use the "
+                "optimizer without Sharded."
+            )
         sizes = {dotted(path): p.size for path, p in zip(request.paths, request.parameters)}
         ownership = self._ownership.including(sizes)
         return ownership, partial(setattr, self, "_ownership", ownership)
@@ -144,7 +160,7 @@ class Sharded(Wrapper[Inner]):
             return self.optimizer._propose(request)
         ownership, keep_ownership = self._owners(request)
         names = list(map(dotted, request.paths))
-        by_path = sorted(range(len(names)), key=lambda at: (names[at], repr(request.paths[at])))
+        by_path = sorted(range(len(names)), key=lambda at: _in_order(request.paths[at]))
         whole = Proposal(list(request.parameters))
         request, names = request.subset(by_path), pick(names, by_path)
         collectives, agreed = self._begin(
@@ -163,7 +179,7 @@ class Sharded(Wrapper[Inner]):
         request.when = both(request.when, agreed)
         if request.share.is_scattered:
             request.gradients = collectives.average_for_owners(
-                request.gradients, owners, request.weight
+                request.gradients, owners, request.weight, self._has_sum_scatter
             )
         else:
             request.gradients = collectives.average(request.gradients, request.weight)
@@ -172,7 +188,8 @@ class Sharded(Wrapper[Inner]):
         proposal.residuals = {}  # only the owner has one, and a wrapper must act alike on all ranks
         whole.absorb(proposal, by_path)
         whole.applied = proposal.applied
-        whole.commits += [keep_ownership, self._launch]
+        whole.commits.append(keep_ownership)
+        whole.launch = None if self._is_lazy else self._launch
         return whole
 
     def _require_own_state(self, ownership: Ownership, collectives: Collectives) -> None:
@@ -187,11 +204,9 @@ class Sharded(Wrapper[Inner]):
             )
 
     def _can_scatter(self) -> bool:
-        """A user's transform may look at any gradient. Ours need no more than the global norm."""
+        """A user's transform may look at any gradient. Ours need no more than their norms."""
         steps = steps_of(x for part in self.optimizer._walk() for x in vars(part)["transforms"])
-        if any(part._guard() == PER_TENSOR for part in self._walk()):
-            return False  # every rank counts the tensors that sit out
-        return self.group.size() == 2 and all(isinstance(step, Builtin) for step in steps)
+        return all(isinstance(step, Builtin) for step in steps)
 
     @contextmanager
     def _compiled_call(self) -> Iterator[None]:
@@ -290,3 +305,9 @@ class Sharded(Wrapper[Inner]):
         for rank, failure in enumerate(failures):
             if failure is not None:
                 raise CheckpointError(f"Rank {rank} could not {verb} the file: {failure}")
+
+
+def _in_order(path: Path) -> tuple[list[str], str]:
+    """An order that no rank's dicts affect, in which layer 10 comes after layer 9."""
+    parts = [f"{part:0>9}" if part.isdecimal() else part for part in dotted(path).split(".")]
+    return parts, repr(path)

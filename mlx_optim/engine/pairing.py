@@ -14,6 +14,7 @@ from mlx_optim.quirks.private import frozen_names
 from mlx_optim.tree import model as models
 from mlx_optim.tree.model import ModelIndex, children, index_model
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten, pick
+from mlx_optim.tree.shards import shardings_of
 
 Write = Callable[[Sequence[mx.array]], None]
 """Puts new values for a request's parameters into the model."""
@@ -67,14 +68,23 @@ def pair(
     order = sorted(summed)
     paths, parameters = pick(index.paths, order), pick(arrays, order)
     tags = list(map(index.tags.get, order))
+    shardings = shardings_of(index) if index.has_shards else {}
+    if shardings and len(frozen) == len(arrays):
+        raise GradientError(
+            "This sharded model has nothing to train. mlx-lm adds no adapters to the layers that "
+            "shard() has replaced: add them to the whole model, and use distributed.shard_weights."
+        )
     form = (
         tuple(paths),
         tuple(map(_form, parameters)),
         tuple(("mask" in tag, tag.get("optimizer_id")) if tag else None for tag in tags),
         tuple(index.aliases.items()),
+        tuple(shardings.items()),
     )
     key = frozenset([form])  # which remembers its hash
-    return Request(paths, [summed[at] for at in order], parameters, tags, lambda: index, key), order
+    gradients = [summed[at] for at in order]
+    request = Request(paths, gradients, parameters, tags, lambda: index, key, shardings=shardings)
+    return request, order
 
 
 def is_trainable(path: Path, gradient: Any, parameter: mx.array) -> bool:
@@ -120,14 +130,15 @@ class Pairer:
             index.aliases or any(models.TAGS in m for m in index.modules.values())
         ):
             sources = {index.paths[at]: path for at, (path, _) in given.items() if at is not None}
-            self._again = _shortcut(model, gradients, sources, request.paths, request.key)
+            self._again = _shortcut(model, gradients, sources, request)
         return request, partial(index.write, positions)
 
 
 def _shortcut(
-    model: Tree, gradients: Tree, sources: dict[Path, Path], paths: list[Path], key: object
+    model: Tree, gradients: Tree, sources: dict[Path, Path], first: Request
 ) -> Callable[[Tree, Tree], tuple[Request, Write] | None]:
     """Repeat this pairing. `sources` has the path of each parameter's gradient."""
+    paths, key, shardings = first.paths, first.key, first.shardings
     on_the_way = {path[:end] for path in sources for end in range(1, len(path) + 1)}
     in_model = _Routes(model, _form, on_the_way)
     # A gradient may have any dtype but complex64, whose size tells it sooner than its dtype would.
@@ -143,6 +154,7 @@ def _shortcut(
             return None
         index = cache(partial(index_model, model))
         request = Request(paths, pick(given, paired), pick(nodes, parameters), tags, index, key)
+        request.shardings = shardings
         return request, partial(_write, pick(nodes, containers), names)
 
     return again

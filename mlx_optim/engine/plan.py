@@ -10,6 +10,7 @@ from mlx_optim import kernels
 from mlx_optim.engine.preprocess import Preprocessor, preprocessor_of
 from mlx_optim.engine.reconcile import EntryMaker, is_guarded_apart, reconcile
 from mlx_optim.engine.request import Request
+from mlx_optim.engine.shards import rule_for
 from mlx_optim.kernels import Executor, Rule, Slots
 from mlx_optim.options.settings import OptionIds, Settings
 from mlx_optim.options.values import Values, Variant
@@ -41,6 +42,7 @@ class Batch:
     group: int
     executor: Executor
     is_masked: bool
+    is_sharded: bool
     positions: list[int]
     paths: list[Path]
     entries: list[Slots]
@@ -83,9 +85,11 @@ def find_plan(
             variant = settings.variant(ids)
             groups.append(Group(ids, variant, rule.period(Values(variant)), position))
         group = groups[number]
-        executor = kernels.executor_for(rule, group.variant, parameter.shape, parameter.dtype)
+        sharding = request.shardings.get(path)
+        code = rule_for(rule, group.variant, sharding) if sharding else (rule, group.variant)
+        executor = kernels.executor_for(*code, parameter.shape, parameter.dtype)
         entries.append(maker.entry(path, executor.step, group.period))
-        kinds.append((number, executor, "mask" in (request.tags[position] or ())))
+        kinds.append((number, executor, "mask" in (request.tags[position] or ()), bool(sharding)))
         group.paths.append(path)
         group.entries.append(entries[-1])
 

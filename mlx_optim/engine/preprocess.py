@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_optim.engine import shards
 from mlx_optim.engine.request import Request
 from mlx_optim.kernels import global_norm
 from mlx_optim.options import checks
@@ -112,14 +112,18 @@ class Preprocessor:
             return result
         step, is_apart = signed(scalars["step"]), self.guard == PER_TENSOR and bool(request.paths)
         context = Context(request.paths, request.parameters, step, scalars.get("key"))
-        total = partial(_norm, request, trace.is_captured)
 
         def each() -> list[mx.array]:
-            return [global_norm([gradient], trace.is_captured) for gradient in result.gradients]
+            return _norms(request, result.gradients, trace.is_captured)
+
+        def total(norms: list[mx.array]) -> mx.array:
+            if norms:
+                return global_norm(norms, trace.is_captured)
+            return _norm(request, result.gradients, trace.is_captured)
 
         # `norm` and `norms` follow the gradients through clipping, so that each is read only once.
         norms = each() if is_apart or (steps and isinstance(steps[0], clip_by_norm)) else []
-        norm = total(norms or request.gradients) if self.measures and not is_apart else None
+        norm = total(norms) if self.measures and not is_apart else None
         incoming, incoming_each = norm, norms
         for transform in steps:
             result.gradients, result.factor, result.factors = result.clipped(), None, None
@@ -127,7 +131,7 @@ class Preprocessor:
                 if is_apart:  # a tensor that will sit out must not spoil the others' factor
                     norms = norms or each()
                     norm = total([mx.where(x < mx.inf, x, 0.0) for x in norms])
-                norm = total(norms or result.gradients) if norm is None else norm
+                norm = total(norms) if norm is None else norm
                 result.factor = factor = boundary(
                     clip_factor(norm, context.read(transform.max_norm))
                 )
@@ -136,6 +140,9 @@ class Preprocessor:
                 limit, norms = context.read(transform.max_norm), norms or each()
                 result.factors = [boundary(clip_factor(x, limit)) for x in norms]
                 norm, norms = None, [x * factor for x, factor in zip(norms, result.factors)]
+            elif request.shardings:
+                result.gradients = shards.transformed(transform, result.gradients, context, request)
+                norm, norms = None, []
             else:
                 result.gradients, norm, norms = run(transform, result.gradients, context), None, []
 
@@ -147,7 +154,7 @@ class Preprocessor:
         elif incoming is not None:
             is_sound = None
             if self.guard:
-                norm = total(norms or result.gradients) if norm is None else norm
+                norm = total(norms) if norm is None else norm
                 is_sound = boundary(_is_sound(incoming, norm))
                 result.applied_each = request.when_each and [
                     x & is_sound for x in request.when_each
@@ -162,10 +169,23 @@ def _is_sound(incoming: mx.array, outgoing: mx.array) -> mx.array:
     return (incoming < mx.inf) & (outgoing < LARGEST_SAFE_NORM)
 
 
-def _norm(request: Request, is_captured: bool, gradients: list[mx.array]) -> mx.array:
+def _norm(request: Request, gradients: list[mx.array], is_captured: bool) -> mx.array:
+    if request.shardings and gradients:
+        return shards.norm_over_ranks(request, range(len(gradients)), gradients, is_captured)
     if request.share is None or not request.share.is_scattered:
         return global_norm(gradients, is_captured)
-    return request.share.norm(global_norm(pick(gradients, request.owned()), is_captured))
+    own = global_norm(pick(gradients, request.owned()), is_captured)
+    return global_norm([request.share.of_all_ranks(own)], is_captured)
+
+
+def _norms(request: Request, gradients: list[mx.array], is_captured: bool) -> list[mx.array]:
+    every = range(len(gradients))
+    if request.shardings:
+        return [shards.norm_over_ranks(request, [at], gradients, is_captured) for at in every]
+    if request.share is None or not request.share.is_scattered:
+        return [global_norm([gradient], is_captured) for gradient in gradients]
+    owned = {at: global_norm([gradients[at]], is_captured) for at in request.owned()}
+    return list(request.share.total(mx.stack([owned.get(at, mx.array(0.0)) for at in every])))
 
 
 def preprocessor_of(settings: Settings) -> Preprocessor:

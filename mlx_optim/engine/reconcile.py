@@ -96,7 +96,14 @@ class EntryMaker:
     def entry(self, path: Path, step: Step, period: int | None) -> Slots:
         """Return the stored entry itself, if it needs no change."""
         is_new, old = path not in self._store.entries, self._store.entries.get(path, {})
-        slots = self._slots(path, old, step) | self._counters(old, is_new, period)
+        # `init` may have had a dict of shards, which it took for whole tensors.
+        is_blank = path in self._request.shardings and self._store.counters.is_fresh
+        has_misfits = is_blank and any(
+            stored.misfit_of(old, n, x.shape) for n, x in step.slots.items()
+        )
+        slots = self._slots(
+            path, {} if has_misfits and not self._store.restored else old, step
+        ) | self._counters(old, is_new, period)
         if is_new or slots.keys() != old.keys() or any(slots[n] is not old[n] for n in old):
             return self._made.setdefault(path, slots)
         return old

@@ -12,6 +12,7 @@ from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.state.store import Commit
 from mlx_optim.tree.model import ModelIndex, Tag
 from mlx_optim.tree.paths import Path, pick
+from mlx_optim.tree.shards import Shardings
 
 
 class Share(Protocol):
@@ -20,10 +21,9 @@ class Share(Protocol):
     is_scattered: bool
     """Only the gradients that this process owns are the means."""
 
-    def norm(self, own: mx.array) -> mx.array:
-        """The norm of all the processes' norms."""
-
     def owns(self, path: Path) -> bool: ...
+
+    def of_all_ranks(self, array: mx.array) -> mx.array: ...
 
     def total(self, values: mx.array) -> mx.array: ...
 
@@ -56,6 +56,8 @@ class Request:
     flush: Sequence[object] = ()
     """Each `Accumulate` that is to hand over what it has. The gradients are then only stand-ins."""
     share: Share | None = None
+    shardings: Shardings = field(default_factory=dict)
+    """For each of the model's tensors of which this process has only a shard."""
 
     @property
     def model(self) -> ModelIndex:
@@ -92,6 +94,8 @@ class Proposal:
     commits: list[Commit] = field(default_factory=list)
     also_evaluate: list[mx.array] = field(default_factory=list)
     """New state that no parameter is computed from."""
+    launch: Commit | None = None
+    """Begins the exchanges with other processes, once the old arrays have been let go."""
     ends_on_cpu: bool = False
     """Some of that state is long work on the CPU stream."""
     residuals: dict[Path, tuple[Slots, list[mx.array], int]] = field(default_factory=dict)

@@ -1,16 +1,17 @@
 """One update, from top to bottom. It builds a lazy graph, and changes nothing."""
 
 from functools import partial
-from itertools import count, repeat
+from itertools import compress, count, repeat
 from operator import itemgetter
 
 import mlx.core as mx
 
 from mlx_optim import kernels
-from mlx_optim.engine.plan import Batch, Group, find_plan
+from mlx_optim.engine.plan import Batch, Group, Plan, find_plan
 from mlx_optim.engine.preprocess import Preprocessed
 from mlx_optim.engine.reconcile import allow_uncaptured
 from mlx_optim.engine.request import Proposal, Request
+from mlx_optim.engine.shards import any_of
 from mlx_optim.kernels import APPLIED, FACTOR, GRADIENT, MASK, PARAMETER, SEED, Columns, Rule, Slots
 from mlx_optim.options.settings import ANCHORS, OptionIds, Settings
 from mlx_optim.options.values import Numbers, Variant
@@ -44,7 +45,7 @@ def propose(rule: type[Rule], settings: Settings, store: Store, request: Request
     numbers = [_numbers(rule, group, options, step, gradients) for group in plan.groups]
     work = [(b.executor, _inputs(b, request, gradients), numbers[b.group]) for b in plan.batches]
     if rule.TOTALS:
-        totals = _totals(rule, work, request, proposal)
+        totals = _totals(rule, plan, work, request, proposal)
         for group, own in zip(plan.groups, numbers):
             own |= kernels.concluded(rule, group.variant, totals, own)
 
@@ -142,9 +143,16 @@ def _inputs(batch: Batch, request: Request, gradients: Preprocessed) -> Columns:
 
 
 def _totals(
-    rule: type[Rule], work: list[kernels.Work], request: Request, proposal: Proposal
+    rule: type[Rule], plan: Plan, work: list[kernels.Work], request: Request, proposal: Proposal
 ) -> Slots:
-    totals = kernels.totals(work, rule.TOTALS)
+    is_sharded = [batch.is_sharded for batch in plan.batches]
+    totals = kernels.totals([x for x, flag in zip(work, is_sharded) if not flag], rule.TOTALS)
+    if request.shardings:
+        sharding, own = (
+            any_of(request),
+            kernels.totals(list(compress(work, is_sharded)), rule.TOTALS),
+        )
+        totals = sharding.of_all_ranks(own + totals / sharding.ranks).sum(axis=0)
     if request.share is not None:
         totals = request.share.total(totals)
         proposal.also_evaluate.append(totals)  # a rank that owns nothing must still take part

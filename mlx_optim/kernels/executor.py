@@ -83,7 +83,7 @@ class Executor:
                 return new
             return fallback(columns)
 
-        if not step.is_dithered:
+        if not step.is_paced:
             return update(columns)
         if self._is_cut(columns, scalars, queue.piece):
             return queue.in_pieces(fallback, columns)

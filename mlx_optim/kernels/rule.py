@@ -25,6 +25,9 @@ class Rule:
     _MULTIPLIES_MATRICES: ClassVar[bool] = False
     """Matrix products are most of its work, so large tensors are worth stacking too."""
 
+    _GATHERS: ClassVar[bool] = False
+    """It makes whole tensors from shards, so tensors must take turns."""
+
     EXACT_WEIGHTS: ClassVar[bool] = False
     """The rule takes differences of weights, so `p` must include a half-precision residual."""
 

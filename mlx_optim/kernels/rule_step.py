@@ -38,6 +38,7 @@ class RuleStep(Step):
         super().__init__(rule.__name__, shape, slots, o.precision)
         self.rule, self.variant = rule, variant
         self.converts |= dtype in HALF
+        self.is_paced |= rule._GATHERS
         self.is_stackable = rule.STACKABLE and not rule.is_elementwise(o)
         self.multiplies_matrices = rule._MULTIPLIES_MATRICES and len(shape) > 1
         if dtype in HALF and not self.is_dithered:

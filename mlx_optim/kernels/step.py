@@ -69,6 +69,8 @@ class Step(ABC):
             self.layout |= layout_of(name, slot.shape, self.storage[name])
         self.inputs = [k for k in self.layout if slot_of(k) in self.used and not is_fixed(k)]
         self.is_dithered = precision != "float32"
+        self.is_paced = self.is_dithered
+        """The fallback's temporaries are large beside what is stored, so tensors take turns."""
         self.converts = self.is_dithered
         """Something is stored in another form than float32."""
         self.is_stackable = False

@@ -6,7 +6,8 @@ It is the header's length in eight bytes, the header in JSON, and then the tenso
 import hashlib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import mlx.core as mx
@@ -136,6 +137,15 @@ class Reader:
         if checksum not in (None, digest.hexdigest()):
             raise CheckpointError("It is damaged: its checksum does not match its contents.")
         return tensors
+
+    def deferred(self) -> dict[str, Callable[[], mx.array]]:
+        """Verify the rest, and return a function that reads each tensor."""
+        self.tensors(skipping=("",))
+        return {entry.name: partial(self._tensor, entry) for entry in self._entries}
+
+    def _tensor(self, entry: _Entry) -> mx.array:
+        self._file.seek(len(self._head) + entry.start)
+        return _array(self._read(entry.end - entry.start), entry)
 
     def _read(self, count: int) -> bytes:
         if len(data := self._file.read(count)) < count:

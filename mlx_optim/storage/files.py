@@ -14,8 +14,10 @@ from mlx_optim.storage.atomic import Location, destination, replacing
 from mlx_optim.storage.background import settle, submit
 from mlx_optim.storage.container import Reader, Writer
 from mlx_optim.storage.native import Checkpoint
+from mlx_optim.storage.shards import Cutter
 from mlx_optim.storage.snapshot import Remote, Snapshot
 from mlx_optim.tree.paths import Tree
+from mlx_optim.tree.shards import Shardings
 
 _PACKERS: dict[str, Callable[[Snapshot], Writer]] = {
     "mlx_optim": lambda snapshot: native.pack(Checkpoint(optimizer=snapshot)),
@@ -63,25 +65,28 @@ def _save(location: Location, writer: Writer, background: bool) -> Future[None] 
 
 
 def load_optimizer(
-    location: Location, header: Snapshot, read: Callable[[Tree], Snapshot]
+    location: Location, header: Snapshot, read: Callable[[Tree], Snapshot], shardings: Shardings
 ) -> Snapshot:
     """`header` describes the optimizer that is loading, and `read` understands its state tree."""
     with _opened(location) as reader:
         if not native.is_native(reader):
-            return foreign.unpack(reader, header, read)
-        if (snapshot := native.unpack(reader, model=False, optimizer=True).optimizer) is None:
+            return Cutter(shardings).snapshot(foreign.unpack(reader, header, read))
+        snapshot = native.unpack(reader, shardings, model=False, optimizer=True).optimizer
+        if snapshot is None:
             raise CheckpointError("It is a checkpoint that was saved without an optimizer.")
         return snapshot
 
 
-def load_run(location: Location, *, model: bool, optimizer: bool) -> Checkpoint:
+def load_run(
+    location: Location, shardings: Shardings | None = None, *, model: bool, optimizer: bool
+) -> Checkpoint:
     with _opened(location) as reader:
         if not native.is_native(reader):
             raise CheckpointError(
                 "It is a safetensors file, but not a checkpoint of mlx_optim. Load weights with "
                 "`model.load_weights`, and a state from MLX or mlx-rs with `optimizer.load`."
             )
-        return native.unpack(reader, model=model, optimizer=optimizer)
+        return native.unpack(reader, shardings or {}, model=model, optimizer=optimizer)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A model's weights, frozen sets and tags, taken out as plain data and put back in place."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -9,8 +10,9 @@ from mlx.nn.layers.normalization import BatchNorm
 from mlx_optim.errors import CheckpointError, suggest
 from mlx_optim.quirks.private import frozen_names
 from mlx_optim.storage.native import ModelState, ModuleMarks
-from mlx_optim.tree.model import TAGS, ModelIndex, Tag
-from mlx_optim.tree.paths import Path, dotted
+from mlx_optim.storage.shards import Cutter, Gatherer
+from mlx_optim.tree.model import TAGS, ModelIndex, Tag, plain_path
+from mlx_optim.tree.paths import Path, dotted, undotted
 
 
 def capture(index: ModelIndex, left_out: Collection[int]) -> ModelState:
@@ -24,6 +26,37 @@ def capture(index: ModelIndex, left_out: Collection[int]) -> ModelState:
             if frozen_names(module) or module.get(TAGS)
         },
     )
+
+
+def gathered(state: ModelState, index: ModelIndex, gatherer: Gatherer) -> ModelState:
+    """The state of a sharded model, as the plain one would have it."""
+    modules = {
+        plain_path(path, index): _with_tags(marks, path, gatherer.weight)
+        for path, marks in state.modules.items()
+    }
+    left_out = list(map(gatherer.path, state.left_out))
+    return ModelState(gatherer.weights(state.weights), left_out, modules, state.values)
+
+
+def with_own_marks(state: ModelState, index: ModelIndex, cutter: Cutter) -> ModelState:
+    """The reverse, for the modules' marks. The weights were cut as they were read."""
+    own = {plain_path(path, index): path for path in index.modules}
+    modules = {
+        own.get(path, path): _with_tags(marks, path, lambda at, x: cutter.weight(at, x)[1])
+        for path, marks in state.modules.items()
+    }
+    return replace(state, modules=modules)
+
+
+def _with_tags(marks: ModuleMarks, path: Path, move: Callable[[Path, Any], Any]) -> ModuleMarks:
+    tags = {
+        name: {
+            key: move((*path, *undotted(name)), x) if isinstance(x, mx.array) else x
+            for key, x in tag.items()
+        }
+        for name, tag in marks.tags.items()
+    }
+    return ModuleMarks(marks.frozen, tags)
 
 
 def untouched(index: ModelIndex, trained: Collection[str]) -> set[int]:

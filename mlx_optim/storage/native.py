@@ -11,9 +11,11 @@ from mlx_optim.errors import CheckpointError
 from mlx_optim.precision.slots import needs_format_2
 from mlx_optim.storage.container import BLANK_CHECKSUM, CHECKSUM, Reader, Tensors, Writer
 from mlx_optim.storage.limits import check_tree, dump_json, expect, parse_json
+from mlx_optim.storage.shards import Cutter
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.model import Tag
 from mlx_optim.tree.paths import Path, dotted
+from mlx_optim.tree.shards import Shardings
 
 FORMAT_VERSION = 2
 """It differs from 1 only in its compact codes. A file without them says 1, for older readers."""
@@ -73,11 +75,13 @@ def pack(run: Checkpoint) -> Writer:
     return Writer(packer.tensors, metadata)
 
 
-def unpack(reader: Reader, *, model: bool, optimizer: bool) -> Checkpoint:
-    """The whole file is verified, but only the wanted parts take memory."""
+def unpack(reader: Reader, shardings: Shardings, *, model: bool, optimizer: bool) -> Checkpoint:
+    """The whole file is verified, but only the wanted parts, and shards, take memory."""
     _check_version(reader.metadata)
     wanted = {"model": model, "optimizer": optimizer}
-    unpacker = _Unpacker(reader.tensors(tuple(f"{part}." for part in wanted if not wanted[part])))
+    unwanted = tuple(f"{part}." for part in wanted if not wanted[part])
+    tensors = reader.deferred() if shardings else reader.tensors(unwanted)
+    unpacker = _Unpacker(tensors, Cutter(shardings))
     contents = parse_json(reader.metadata[_CONTENTS], "the table of contents")
     run = Checkpoint(
         drivers=_get(contents, "drivers", list),
@@ -164,19 +168,20 @@ def _in_model(path: Path) -> str:
 class _Unpacker:
     """Trusts nothing: a right checksum shows that a file is whole, not that it is well made."""
 
-    def __init__(self, tensors: Tensors) -> None:
-        self._unused = tensors
+    def __init__(self, tensors: dict[str, Any], cutter: Cutter) -> None:
+        self._unused, self._cutter = tensors, cutter
 
     def tensor(self, name: Any) -> mx.array:
         if expect(name, str, "a tensor's name") not in self._unused:
             raise CheckpointError(f"It is damaged: the tensor {name!r} is missing or used twice.")
-        return self._unused.pop(name)
+        tensor = self._unused.pop(name)
+        return tensor if isinstance(tensor, mx.array) else tensor()
 
     def named(self, names: Any) -> Tensors:
         return {key: self.tensor(name) for key, name in expect(names, dict, "an entry").items()}
 
     def optimizer(self, record: Any) -> Snapshot:
-        slots = [(path, self.named(names)) for path, names in _by_path(record, "slots")]
+        slots = [self._cutter.entry(p, self.named(names)) for p, names in _by_path(record, "slots")]
         check_tree([path for path, _ in slots])
         return Snapshot(
             kind=None if record.get("kind", "") is None else _get(record, "kind", str),
@@ -188,8 +193,11 @@ class _Unpacker:
 
     def model(self, record: Any) -> ModelState:
         return ModelState(
-            weights={path: self.tensor(name) for path, name in _by_path(record, "weights")},
-            left_out=[_path(path) for path in _get(record, "left_out", list)],
+            weights=dict(
+                self._cutter.weight(path, self.tensor(name))
+                for path, name in _by_path(record, "weights")
+            ),
+            left_out=[self._cutter.path(_path(path)) for path in _get(record, "left_out", list)],
             modules={path: self._marks(marks) for path, marks in _by_path(record, "modules")},
             values={
                 path: self.tensor(value.get("tensor")) if isinstance(value, dict) else value

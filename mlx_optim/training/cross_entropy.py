@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
@@ -16,6 +16,8 @@ from mlx_optim.errors import GradientError
 __all__ = ["chunked_cross_entropy"]
 
 _MOST_CHUNKS = 32
+WHOLE_WEIGHTS = "_with_whole_weights"
+"""A method that `shard_weights` gives a head, so that one gather serves all the chunks."""
 
 
 def chunked_cross_entropy(
@@ -42,6 +44,18 @@ def chunked_cross_entropy(
         reduction: "sum" gives the weighted sum, and "mean" divides that by the sum of the weights.
     """
     _check(hidden, head, targets, weights, transform, reduction)
+    with getattr(head, WHOLE_WEIGHTS, lambda x: nullcontext([x]))(hidden) as (hidden,):
+        return _chunked(hidden, head, targets, weights, transform, reduction)
+
+
+def _chunked(
+    hidden: mx.array,
+    head: Module,
+    targets: mx.array,
+    weights: mx.array | None,
+    transform: Callable[[mx.array], mx.array] | None,
+    reduction: str,
+) -> mx.array:
     hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
     weights = mx.ones(targets.shape) if weights is None else weights.reshape(-1).astype(mx.float32)
     trained = trainable(head)

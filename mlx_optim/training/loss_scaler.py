@@ -14,6 +14,7 @@ from mlx_optim.quirks.tracing import is_placeholder, is_traced
 from mlx_optim.schedules.stateful import Stateful
 from mlx_optim.state.store import commit
 from mlx_optim.transforms.base import floating
+from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Tree, flatten, replace_leaves
 
 __all__ = ["LossScaler"]
@@ -103,6 +104,8 @@ class LossScaler(Stateful):
                 "the `inputs` and `outputs` of `mx.compile`."
             )
         unscaled = {path: _divided(gradient, scale) for path, gradient in scaled.items()}
+        if not optimizer._shardings and index_model(model).has_shards:
+            optimizer._init_lazily(model)  # which tells it of the shards
         finite = optimizer._on_all_ranks(global_norm(list(unscaled.values())) < mx.inf)
         when = finite | (scale <= _SMALLEST_SCALE) if optimizer._guard() else finite
         gradients = replace_leaves(gradients, (unscaled.get(path, g) for path, g in leaves))

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
+from mlx.nn.layers import distributed
 from mlx.nn.layers.base import Module
 
 from mlx_optim.errors import GradientError
@@ -19,6 +20,17 @@ TAGS = "_optim"
 
 Tag = dict[str, Any]
 """Any of `mask` (true is frozen), `values` (what was frozen) and `optimizer_id`."""
+
+SHARDS = "_optim_shards"
+"""A module's attribute for `{local name: Sharding}`, where its class does not tell."""
+
+_SHARDED_LAYERS = (
+    distributed.AllToShardedLinear,
+    distributed.ShardedToAllLinear,
+    distributed.QuantizedAllToShardedLinear,
+    distributed.QuantizedShardedToAllLinear,
+    distributed.FullyShardedModule,
+)
 
 SWAPPED: list[int] = []
 """The ids of the containers that `swapped` has changed for now."""
@@ -37,6 +49,7 @@ class ModelIndex:
     aliases: dict[Path, int] = field(default_factory=dict)
     modules: dict[Path, Any] = field(default_factory=dict)
     has_tuples: bool = False
+    has_shards: bool = False
 
     def routes(self) -> dict[Path, int]:
         """Every path, second ones included, with the position of its array."""
@@ -103,6 +116,7 @@ def index_model(model: Tree) -> ModelIndex:
         if is_module:
             owner = (node, len(path))
             index.modules[path] = node
+            index.has_shards |= isinstance(node, _SHARDED_LAYERS) or SHARDS in vars(node)
         no_grad, tags = (frozen_names(owner[0]), owner[0].get(TAGS)) if owner else (None, None)
         for key, child in children(node):
             here = (*path, str(key) if is_dict else key)
@@ -139,15 +153,24 @@ def index_model(model: Tree) -> ModelIndex:
 
 def spellings(path: Path, model: ModelIndex) -> list[str]:
     """A parameter's dotted name, and any others by which the model reaches it."""
-    if not model.aliases:
+    if not (model.aliases or model.has_shards):
         return [dotted(path)]
     others = (alias for alias, position in model.aliases.items() if model.paths[position] == path)
-    return [dotted(path), *map(dotted, others)]
+    return list(dict.fromkeys(map(dotted, [path, *others, plain_path(path, model)])))
+
+
+def plain_path(path: Path, model: ModelIndex) -> Path:
+    """The path without the steps that MLX's `fully_shard` has put into it."""
+    wrappers = (model.modules.get(path[:depth]) for depth in range(len(path)))
+    steps = zip(path, wrappers)
+    return tuple(x for x, inside in steps if not isinstance(inside, distributed.FullyShardedModule))
 
 
 def idle_selector(selectors: Iterable[Selector], model: ModelIndex) -> str | None:
     """A message about the first glob or predicate that matches nothing, if there is one."""
     named = {dotted(path): model.arrays[position] for path, position in model.routes().items()}
+    if model.has_shards:
+        named |= {dotted(plain_path(p, model)): x for p, x in zip(model.paths, model.arrays)}
     for selector in selectors:
         for each in selector if isinstance(selector, tuple) and selector else [selector]:
             if not any(selects(each, name, array) for name, array in named.items()):

@@ -12,6 +12,7 @@ from mlx_optim.errors import GradientError
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.tree.model import ModelIndex, Tag
 from mlx_optim.tree.paths import Tree, flatten
+from mlx_optim.tree.shards import shardings_of
 
 Closure = Callable[[], tuple[Any, Tree]]
 
@@ -20,6 +21,8 @@ class Objective:
     """Calls the closure once when made. Its gradients decide which parameters the vector holds."""
 
     def __init__(self, index: ModelIndex, closure: Closure) -> None:
+        if shardings_of(index):
+            raise GradientError("LBFGS cannot train a model whose weights are sharded.")
         self._index, self._closure = index, closure
         self.first_loss, self.request, self._positions = self._call()
         index.require_writable(self._positions)

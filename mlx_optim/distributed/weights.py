@@ -1,0 +1,211 @@
+"""Weights divided between the ranks, and gathered for one layer at a time (ZeRO stage 3)."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+
+from mlx_optim.distributed.collectives import Collectives, has_sum_scatter
+from mlx_optim.errors import BuildError, GradientError
+from mlx_optim.quirks.tracing import after, is_transforming
+from mlx_optim.training.cross_entropy import WHOLE_WEIGHTS
+from mlx_optim.training.recompute import checkpointed
+from mlx_optim.tree.model import SHARDS, ModelIndex, index_model
+from mlx_optim.tree.paths import Path, dotted, pick
+from mlx_optim.tree.shards import Sharding, shardings_of
+
+__all__ = ["shard_weights"]
+
+Model = TypeVar("Model", bound=Module)
+
+_UNIT = "_optim_unit"
+_SMALL_SHARE = 50
+"""A tensor that is this many times smaller than its layer's largest is not worth an exchange."""
+
+
+def shard_weights(model: Model, group: mx.distributed.Group | None = None) -> Model:
+    """Divide the model's weights between the ranks, in place, and so its gradients and state.
+
+    Each layer gathers its weights when it is called, and is computed again in the backward pass,
+    as under gradient checkpointing. Give each rank its own data: the gradients that come back are
+    already the means over the ranks. Paths and classes' names stay as they are.
+
+    A lazily loaded model is read one tensor at a time. Add any adapters first.
+    """
+    group = mx.distributed.init() if group is None else group
+    if group.size() > 1:
+        for arrays in divide(model, group, has_sum_scatter(group)):
+            mx.eval(arrays)
+    return model
+
+
+def divide(model: Module, group: Any, can_scatter: bool) -> Iterator[mx.array]:
+    """Shard the model lazily. It yields each new array, before it reads the next weight."""
+    if not isinstance(model, Module):
+        raise BuildError(f"shard_weights takes an nn.Module, not {type(model).__name__}.")
+    if index_model(model).has_shards:
+        raise BuildError("This model's weights are sharded already.")
+    for module, is_layer, is_alone in _units(model):
+        index = index_model(module)
+        owned = [at for at, owner in enumerate(index.owners) if is_alone or owner[0] is module]  # type: ignore[index]
+        vars(module)[_UNIT] = _Unit(pick(index.paths, owned), is_alone, group, can_scatter)
+        kind: Any = type(module)
+        object.__setattr__(module, "__class__", _gathering(kind, is_layer))
+        largest = max(index.arrays[at].size for at in owned)
+        for at in owned:
+            if is_alone and index.arrays[at].size * _SMALL_SHARE >= largest:
+                _shard(index, at, group)
+            yield index.arrays[at]
+
+
+def _units(model: Module) -> list[tuple[Module, bool, bool]]:
+    """The modules that gather for a call: whether each is a layer, and holds no other such module.
+
+    A layer is an element of a list. Outside layers, each module with arrays of its own is one.
+    """
+    index, units = index_model(model), list[tuple[Module, bool, bool]]()
+    layers = [p for p, m in index.modules.items() if p and isinstance(p[-1], int) and callable(m)]
+    owners, covered = {id(owner[0]) for owner in index.owners if owner}, list[Path]()
+    for path, module in index.modules.items():
+        is_layer = path in layers and bool(index_model(module).paths)
+        if any(path[: len(x)] == x for x in covered) or not (is_layer or id(module) in owners):
+            continue
+        if not callable(module):
+            raise BuildError(f"{dotted(path)!r} holds weights, but has no call to gather them for.")
+        is_alone = is_layer or not any(layer[: len(path)] == path for layer in layers)
+        units.append((module, is_layer, is_alone))
+        covered += [path] * is_alone
+    return units
+
+
+def _shard(index: ModelIndex, position: int, group: Any) -> None:
+    (owner, name), array = index.owner(position), index.arrays[position]  # type: ignore[misc]
+    axes = [at for at, length in enumerate(array.shape) if length % group.size() == 0]
+    if array.ndim < 2 or not axes or not array.size or name in vars(owner).get(SHARDS, {}):
+        return
+    shape = tuple(n // group.size() if at == axes[0] else n for at, n in enumerate(array.shape))
+    sharding = vars(owner).setdefault(SHARDS, {})[name] = Sharding.of(shape, axes[0], group)
+    index.arrays[position] = sharding.cut(array)
+    index.write([position], [index.arrays[position]])
+    tag = index.tags.get(position, {})
+    tag |= {key: sharding.cut(x) for key, x in tag.items() if isinstance(x, mx.array)}
+
+
+@dataclass
+class _Unit:
+    """What one module gathers when it is called."""
+
+    paths: list[Path]
+    is_alone: bool
+    group: Any
+    can_scatter: bool
+    is_gathered: bool = False
+
+    def __deepcopy__(self, _: Any) -> "_Unit":
+        return _Unit(self.paths, self.is_alone, self.group, self.can_scatter)
+
+
+@cache
+def _gathering(base: type[Module], is_layer: bool) -> type[Module]:
+    """Python looks for `__call__` on the class."""
+
+    def method(name: str) -> Callable[..., Any]:
+        def gathered(module: Module, *arguments: Any, **options: Any) -> Any:
+            first = [x for x in arguments[:1] if isinstance(x, mx.array)]
+            with whole_weights([module], *first) as first:
+                return getattr(base, name)(module, *first, *arguments[len(first) :], **options)
+
+        def call(module: Module, *arguments: Any, **options: Any) -> Any:
+            if is_layer and is_transforming():
+                return checkpointed(module, gathered, *arguments, **options)
+            return gathered(module, *arguments, **options)
+
+        return call
+
+    members: dict[str, Any] = {n: method(n) for n in ("__call__", "as_linear") if hasattr(base, n)}
+    members[WHOLE_WEIGHTS] = lambda module, hidden: whole_weights([module], hidden)
+    return type(base.__name__, (base,), members)
+
+
+@contextmanager
+def whole_weights(modules: Sequence[Module], *inputs: mx.array) -> Iterator[list[mx.array]]:
+    """Within this, those of the modules that `shard_weights` divided have whole weights.
+
+    Go on from the `inputs` that it yields. Exchanges come after them, and in the backward pass
+    before their gradients, so all ranks keep one order, whatever else differs between them.
+    """
+    with ExitStack() as stack:
+        passed = list(inputs)
+        for module in modules:
+            if (unit := vars(module).get(_UNIT)) and not unit.is_gathered:
+                passed = _gather(module, unit, passed, stack)
+        yield passed
+
+
+def _gather(module: Module, unit: _Unit, inputs: list[mx.array], undo: ExitStack) -> list[mx.array]:
+    index = index_model(module)
+    routes, marks = index.routes(), shardings_of(index)
+    if any(p not in routes for p in unit.paths) or (
+        unit.is_alone and index.paths[len(unit.paths) :]
+    ):
+        raise GradientError(
+            f"A {type(module).__name__} has other parameters than when shard_weights divided it. "
+            "Add adapters, and quantize, before that."
+        )
+    shardings = {at: marks.get(path) for path in unit.paths for at in [routes[path]]}
+    # An array that a caller has put in whole is left alone.
+    shardings = {at: x for at, x in shardings.items() if not x or x.shape == index.arrays[at].shape}
+    frozen = [at for at in shardings if at in index.frozen and shardings[at]]
+    trained = [at for at in shardings if at not in index.frozen]
+    whole = _in_order([shardings[at] for at in frozen], pick(index.arrays, frozen), inputs)
+    if trained:
+        gather = _with_mean_gradients([shardings[at] for at in trained], unit, inputs + whole[-1:])
+        results = gather(*pick(index.arrays, trained), *inputs)
+        whole, inputs = whole + list(results[: len(trained)]), list(results[len(trained) :])
+    undo.callback(index.write, frozen + trained, pick(index.arrays, frozen + trained))
+    undo.callback(setattr, unit, "is_gathered", False)
+    index.write(frozen + trained, whole)
+    unit.is_gathered = True
+    return inputs
+
+
+def _in_order(
+    shardings: Sequence[Sharding | None], arrays: Sequence[mx.array], earlier: list[mx.array]
+) -> list[mx.array]:
+    whole = []
+    for sharding, array in zip(shardings, arrays):
+        if sharding:
+            earlier = [array := sharding.gather(after([array], earlier)[0] if earlier else array)]
+        whole.append(array)
+    return whole
+
+
+def _with_mean_gradients(
+    shardings: list[Sharding | None], unit: _Unit, earlier: list[mx.array]
+) -> Callable[..., Any]:
+    """A function of shards and inputs, which gives whole weights and the same inputs."""
+    count = len(shardings)
+
+    @mx.custom_function
+    def gather(*arrays: mx.array) -> list[mx.array]:
+        return [*_in_order(shardings, arrays[:count], earlier), *arrays[count:]]
+
+    @gather.vjp
+    def _(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
+        collectives = Collectives(unit.group, is_traced=True, is_chained=False)
+        means = list(cotangents[:count])
+        for at in reversed(range(count)):
+            if sharding := shardings[at]:
+                rows = sharding.by_rank(means[at])
+                means[at] = collectives.own_mean(rows, unit.can_scatter).reshape(sharding.shape)
+        small = [at for at in range(count) if not shardings[at]]
+        for at, mean in zip(small, collectives.average(pick(means, small))):
+            means[at] = mean
+        passed = list(cotangents[count:])
+        return means + (after(passed, means) if passed else [])
+
+    return gather

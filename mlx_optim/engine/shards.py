@@ -1,0 +1,117 @@
+"""What an update does so that shards of a tensor get the numbers that the whole one would."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import mlx.core as mx
+
+from mlx_optim.engine.request import Request
+from mlx_optim.errors import BuildError
+from mlx_optim.kernels import Rule, Slots, global_norm
+from mlx_optim.kernels.rule import Outcome
+from mlx_optim.options.values import Values, Variant
+from mlx_optim.precision.blocks import BLOCK
+from mlx_optim.precision.slots import Shape, Slot
+from mlx_optim.transforms.base import Context, Transform, run
+from mlx_optim.transforms.clipping import clip_by_value
+from mlx_optim.tree.shards import Sharding
+
+
+def norm_over_ranks(
+    request: Request, positions: Sequence[int], gradients: list[mx.array], is_captured: bool
+) -> mx.array:
+    """The norm of these gradients, alike on all ranks. A tensor that each has whole counts once."""
+    shards, wholes = list[mx.array](), list[mx.array]()
+    for at in positions:
+        (shards if request.paths[at] in request.shardings else wholes).append(gradients[at])
+    sharding, own = any_of(request), [global_norm(shards, is_captured)] if shards else []
+    if wholes:
+        own.append(global_norm(wholes, is_captured) / math.sqrt(sharding.ranks))
+    return global_norm([sharding.of_all_ranks(mx.stack(own))], is_captured)
+
+
+def any_of(request: Request) -> Sharding:
+    """For its group, which they all share."""
+    return next(iter(request.shardings.values()))
+
+
+def transformed(
+    transform: Transform, gradients: list[mx.array], context: Context, request: Request
+) -> list[mx.array]:
+    """A transform that may look across a tensor sees whole ones."""
+    if isinstance(transform, clip_by_value):
+        return run(transform, gradients, context)
+    shardings = list(map(request.shardings.get, request.paths))
+
+    def whole(arrays: list[mx.array]) -> list[mx.array]:
+        return [each.gather(x) if each else x for each, x in zip(shardings, arrays)]
+
+    results = run(
+        transform, whole(gradients), replace(context, parameters=whole(request.parameters))
+    )
+    return [each.cut(x) if each else x for each, x in zip(shardings, results)]
+
+
+def rule_for(rule: type[Rule], variant: Variant, sharding: Sharding) -> tuple[type[Rule], Variant]:
+    """Blocks of quantized state must be the whole tensor's, or no file could hold them exactly."""
+    options = dict(variant.static)
+    if options["precision"] in ("int8", "int4") and not sharding.has_runs_of(BLOCK):
+        variant = variant._replace(static=tuple((options | {"precision": "bfloat16"}).items()))
+    if rule.is_elementwise(Values(variant)):
+        return rule, variant
+    if rule.period(Values(variant)) is not None:
+        raise _refusal(rule)
+    return _on_whole_tensors(rule, sharding), variant  # type: ignore[arg-type]
+
+
+def _refusal(rule: type[Rule]) -> BuildError:
+    return BuildError(
+        f"{rule.__name__} cannot train a model whose weights are sharded: its state cannot be "
+        "divided as they are. Use another optimizer, or keep the weights whole and use Sharded."
+    )
+
+
+@lru_cache(maxsize=1024)
+def _on_whole_tensors(rule: type[Rule], sharding: Sharding) -> type[Rule]:
+    """Every rank runs the rule on the whole tensor, and keeps its shard of the results.
+
+    Slots with the tensor's shape are sharded too. Each rank keeps all of any other slot.
+    """
+
+    def is_sharded(array: mx.array, shape: Shape) -> bool:
+        return array.shape == shape and array.dtype != mx.uint32  # which is a random key
+
+    def whole(g: mx.array, p: mx.array, s: Slots) -> tuple[mx.array, mx.array, Slots]:
+        slots = {
+            n: sharding.gather(x) if is_sharded(x, sharding.shape) else x for n, x in s.items()
+        }
+        return sharding.gather(g), sharding.gather(p), slots
+
+    class OnWholeTensors(Rule):
+        STACKABLE = False
+        EXACT_WEIGHTS = rule.EXACT_WEIGHTS
+        _GATHERS = True
+
+        @classmethod
+        def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+            slots = rule.slots(sharding.whole_shape, o)
+            arrays = {name: slot for name, slot in slots.items() if slot.kind != "random_key"}
+            if any(slot.shape == shape for slot in arrays.values()):  # it would pass for a shard
+                raise _refusal(rule)
+            shaped = [name for name, slot in arrays.items() if slot.shape == sharding.whole_shape]
+            return slots | {name: replace(slots[name], shape=shape) for name in shaped}
+
+        @classmethod
+        def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
+            change, new = rule.rule(*whole(g, p, s), o)
+            shaped = [name for name, x in new.items() if is_sharded(x, sharding.whole_shape)]
+            return sharding.cut(change), new | {name: sharding.cut(new[name]) for name in shaped}
+
+        @classmethod
+        def measure(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> dict[str, mx.array]:
+            return {n: x / sharding.ranks for n, x in rule.measure(*whole(g, p, s), o).items()}
+
+    OnWholeTensors.__name__ = rule.__name__
+    return OnWholeTensors

@@ -1,0 +1,121 @@
+"""Which of a model's tensors are divided between the ranks of a group, and how."""
+
+import math
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers import distributed as layers
+
+from mlx_optim.errors import GradientError
+from mlx_optim.quirks.private import fully_sharded_names
+from mlx_optim.tree.model import SHARDS, ModelIndex, plain_path
+from mlx_optim.tree.paths import Path, dotted
+
+Shape = tuple[int, ...]
+
+_BY_OUTPUT = (layers.AllToShardedLinear, layers.QuantizedAllToShardedLinear)
+_BY_INPUT = (layers.ShardedToAllLinear, layers.QuantizedShardedToAllLinear)
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Each rank has an equal shard of the tensor, along one axis."""
+
+    shape: Shape
+    """That of a shard."""
+    axis: int
+    segments: tuple[int, ...]
+    """A shard's lengths along that axis, if parts such as a fused Q, K and V were divided apart."""
+    rank: int
+    ranks: int
+    group: Any = field(compare=False)
+    """None is the global group."""
+    path: Path = field(default=(), compare=False)
+    """Where the model has the tensor when it is not sharded."""
+
+    @classmethod
+    def of(cls, shape: Shape, axis: int, group: Any, segments: tuple[int, ...] = ()) -> "Sharding":
+        axis %= len(shape)
+        return cls(shape, axis, segments or (shape[axis],), group.rank(), group.size(), group)
+
+    def __deepcopy__(self, _: Any) -> "Sharding":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"group": None}
+
+    @property
+    def whole_shape(self) -> Shape:
+        return tuple(n * self.ranks if at == self.axis else n for at, n in enumerate(self.shape))
+
+    def has_runs_of(self, length: int) -> bool:
+        """Whether a shard's elements lie in the whole tensor in runs of a multiple of `length`."""
+        return all(n * math.prod(self.shape[self.axis + 1 :]) % length == 0 for n in self.segments)
+
+    def of_all_ranks(self, array: mx.array) -> mx.array:
+        """Every rank's array, along a new first axis."""
+        return mx.distributed.all_gather(array[None], group=self.group)
+
+    def gather(self, shard: mx.array, shape: Shape | None = None) -> mx.array:
+        """The whole tensor. With a `shape`, the arrays hold something for each run of elements."""
+        rows = self.of_all_ranks(shard.reshape(self._outer, -1)).swapaxes(0, 1)
+        parts = [part.reshape(self._outer, -1) for part in self._segments_of(rows)]
+        return mx.concatenate(parts, axis=1).reshape(shape or self.whole_shape)
+
+    def by_rank(self, whole: mx.array) -> mx.array:
+        """A row for each rank's shard."""
+        segments = self._segments_of(whole.reshape(self._outer, -1))
+        parts = [part.reshape(self._outer, self.ranks, -1) for part in segments]
+        return mx.concatenate(parts, axis=2).swapaxes(0, 1)
+
+    def cut(self, whole: mx.array, shape: Shape | None = None) -> mx.array:
+        """This rank's shard. It does not keep the whole tensor alive."""
+        return mx.contiguous(self.by_rank(whole)[self.rank]).reshape(shape or self.shape)
+
+    @property
+    def _outer(self) -> int:
+        return math.prod(self.shape[: self.axis])
+
+    def _segments_of(self, rows: mx.array) -> list[mx.array]:
+        ends = [end * rows.shape[-1] // self.shape[self.axis] for end in accumulate(self.segments)]
+        return list(mx.split(rows, ends[:-1], axis=-1)) if ends[1:] else [rows]
+
+
+Shardings = dict[Path, Sharding]
+
+
+def shardings_of(index: ModelIndex) -> Shardings:
+    """Those that MLX's sharded layers imply, and those that modules are marked with."""
+    found: Shardings = {}
+    for at, path in enumerate(index.paths if index.has_shards else ()):
+        ways = [x for x in (_in_layer(index, at), _fully_sharded(index, at)) if x and x.ranks > 1]
+        if len(ways) > 1:
+            raise GradientError(f"{dotted(path)!r} is sharded twice, which is not supported.")
+        if ways:
+            found[path] = replace(ways[0], path=plain_path(path, index))
+    if len({(sharding.rank, sharding.ranks) for sharding in found.values()}) > 1:
+        raise GradientError("The model is sharded over several groups, which is not supported.")
+    return found
+
+
+def _in_layer(index: ModelIndex, position: int) -> Sharding | None:
+    module, name = index.owner(position) or (None, "")
+    if module is not None and name in (marks := vars(module).get(SHARDS, {})):
+        return marks[name]  # type: ignore[no-any-return]
+    if isinstance(module, _BY_OUTPUT) or (isinstance(module, _BY_INPUT) and name != "bias"):
+        axis = 0 if isinstance(module, _BY_OUTPUT) else -1
+        return Sharding.of(index.arrays[position].shape, axis, module.group)
+    return None
+
+
+def _fully_sharded(index: ModelIndex, position: int) -> Sharding | None:
+    """MLX's wrapper does not say which group it has, so that is taken to be the global one."""
+    path = index.paths[position]
+    for depth in range(len(path)):
+        wrapper = index.modules.get(path[:depth])
+        is_wrapper = isinstance(wrapper, layers.FullyShardedModule)
+        if is_wrapper and dotted(path[depth + 1 :]) in fully_sharded_names(wrapper):
+            return Sharding.of(index.arrays[position].shape, 0, mx.distributed.init())
+    return None
