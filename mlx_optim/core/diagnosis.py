@@ -16,6 +16,7 @@ from mlx_optim.quirks.random import current_key, seed_for
 from mlx_optim.quirks.tracing import after, is_transforming
 from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten
+from mlx_optim.tree.shards import Sharding
 
 if TYPE_CHECKING:
     from mlx_optim.core.updatable import Updatable
@@ -62,7 +63,17 @@ def report(request: Request, update_rms: _Measure, inputs: _Inputs) -> dict[str,
         _one_at_a_time(update_rms, inputs, order),
         _one_at_a_time(_count_nonfinite, gradients, order),
     )
-    return {dotted(path): Diagnosis(*row) for path, *row in zip(request.paths, *columns)}
+    return {
+        dotted(path): _of_whole(Diagnosis(*row), request.shardings.get(path))
+        for path, *row in zip(request.paths, *columns)
+    }
+
+
+def _of_whole(own: Diagnosis, sharding: Sharding | None) -> Diagnosis:
+    if sharding is None:
+        return own
+    *sizes, nonfinite = map(sharding.of_all_ranks, own)
+    return Diagnosis._make([*map(rms, sizes), nonfinite.sum()])
 
 
 def rms(array: mx.array) -> mx.array:

@@ -164,8 +164,9 @@ def _gather(module: Module, unit: _Unit, inputs: list[mx.array], undo: ExitStack
     whole = _in_order([shardings[at] for at in frozen], pick(index.arrays, frozen), inputs)
     if trained:
         gather = _with_mean_gradients([shardings[at] for at in trained], unit, inputs + whole[-1:])
-        results = gather(*pick(index.arrays, trained), *inputs)
-        whole, inputs = whole + list(results[: len(trained)]), list(results[len(trained) :])
+        is_floating = all(mx.issubdtype(x.dtype, mx.floating) for x in inputs)  # or they are tokens
+        results = list(gather(*pick(index.arrays, trained), *inputs * is_floating))
+        whole, inputs = whole + results[: len(trained)], results[len(trained) :] or inputs
     undo.callback(index.write, frozen + trained, pick(index.arrays, frozen + trained))
     undo.callback(setattr, unit, "is_gathered", False)
     index.write(frozen + trained, whole)

@@ -91,7 +91,6 @@ def _on_whole_tensors(rule: type[Rule], sharding: Sharding) -> type[Rule]:
 
     class OnWholeTensors(Rule):
         STACKABLE = False
-        EXACT_WEIGHTS = rule.EXACT_WEIGHTS
         _GATHERS = True
 
         @classmethod
@@ -113,5 +112,5 @@ def _on_whole_tensors(rule: type[Rule], sharding: Sharding) -> type[Rule]:
         def measure(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> dict[str, mx.array]:
             return {n: x / sharding.ranks for n, x in rule.measure(*whole(g, p, s), o).items()}
 
-    OnWholeTensors.__name__ = rule.__name__
+    OnWholeTensors.__name__, OnWholeTensors.EXACT_WEIGHTS = rule.__name__, rule.EXACT_WEIGHTS
     return OnWholeTensors

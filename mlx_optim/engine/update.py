@@ -65,7 +65,8 @@ def propose(rule: type[Rule], settings: Settings, store: Store, request: Request
         change.columns.append((batch.entries, new))
 
     # 6. Record the metrics, and advance the step.
-    gradients.conclude(request, scalars, [] if trace.may_be_mapped else proposal.parameters)
+    if gradients.applied_each:
+        gradients.conclude(request, scalars, [] if trace.may_be_mapped else proposal.parameters)
     proposal.applied = gradients.applied
     change.scalars |= gradients.metrics
     following = {"step": scalars["step"] + 1}

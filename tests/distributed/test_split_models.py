@@ -1,0 +1,61 @@
+"""Models whose weights are divided between real processes get one process's numbers."""
+
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from test_sharded import launch
+
+import mlx_optim as optim
+from mlx_optim.training.recompute import checkpointed
+from support import assert_identical
+
+SCRIPT = Path(__file__).with_name("split_ranks.py")
+QUICK = [
+    "recipes",
+    "quantized_state_is_the_whole_tensors",
+    "no_rank_holds_the_whole",
+    "marks_and_masks",
+    "chunked_loss_and_diagnosis",
+    "refusals",
+]
+
+
+def test_two_ranks_match_one_process(tmp_path):
+    launch(2, tmp_path, SCRIPT, tmp_path, *QUICK)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [
+        (2, ["rules", "files", "compiled"]),
+        (2, ["kernels", "recipes", "files"]),
+        (4, [*QUICK, "files", "compiled", "with_sum_scatter"]),
+    ],
+    ids=["2", "2, on generated kernels", "4"],
+)
+def test_every_rule_file_and_compiled_step(ranks, cases, tmp_path):
+    launch(ranks, tmp_path, SCRIPT, tmp_path, *cases)
+
+
+def test_one_process_keeps_its_weights_whole():
+    model = nn.Linear(4, 4)
+    assert optim.distributed.shard_weights(model) is model and type(model) is nn.Linear
+
+
+def test_segments_that_cannot_have_divided_a_layer_are_refused():
+    with pytest.raises(optim.BuildError, match="segments=3 cannot have divided 'weight'"):
+        optim.distributed.mark_sharded(nn.Linear(4, 4), "all-to-sharded", segments=3)
+
+
+def test_a_checkpointed_layer_repeats_its_dropout_and_counts_its_batch_once(either_mode):
+    def run(call):
+        mx.random.seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5), nn.BatchNorm(8), nn.Dropout(0.5))
+        x, state = mx.random.normal((4, 8)), [model.state, mx.random.state]
+        differentiate = nn.value_and_grad(model, lambda: call(model, x).sum())
+        return [mx.compile(differentiate, state, state)(), model.parameters(), mx.random.uniform()]
+
+    assert_identical(run(lambda m, x: checkpointed(m, type(m).__call__, x)), run(lambda m, x: m(x)))
