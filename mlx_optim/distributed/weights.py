@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -23,6 +24,7 @@ __all__ = ["shard_weights"]
 Model = TypeVar("Model", bound=Module)
 
 _UNIT = "_optim_unit"
+_GATHERS = count()
 _SMALL_SHARE = 50
 """A tensor that is this many times smaller than its layer's largest is not worth an exchange."""
 
@@ -104,6 +106,7 @@ class _Unit:
     group: Any
     can_scatter: bool
     is_gathered: bool = False
+    last_gather: int = -1
 
     def __deepcopy__(self, _: Any) -> "_Unit":
         return _Unit(self.paths, self.is_alone, self.group, self.can_scatter)
@@ -146,6 +149,14 @@ def whole_weights(modules: Sequence[Module], *inputs: mx.array) -> Iterator[list
         yield passed
 
 
+def modules_gathered_by(model: Module, run: Callable[[], object]) -> tuple[Module, ...]:
+    """In the order of their calls."""
+    start = next(_GATHERS)
+    run()
+    turns = {vars(x)[_UNIT].last_gather: x for x in model.modules() if _UNIT in vars(x)}  # type: ignore[no-untyped-call]
+    return tuple(turns[turn] for turn in sorted(turns) if turn > start)
+
+
 def _gather(module: Module, unit: _Unit, inputs: list[mx.array], undo: ExitStack) -> list[mx.array]:
     index = index_model(module)
     routes, marks = index.routes(), shardings_of(index)
@@ -170,7 +181,7 @@ def _gather(module: Module, unit: _Unit, inputs: list[mx.array], undo: ExitStack
     undo.callback(index.write, frozen + trained, pick(index.arrays, frozen + trained))
     undo.callback(setattr, unit, "is_gathered", False)
     index.write(frozen + trained, whole)
-    unit.is_gathered = True
+    unit.is_gathered, unit.last_gather = True, next(_GATHERS)
     return inputs
 
 
@@ -189,24 +200,24 @@ def _with_mean_gradients(
     shardings: list[Sharding | None], unit: _Unit, earlier: list[mx.array]
 ) -> Callable[..., Any]:
     """A function of shards and inputs, which gives whole weights and the same inputs."""
-    count = len(shardings)
+    size = len(shardings)
 
     @mx.custom_function
     def gather(*arrays: mx.array) -> list[mx.array]:
-        return [*_in_order(shardings, arrays[:count], earlier), *arrays[count:]]
+        return [*_in_order(shardings, arrays[:size], earlier), *arrays[size:]]
 
     @gather.vjp
     def _(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
         collectives = Collectives(unit.group, is_traced=True, is_chained=False)
-        means = list(cotangents[:count])
-        for at in reversed(range(count)):
+        means = list(cotangents[:size])
+        for at in reversed(range(size)):
             if sharding := shardings[at]:
                 rows = sharding.by_rank(means[at])
                 means[at] = collectives.own_mean(rows, unit.can_scatter).reshape(sharding.shape)
-        small = [at for at in range(count) if not shardings[at]]
+        small = [at for at in range(size) if not shardings[at]]
         for at, mean in zip(small, collectives.average(pick(means, small))):
             means[at] = mean
-        passed = list(cotangents[count:])
+        passed = list(cotangents[size:])
         return means + (after(passed, means) if passed else [])
 
     return gather

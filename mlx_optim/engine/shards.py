@@ -63,7 +63,7 @@ def rule_for(rule: type[Rule], variant: Variant, sharding: Sharding) -> tuple[ty
         return rule, variant
     if rule.period(Values(variant)) is not None:
         raise _refusal(rule)
-    return _on_whole_tensors(rule, sharding), variant  # type: ignore[arg-type]
+    return _on_whole_tensors(rule, sharding, type(sharding.group)), variant  # type: ignore[arg-type]
 
 
 def _refusal(rule: type[Rule]) -> BuildError:
@@ -74,10 +74,11 @@ def _refusal(rule: type[Rule]) -> BuildError:
 
 
 @lru_cache(maxsize=1024)
-def _on_whole_tensors(rule: type[Rule], sharding: Sharding) -> type[Rule]:
+def _on_whole_tensors(rule: type[Rule], sharding: Sharding, _: type) -> type[Rule]:
     """Every rank runs the rule on the whole tensor, and keeps its shard of the results.
 
-    Slots with the tensor's shape are sharded too. Each rank keeps all of any other slot.
+    Slots with the tensor's shape are sharded too. Each rank keeps all of any other slot. The
+    group's type is in the cache's key, since a memory plan has a stand-in for it.
     """
 
     def is_sharded(array: mx.array, shape: Shape) -> bool:

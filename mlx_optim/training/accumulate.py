@@ -110,6 +110,7 @@ class Accumulate(SlotWrapper[Inner]):
             proposal = Proposal(list(request.parameters), applied=mx.array(False))
         else:
             when = None if due is True else due
+            means = self._handed_over(means)
             batch = replace(request, gradients=means, when=when, weight=weight, flush=())
             proposal = self.optimizer._propose(batch)
         if due is True:
@@ -121,6 +122,9 @@ class Accumulate(SlotWrapper[Inner]):
         self._add_to(proposal, request, sums, position=following, **scalars)
         proposal.commits.append(partial(self._store.apply, Change(dropped=finished)))
         return proposal
+
+    def _handed_over(self, means: list[mx.array]) -> list[mx.array]:
+        return means
 
     def _next(self, request: Request, known: int | None) -> tuple[bool | mx.array, int | mx.array]:
         """Whether the batch ends here, and the next position: on the host, if it knows this."""

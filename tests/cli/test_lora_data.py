@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 import torch
 from mlx_lm.tuner import datasets
-from test_sharded import launch
 
 from benchmarks import batching
+from benchmarks.ranks import launch
 from mlx_optim import checkpoint
 from mlx_optim.cli.lora import data
 from mlx_optim.cli.lora.batches import Batches, batch_of

@@ -10,8 +10,8 @@ import shutil
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from test_sharded import launch
 
+from benchmarks.ranks import launch
 from mlx_optim.cli.lora import loop, optimizers, ratios, rescue
 from mlx_optim.cli.lora.folder import Folder
 from mlx_optim.cli.lora.health import Health

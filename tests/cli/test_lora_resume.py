@@ -11,8 +11,8 @@ import sys
 
 import mlx.core as mx
 import pytest
-from test_sharded import launch
 
+from benchmarks.ranks import launch
 from mlx_optim.cli.lora.folder import Folder
 from support import assert_close
 from tiny_lm import (

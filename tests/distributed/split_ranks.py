@@ -130,7 +130,8 @@ def rules():
         def make(_, name=name):
             mx.random.seed(2)
             has_eps = isinstance(getattr(build(name), "eps", None), float)
-            return build(name, **{"eps": 1e-3} if has_eps else {})
+            options = {"eps": 1e-3} if has_eps else {}
+            return build(name, **options | ({"lr": 1e-6} if name.endswith("SGLD") else {}))
 
         if name == "SOAP":
             with pytest.raises(optim.BuildError, match="SOAP cannot train"):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 from rank_faults import sequences
-from test_sharded import launch
 
+from benchmarks.ranks import launch
 from support import assert_close, assert_identical
 
 SENT = {2: [1.0, 1.0], 3: [1.5, 2.0]}

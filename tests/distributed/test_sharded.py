@@ -1,50 +1,18 @@
 """Real processes on loopback against one process that is given the mean gradients."""
 
-import json
-import os
 import pickle
 import shutil
-import socket
-import subprocess
-import sys
-import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import mlx_optim as optim
+from benchmarks.ranks import launch
 from mlx_optim.distributed import Sharded
 from ranks import CLIPPED, SHAPES, gradients, scenarios
 from support import assert_close, assert_identical, build, gradient_stream, tensors, train
 
 ROOT = Path(__file__).parents[2]
-
-
-def launch(ranks, folder, *arguments):
-    """Runs the ranks. As soon as one fails, or time is up, the others are killed."""
-    with ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(ranks)
-        ]
-        hosts = [[f"127.0.0.1:{listener.getsockname()[1]}"] for listener in listeners]
-    (folder / "hosts.json").write_text(json.dumps(hosts))
-    imports = os.pathsep.join(map(str, (ROOT, ROOT / "tests")))
-    environment = os.environ | {"MLX_HOSTFILE": str(folder / "hosts.json"), "PYTHONPATH": imports}
-    command = [sys.executable, *map(str, arguments)]
-    processes = [
-        subprocess.Popen(command, env=environment | {"MLX_RANK": str(r)}) for r in range(ranks)
-    ]
-    deadline = time.monotonic() + 180
-    try:
-        while (codes := [process.poll() for process in processes]) != [0] * ranks:
-            if any(codes) or time.monotonic() > deadline:
-                raise RuntimeError(f"The ranks' exit codes are {codes}.")
-            time.sleep(0.05)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])

@@ -5,9 +5,9 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from test_sharded import launch
 
 import mlx_optim as optim
+from benchmarks.ranks import launch
 from mlx_optim.training.recompute import checkpointed
 from support import assert_identical
 

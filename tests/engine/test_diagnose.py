@@ -6,9 +6,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from test_sharded import launch
 
 import mlx_optim as optim
+from benchmarks.ranks import launch
 from mlx_optim import compat
 from mlx_optim.distributed import Sharded
 from mlx_optim.training import Accumulate, Ema, Lookahead

@@ -9,9 +9,9 @@ import muon_ranks
 import numpy as np
 import pytest
 from mlx.utils import tree_flatten, tree_map
-from test_sharded import launch
 
 import mlx_optim as optim
+from benchmarks.ranks import launch
 from support import as_numpy, assert_close, assert_identical, train
 from tools.record_routing import FILE, SwitchLinear, advance, new_run
 

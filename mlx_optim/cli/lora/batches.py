@@ -36,9 +36,15 @@ def padded_length(tokens: int, settings: Settings) -> int:
     return int(min(1 + _PADDED_TO * -(-inputs // _PADDED_TO), settings.max_seq_length))
 
 
-def batch_of(examples: Examples, rows: list[int], settings: Settings) -> Batch:
-    chosen = [examples[row] for row in rows] or [_BLANK]
-    width = padded_length(max(len(example.tokens) for example in chosen), settings)
+def batch_of(
+    examples: Examples, rows: list[int], settings: Settings, of_all: Sequence[int] = ()
+) -> Batch:
+    """`of_all` has the rows of all ranks. With sharded weights they must run the same graph."""
+    alike, count = rows, len(rows)
+    if settings.shard_weights and of_all:
+        alike, count = list(of_all), -(-len(of_all) // mx.distributed.init().size())
+    chosen = [examples[row] for row in rows] + [_BLANK] * (max(count, 1) - len(rows))
+    width = padded_length(max((len(examples[row].tokens) for row in alike), default=2), settings)
     tokens = np.zeros((len(chosen), width), np.int32)
     spans = np.tile(np.array([1, 0], np.int32), (len(chosen), examples.most_spans))  # all empty
     for at, example in enumerate(chosen):
@@ -97,13 +103,13 @@ class Batches:
     def take(self) -> Batch:
         rows, size = self._next_rows(), self._ranks.size
         if self._settings.batches != "mlx_lm":
-            return batch_of(self._examples, rows[self._ranks.rank :: size], self._settings)
+            return batch_of(self._examples, rows[self._ranks.rank :: size], self._settings, rows)
         while not has_targets(self._examples, rows):
             rows = self._next_rows()
         # Here the ranks count equally, so one with nothing to learn repeats another's rows.
         parts = (rows[(self._ranks.rank + ahead) % size :: size] for ahead in range(size))
         part = next(part for part in parts if has_targets(self._examples, part))
-        return batch_of(self._examples, part, self._settings)
+        return batch_of(self._examples, part, self._settings, rows)
 
     def _next_rows(self) -> list[int]:
         if self._taken >= len(self._epoch):

@@ -13,11 +13,12 @@ import numpy as np
 from mlx_optim.cli.lora import data, optimizers
 from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora.examples import Examples
+from mlx_optim.cli.lora.exchange import AccumulateOverRanks
 from mlx_optim.cli.lora.folder import Folder
 from mlx_optim.cli.lora.keys import KEYS
 from mlx_optim.cli.lora.loop import Training
 from mlx_optim.cli.lora.memory.fitting import fitted
-from mlx_optim.cli.lora.memory.limit import Limit, kept_within, limit_of
+from mlx_optim.cli.lora.memory.limit import Limit, kept_within, limit_of, needs_small_buffers
 from mlx_optim.cli.lora.memory.plan import Planner
 from mlx_optim.cli.lora.parsing import given_by
 from mlx_optim.cli.lora.ranks import Ranks
@@ -25,7 +26,9 @@ from mlx_optim.cli.lora.rates import total_updates
 from mlx_optim.cli.lora.resuming import Start, find_start
 from mlx_optim.cli.lora.settings import Settings, changed, complete
 from mlx_optim.cli.lora.validation import mean_loss
+from mlx_optim.distributed import shard_weights
 from mlx_optim.errors import BuildError
+from mlx_optim.training import Accumulate
 
 
 def fine_tune(words: Sequence[str]) -> int:
@@ -52,12 +55,17 @@ def fine_tune(words: Sequence[str]) -> int:
             settings = changed(settings, **chosen)
         if settings.plan:
             return 0
-        with kept_within(limit, peak):
+        if settings.shard_weights and ranks.size == 1:
+            warnings.warn("--shard-weights does nothing in one process.", stacklevel=1)
+            settings = changed(settings, shard_weights=False)
+        with kept_within(limit, peak, needs_small_buffers(settings)):
             np.random.seed(settings.seed)
             if settings.train:
                 return _train(settings, model, examples, folder, ranks, start)
             if settings.adapter_path:
                 models.add_trained_adapters(model, settings.adapter_path)
+            if settings.shard_weights:
+                shard_weights(model)
             return _test(settings, model, examples, ranks)
 
 
@@ -96,7 +104,7 @@ def _train(
     start: Start,
 ) -> int:
     scheduled_iters = max(settings.iters + start.schedule_offset(), 0)
-    built = _prepare(changed(settings, iters=scheduled_iters), model)
+    built = _prepare(changed(settings, iters=scheduled_iters), model, ranks)
     if settings.val_batches and "valid" not in examples:
         ranks.say("There is no validation set, so the run has no validation loss.")
     training = Training(settings, model, built, examples, folder, ranks, start)
@@ -131,13 +139,16 @@ def _check(settings: Settings, ranks: Ranks, is_resumed: bool) -> None:
         )
 
 
-def _prepare(settings: Settings, model: Any) -> optimizers.Built:
+def _prepare(settings: Settings, model: Any, ranks: Ranks) -> optimizers.Built:
     models.adapt(model, settings)
-    built = optimizers.build(settings, model)
+    sums_alone = ranks.size == 1 or settings.shard_weights
+    built = optimizers.build(settings, model, Accumulate if sums_alone else AccumulateOverRanks)
     # A resumed run needs this file only if it held frozen weights, which the fingerprint tells.
     if settings.resume_adapter_file is not None and os.path.isfile(settings.resume_adapter_file):
         models.start_from(model, settings.resume_adapter_file)
-    mx.eval(model.parameters())
+    if settings.shard_weights:
+        shard_weights(model)
+    mx.eval(model.parameters())  # this run may replace the files that they are in
     return built
 
 

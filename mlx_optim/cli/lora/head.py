@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
+from mlx_optim.distributed.weights import modules_gathered_by
 from mlx_optim.quirks.random import current_key, seed_for
 from mlx_optim.training.cross_entropy import trainable, using_parameters
 
@@ -28,6 +29,8 @@ class Split:
     vocabulary: int
     dtype: mx.Dtype
     """That of the logits."""
+    sharded: tuple[Module, ...] = ()
+    """The modules after the body that `shard_weights` has divided, in the order of their calls."""
 
     def hidden(self, tokens: mx.array) -> mx.array:
         return _body_outputs(self.model, self.body, tokens)[0][0]  # type: ignore[no-any-return]
@@ -110,7 +113,8 @@ def _split_at(model: Any, body: Module) -> Split | None:
     if _inputs_of(logits, {"hidden": hidden, "tokens": tokens, "key": key}) != ["hidden"]:
         return None
     trained = used_parameters(model, lambda: _logits_from(model, body, hidden, tokens))
-    return Split(model, body, tuple(trained), shape[-1], logits.shape[-1], logits.dtype)
+    sharded = modules_gathered_by(model, lambda: _logits_from(model, body, hidden, tokens))
+    return Split(model, body, tuple(trained), shape[-1], logits.shape[-1], logits.dtype, sharded)
 
 
 def _body_outputs(model: Any, body: Module, tokens: mx.array) -> tuple[list[Any], mx.array]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import mlx.core as mx
 
@@ -15,10 +16,11 @@ _SHARE, _VALIDATION_MARGIN, _TRAINING_MARGIN = 1.1, 0.3, 1.0
 
 
 def largest_values(weights: Mapping[str, mx.array]) -> dict[str, float]:
-    """In magnitude. `mx.abs` would copy each tensor."""
+    """In magnitude, on any rank. `mx.abs` would copy each tensor."""
     ends = {name: mx.maximum(x.max(), -x.min()) for name, x in weights.items() if x.size}
-    mx.eval(ends)
-    return {name: abs(float(end)) for name, end in ends.items()}
+    mx.eval(own := mx.stack([end.astype(mx.float32) for end in ends.values()]))
+    largest: Any = mx.distributed.all_gather(own[None], stream=mx.cpu).abs().max(axis=0).tolist()
+    return dict(zip(ends, largest))
 
 
 @dataclass

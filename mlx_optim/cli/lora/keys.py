@@ -204,6 +204,9 @@ KEYS: dict[str, Key] = {
         "that are weighted by their tokens.",
     ),
     "assistant_only": Key(flag, False, "Train on every assistant turn, and on nothing else."),
+    "shard_weights": Key(
+        flag, False, "Under mlx.launch, divide the weights, gradients and state between the ranks."
+    ),
     "plan": Key(flag, False, "Print the memory plan, and stop."),
     "memory_limit": Key(
         _memory_limit,

@@ -3,7 +3,10 @@
 import json
 import signal
 import time
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from mlx_optim.cli.lora import merged, ratios, rescue, signals
 from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora.batches import Batch, Batches
 from mlx_optim.cli.lora.examples import Examples
+from mlx_optim.cli.lora.exchange import AccumulateOverRanks, with_whole_weights
 from mlx_optim.cli.lora.folder import CHANGED, Folder
 from mlx_optim.cli.lora.health import Health, largest_values
 from mlx_optim.cli.lora.loss import checked_loss_for
@@ -64,6 +68,8 @@ class Training:
         with signals.deferred() as received:
             self._ranks.on_first(self._begin)
             try:
+                if self._start.file is not None:  # a kill may have come before the adapters
+                    self._save_adapters()
                 return self._iterate(received)
             finally:
                 if self._report:
@@ -109,8 +115,6 @@ class Training:
             report.say(f"Changed {name} from {before} to {now}.")
         if file is None:
             merged.remove(folder.path)
-        else:  # a kill may have come between the checkpoint and the adapters
-            self._save_adapters()
 
     def _iterate(self, received: list[int]) -> int:
         settings, tally = self._settings, self._tally
@@ -160,6 +164,8 @@ class Training:
 
     def _status_of(self, received: list[int]) -> int:
         """The exit status for a signal that any rank has had, or 0."""
+        if isinstance(self._optimizer, AccumulateOverRanks) and self._optimizer.is_within_batch:
+            return 0  # a save would average the ranks' sums early, and so round them differently
         seen: Any = self._ranks.total(mx.array([int(x in received) for x in _STOPPING])).tolist()
         return next((128 + number for number, count in zip(_STOPPING, seen) if count), 0)
 
@@ -201,9 +207,8 @@ class Training:
         tally, health = self._tally, self._health
         is_skipping = is_stopped or tally.skipped_in_a_row or tally.tensors_skipped_in_a_row
         looks_bad = is_skipping or health.trouble(tally.iteration)
-        self._ranks.on_first(
-            lambda: self._write(health.last_good_iteration() if looks_bad else None)
-        )
+        self._write(health.last_good_iteration() if looks_bad else None)
+        self._save_adapters()
 
     def _write(self, good: int | None) -> None:
         extra = self._sources | {
@@ -212,18 +217,28 @@ class Training:
             "health": asdict(self._health),
             "update_ratios": list(self._ratios.items()),
         }
-        run, count = (self._model, self._optimizer, extra), self._settings.keep_checkpoints
-        with self._folder.new_checkpoint(self._tally.iteration, count, good) as file:
-            checkpoint.save(file, *run, helpers=self._helpers, trainable_only=True)
-        self._save_adapters()
+        ranks, count = self._ranks, self._settings.keep_checkpoints
+        if isinstance(self._optimizer, AccumulateOverRanks):
+            self._optimizer.share_sums()
+        with ExitStack() as stack:
+            place = self._folder.new_checkpoint(self._tally.iteration, count, good)
+            file = ranks.on_first(lambda: str(stack.enter_context(place)))
+            run = (file, self._model, self._optimizer, extra)
+            save = partial(checkpoint.save, *run, helpers=self._helpers, trainable_only=True)
+            save() if self._settings.shard_weights else ranks.on_first(save)
+            ranks.on_first(stack.close)
 
     def _save_adapters(self) -> None:
         done = self._tally.iteration
         number = done if done and done % self._settings.save_every == 0 else None
-        with self._built.result(self._model):
-            self._folder.save_adapters(models.trainable(self._model), number)
+
+        def write(weights: Mapping[str, mx.array]) -> None:
+            self._folder.save_adapters(weights, number)
             if merged.is_needed(self._settings):
                 merged.save(self._model, self._folder.path)
+
+        with self._built.result(self._model):
+            with_whole_weights(self._model, self._ranks, write)
 
     def _warn_of_trouble(self) -> bool:
         """Returns whether there is any."""

@@ -11,6 +11,7 @@ from mlx_lm.tuner.trainer import default_loss
 from mlx_optim.cli.lora.examples import is_as_in_mlx_lm
 from mlx_optim.cli.lora.head import Split, same_random_state, split_of
 from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.distributed.weights import whole_weights
 from mlx_optim.training.cross_entropy import chunk_count, chunked_cross_entropy, trainable
 
 Loss = Callable[[Any, mx.array, mx.array], tuple[mx.array, mx.array]]
@@ -58,8 +59,9 @@ def _chunked_loss(
     if not _saves_memory(split, targets.size, model.training):
         return whole(model, batch, spans)
     mask = _mask(batch, spans)
-    hidden, head = split.hidden(inputs), split.head()
-    return _mean(chunked_cross_entropy(hidden, head, targets, mask, reduction="sum"), mask)
+    with whole_weights(split.sharded, split.hidden(inputs)) as (hidden,):
+        total = chunked_cross_entropy(hidden, split.head(), targets, mask, reduction="sum")
+    return _mean(total, mask)
 
 
 def _whole_loss(model: Any, batch: mx.array, spans: mx.array) -> tuple[mx.array, mx.array]:
@@ -82,7 +84,8 @@ def _mean(total: mx.array, mask: mx.array) -> tuple[mx.array, mx.array]:
 def _saves_memory(split: Split, tokens: int, is_training: bool) -> bool:
     """Either loss holds about three arrays like its logits. Chunks add float32 gradient sums."""
     trained = split.trained if is_training else ()
-    parameters = trainable(split.model) if trained else {}
+    with whole_weights(split.sharded):
+        parameters = trainable(split.model) if trained else {}
     sums = 4 * sum(parameters[name].size for name in trained)
     logits, chunks = 3 * tokens * split.vocabulary, chunk_count(tokens, split.width, bool(trained))
     return 4 * logits / chunks + sums < split.dtype.size * logits

@@ -9,12 +9,15 @@ from typing import Any
 import mlx.core as mx
 import mlx_lm
 from mlx.utils import tree_flatten
-from mlx_lm.tuner.trainer import grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
 
 from mlx_optim.cli.lora.head import used_parameters
 from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.errors import BuildError, suggest
+from mlx_optim.training.recompute import checkpointed
+from mlx_optim.tree.model import index_model
+from mlx_optim.tree.paths import dotted
+from mlx_optim.tree.shards import shardings_of
 
 _SAMPLED = 256
 
@@ -83,8 +86,14 @@ def adapt(model: Any, settings: Settings) -> None:
         raise BuildError("Nothing would be trained: lora_parameters.keys names no layer.")
     if settings.train_embeddings:
         _unfreeze_embeddings(model)
-    if settings.grad_checkpoint:
-        grad_checkpoint(model.layers[0])
+    if settings.grad_checkpoint and not settings.shard_weights:  # which checkpoints by itself
+        for kind in set(map(type, model.layers)):
+            _checkpoint_calls(kind)
+
+
+def _checkpoint_calls(kind: Any) -> None:
+    call = kind.__call__
+    kind.__call__ = lambda layer, *given, **options: checkpointed(layer, call, *given, **options)
 
 
 def _unfreeze_embeddings(model: Any) -> None:
@@ -141,7 +150,6 @@ def start_from(model: Any, file: str) -> None:
             f"This run has no place for {len(unused)} weights of {file}, such as {unused[0]}.",
             stacklevel=1,
         )
-    mx.eval(fitting)  # this run may replace the file
     model.load_weights(list(fitting.items()), strict=False)
 
 
@@ -157,7 +165,9 @@ def frozen(model: Any) -> dict[str, mx.array]:
 def fingerprint(model: Any) -> str:
     """Tells one base model from another, by the start of each weight that no checkpoint holds."""
     digest = hashlib.sha256()
-    for name, weight in sorted(frozen(model).items()):
+    shardings = {dotted(path): x for path, x in shardings_of(index_model(model)).items()}
+    for name, own in sorted(frozen(model).items()):
+        weight = shardings[name].gather(own) if name in shardings else own
         start = weight.reshape(-1)[:_SAMPLED].tolist()
         digest.update(repr((name, weight.shape, start)).encode())
     return digest.hexdigest()

@@ -15,7 +15,7 @@ from mlx_optim.core.averaging import AveragingOptimizer
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, suggest
 from mlx_optim.multi import muon_with_adamw
-from mlx_optim.optimizers import LBFGS
+from mlx_optim.optimizers import LBFGS, SOAP
 from mlx_optim.options.checks import PER_TENSOR
 from mlx_optim.options.scalars import Scalar, scaled
 from mlx_optim.registry.lookup import NAMES, get_optimizer, spelt_as
@@ -62,7 +62,7 @@ def own_options(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     options, others = {}, []
     for key, value in config.items():
         is_section = isinstance(value, Mapping) and key != "groups" and "name" not in value
-        if not (is_section or spelt_as(key, _NAMES)):
+        if not (is_section or (spelt_as(key, _NAMES) and not isinstance(value, str))):
             options[key] = value
         elif proper_name(key) == name:
             options |= mapping(f"optimizer_config.{key}", value or {})
@@ -76,7 +76,7 @@ def own_options(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def build(settings: SimpleNamespace, model: Tree) -> Built:
+def build(settings: SimpleNamespace, model: Tree, accumulate: Any = Accumulate) -> Built:
     inner: Any = _bare(settings, model)
     precision: Any = getattr(inner, "precision", settings.precision or "float32")
     is_wrapped = settings.ema_decay or settings.grad_accumulation_steps > 1
@@ -85,11 +85,15 @@ def build(settings: SimpleNamespace, model: Tree) -> Built:
             "LBFGS evaluates each batch several times, so it takes neither ema_decay nor "
             "grad_accumulation_steps."
         )
+    if isinstance(inner, LBFGS | SOAP) and settings.shard_weights:
+        raise BuildError(f"{inner.KIND} needs whole tensors, so cannot run with --shard-weights.")
+    if settings.shard_weights and settings.train_embeddings and settings.fine_tune_type != "full":
+        raise BuildError("With --shard-weights, --train-embeddings needs --fine-tune-type full.")
     if settings.ema_decay:
         inner = Ema(inner, settings.ema_decay, precision=precision)
     averaging = inner if isinstance(inner, Ema | AveragingOptimizer) else None
     if settings.grad_accumulation_steps > 1:
-        inner = Accumulate(inner, settings.grad_accumulation_steps, precision=precision)
+        inner = accumulate(inner, settings.grad_accumulation_steps, precision=precision)
     return Built(inner, averaging)
 
 

@@ -19,7 +19,7 @@ from mlx_optim.storage.atomic import destination, replacing
 
 _SHOWN = {
     "train_loss": "loss {:.3f}",
-    "learning_rate": "rate {:.2e}",
+    "learning_rate": "lr {:.2e}",
     "grad_norm": "norm {:.3g}",
     "skipped_steps": "skipped {}",
     "skipped_tensors": "tensors skipped {}",

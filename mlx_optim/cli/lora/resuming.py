@@ -17,6 +17,8 @@ from mlx_optim.state.store import commit
 from mlx_optim.storage import files
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.training import Accumulate
+from mlx_optim.tree.model import index_model
+from mlx_optim.tree.shards import shardings_of
 
 SOURCES = ("model", "data")
 
@@ -101,7 +103,8 @@ def _start_at(file: Path, folder: Folder, settings: Settings, earlier: Mapping[s
 
 def load_with_own_options(file: Path, model: Any, optimizer: Updatable) -> None:
     """Restore an optimizer's state alone, where `checkpoint.load` would restore its options too."""
-    saved = files.load_run(file, model=False, optimizer=True).optimizer or Snapshot()
+    shardings = shardings_of(index_model(model))
+    saved = files.load_run(file, shardings, model=False, optimizer=True).optimizer or Snapshot()
     steps = saved.options["steps"] if saved.kind == Accumulate.KIND else 1
     target = optimizer
     if isinstance(optimizer, Accumulate) and optimizer.steps != steps:

@@ -30,7 +30,7 @@ _FREE_ON_RESUME = (
     *("model", "data", "hf_dataset", "resume_adapter_file"),  # their contents are compared instead
     *("iters", "save_every", "steps_per_report", "steps_per_eval", "val_batches", "test_batches"),
     *("max_skipped_steps", "grad_checkpoint", "clear_cache_threshold", "memory_limit"),
-    *("report_to", "project_name", "keep_checkpoints"),
+    *("report_to", "project_name", "keep_checkpoints", "shard_weights"),
 )
 _OF_HUGGING_FACE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
 _CHANGEABLE = (

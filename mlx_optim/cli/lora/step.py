@@ -35,6 +35,9 @@ class Stepper:
     ) -> None:
         self._settings, self._model, self._optimizer = settings, model, optimizer
         self._ranks, self._tally = ranks, tally
+        self._averages_at_once = ranks.size > 1 and not (
+            settings.shard_weights or isinstance(optimizer, Accumulate)
+        )
         self._skips: dict[str, int] | None = None
         self._micro_batches: list[skips.MicroBatch] = []
         """Those since the last update, made or skipped."""
@@ -61,10 +64,10 @@ class Stepper:
         def closure() -> tuple[mx.array, Any]:
             (loss, tokens), gradients = self._gradients(scale, *batch.arrays)
             counted.append(tokens)
-            if self._ranks.size > 1:  # one after the other, so that all ranks keep one order
+            if self._averages_at_once:  # one after the other, so that all ranks keep one order
                 mx.eval(loss, gradients)
                 mx.eval(gradients := average_gradients(gradients))
-                mx.eval(loss := self._ranks.total(loss) / self._ranks.size)
+                mx.eval(loss := self._mean_over_ranks(loss))
             return loss, gradients
 
         self._model.train()
@@ -75,6 +78,8 @@ class Stepper:
         else:
             loss = optimizer.minimize(self._model, closure)
         mx.eval(self._model.state, optimizer.state, mx.random.state, loss, counted)
+        if not self._averages_at_once:
+            loss = self._mean_over_ranks(loss)
         threshold = self._settings.clear_cache_threshold
         if threshold is not None and mx.get_cache_memory() > threshold:
             mx.clear_cache()
@@ -88,6 +93,9 @@ class Stepper:
         arrays = {"learning_rate": self._optimizer.learning_rate} | self._optimizer.metrics
         figures = {name: array.item() for name, array in arrays.items()}
         return figures | {"peak_memory": mx.get_peak_memory() / 1e9}
+
+    def _mean_over_ranks(self, loss: mx.array) -> mx.array:
+        return loss if self._ranks.size == 1 else self._ranks.total(loss) / self._ranks.size
 
     def _weights(self, batch: Batch) -> tuple[int | None, mx.array | None]:
         """The batch's weight among micro-batches, and this rank's factor in the mean over ranks."""

@@ -26,10 +26,11 @@ def mean_loss(
     model.eval()
     total, count, threshold = mx.array(0.0), mx.array(0), settings.clear_cache_threshold
     for rows in _rows_of_each(examples, None if batches < 0 else batches, settings):
-        if not has_targets(examples, own := rows[ranks.rank :: ranks.size]):
+        own = rows[ranks.rank :: ranks.size]
+        if not (has_targets(examples, own) or settings.shard_weights):  # others need our shards
             continue
-        mean, tokens = loss(model, *batch_of(examples, own, settings).arrays)
-        total, count = total + mean * tokens, count + tokens
+        mean, tokens = loss(model, *batch_of(examples, own, settings, rows).arrays)
+        total, count = total + mx.where(tokens > 0, mean * tokens, 0), count + tokens
         mx.eval(total, count)
         if threshold is not None and mx.get_cache_memory() > threshold:
             mx.clear_cache()

@@ -50,7 +50,10 @@ def trace(
         "contiguous": lambda array, *_, **__: array.flatten().reshape(array.shape),
         "gather_mm": partial(_gather_mm, mx.gather_mm),
     }
-    with _replaced(stand_ins), mx.stream(mx.cpu):  # some of a GPU's primitives cannot be exported
+    with (
+        replaced(mx, stand_ins),
+        mx.stream(mx.cpu),
+    ):  # some of a GPU's primitives cannot be exported
         exported = _outputs_in(records_of(with_calls, *inputs))
     count = len(exported) - sum(len(arrays) for call in calls for arrays in call)
     rest = iter(exported[count:])
@@ -61,13 +64,13 @@ def trace(
 
 
 @contextmanager
-def _replaced(functions: dict[str, Any]) -> Iterator[None]:
-    originals = {name: getattr(mx, name) for name in functions}
-    vars(mx).update(functions)
+def replaced(module: Any, functions: dict[str, Any]) -> Iterator[None]:
+    originals = {name: getattr(module, name) for name in functions}
+    vars(module).update(functions)
     try:
         yield
     finally:
-        vars(mx).update(originals)
+        vars(module).update(originals)
 
 
 def _outputs_in(records: list[Any]) -> list[Array]:

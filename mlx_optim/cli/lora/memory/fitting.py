@@ -15,6 +15,7 @@ from mlx_optim.errors import BuildError
 
 _REMEDIES = {  # those that keep the numbers, and then those that change them least
     ("grad_checkpoint", True): "--grad-checkpoint, which is slower and keeps the numbers",
+    ("shard_weights", True): "--shard-weights, which sends more and keeps the numbers",
     ("precision", "bfloat16"): "--precision bfloat16, which rounds the optimizer's state",
     ("per_tensor", True): "--per-tensor, which guards and clips each tensor alone",
     ("precision", "int8"): "--precision int8, which quantizes the optimizer's state",
@@ -24,6 +25,7 @@ _WORTHWHILE = 0.98
 """A remedy that is not needed to fit must take the peak down to this share."""
 _WORTH_ADVISING = 1.2
 _SHORTEST = 64
+_RANKS = (2, 4, 8)
 
 
 class Fit(NamedTuple):
@@ -35,6 +37,8 @@ def fitted(planner: Planner, settings: Settings, limit: Limit, fixed: Collection
     """Shows the plan, with what was chosen for it. No key in `fixed` is changed."""
     if re.search(r"\dbit$", settings.optimizer):  # a name such as adamw_8bit sets it
         fixed = {*fixed, "precision"}
+    if planner.ranks == 1:
+        fixed = {*fixed, "shard_weights"}
     ladder = _ladder(planner, settings, limit.size, fixed)
     lowest = min(each.plan.peak for each in ladder)
     target = limit.size if lowest <= limit.size else round(lowest / _WORTHWHILE)
@@ -51,6 +55,9 @@ def fitted(planner: Planner, settings: Settings, limit: Limit, fixed: Collection
         lines += [f"  {text}" for item, text in _REMEDIES.items() if item in fit.chosen.items()]
     if "precision" not in {*fixed, *fit.chosen}:
         lines += _precision_advice(planner, changed(settings, **fit.chosen), fit.plan)
+    if settings.plan and settings.shard_weights and planner.ranks == 1:
+        peaks = ((n, planner.on(n).plan(changed(settings, **fit.chosen)).peak) for n in _RANKS)
+        lines += [f"On {n} ranks, each would peak at {size_text(peak)}." for n, peak in peaks]
     print(*lines, *fit.plan.caveats, *fit.plan.table(), sep="\n", flush=True)
 
     if fit.plan.peak > limit.size:
@@ -100,10 +107,13 @@ def _precision_advice(planner: Planner, settings: Settings, plan: Plan) -> Itera
 
 
 def _what_would_fit(planner: Planner, settings: Settings, limit: int) -> str:
-    if (
-        frozen := planner.plan(settings).sizes[FROZEN]
-    ) >= limit and settings.fine_tune_type != "full":
-        return f"The model alone takes {size_text(frozen)}: use a smaller or a quantized one."
+    sharded = list(_with_more_ranks(planner, settings, limit))
+    frozen = planner.plan(settings).sizes[FROZEN]
+    if frozen >= limit and settings.fine_tune_type != "full":
+        others = "".join(f", or {way}" for way in sharded)
+        return (
+            f"The model alone takes {size_text(frozen)}: use a smaller or a quantized one{others}."
+        )
 
     def fits(**sizes: int) -> bool:
         return planner.plan(changed(settings, **sizes)).peak <= limit
@@ -125,7 +135,7 @@ def _what_would_fit(planner: Planner, settings: Settings, limit: int) -> str:
             ways.append(_flags({key: size}))
             if key == "batch_size":
                 ways.append(f"this batch on {_ranks_for(settings, size // planner.ranks)} ranks")
-    if ways:
+    if ways := ways + sharded:
         return f"It would fit with {', or with '.join(ways)}."
     least = {key: sizes[-1] for key, sizes in smaller.items() if sizes}
     if least and fits(**least):
@@ -135,6 +145,16 @@ def _what_would_fit(planner: Planner, settings: Settings, limit: int) -> str:
         "No smaller batch, length or number of layers would fit, and nor would more ranks. "
         f"Use {lower}a smaller or a quantized model."
     )
+
+
+def _with_more_ranks(planner: Planner, settings: Settings, limit: int) -> Iterator[str]:
+    sharded = changed(settings, shard_weights=True)
+    with suppress(BuildError):  # this optimizer does not support it
+        for ranks in (n for n in _RANKS if n > planner.ranks):
+            if planner.on(ranks).plan(sharded).peak <= limit:
+                batch = f" --batch-size {ranks}" * (settings.batch_size < ranks)
+                yield f"--shard-weights{batch} on {ranks} ranks"
+                return
 
 
 def _halves(size: int, least: int) -> list[int]:

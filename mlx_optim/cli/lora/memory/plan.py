@@ -76,7 +76,11 @@ class Planner:
         self._runs: dict[tuple[Any, ...], _Run] = {}
         self._graphs: dict[tuple[Any, ...], Graph] = {}
 
+    def on(self, ranks: int) -> "Planner":
+        return Planner(self._model, self.longest, ranks)
+
     def plan(self, settings: Settings) -> Plan:
+        settings = changed(settings, shard_weights=settings.shard_weights and self.ranks > 1)
         with _quiet(), _without_collection():
             run = self._run(settings)
             caveats = list(_caveats(settings, run))
@@ -100,7 +104,7 @@ class Planner:
     def _moments(self, settings: Settings, run: _Run) -> Iterator[tuple[str, Counter[str]]]:
         """Each moment that could be the peak, and what it adds to the weights and the state."""
         for split, longest in self.longest.items():
-            shape = settings.batch_size // self.ranks, padded_length(longest, settings)
+            shape = max(settings.batch_size // self.ranks, 1), padded_length(longest, settings)
             is_longer = shape[1] > padded_length(self.longest["train"], settings)
             if not (split == "train" or is_longer or run.is_averaged):
                 continue  # training does the same, and more
@@ -111,7 +115,8 @@ class Planner:
                 added[_ALL] += run.sizes[TRAINED] * run.is_averaged
                 yield f"in {'testing' if split == 'test' else 'validating'} on {batch}", added
                 continue
-            if self.ranks > 1:  # the gradients are evaluated, and averaged into a second set
+            is_lazy = settings.shard_weights or settings.grad_accumulation_steps > 1
+            if self.ranks > 1 and not is_lazy:  # the gradients are averaged into a second set
                 yield f"in training on {batch}", _evaluated(graph, run)
                 both = dict.fromkeys((GRADIENTS, _ALL), 2 * run.sizes[TRAINED])
                 yield "in averaging the gradients", Counter(both)
@@ -119,15 +124,16 @@ class Planner:
             yield f"in training on {batch}", _updated(graph, run)
 
     def _run(self, settings: Settings) -> _Run:
-        key = (settings.num_layers, settings.precision, settings.per_tensor)
+        key = (settings.num_layers, settings.precision, settings.per_tensor, settings.shard_weights)
         if key not in self._runs:
-            self._runs[key] = _run_of(self._model, settings)
+            self._runs[key] = _run_of(self._model, settings, self.ranks)
         return self._runs[key]
 
     def _graph(self, settings: Settings, shape: tuple[int, int], is_training: bool) -> Graph:
-        key = (shape, is_training, settings.num_layers, is_training and settings.grad_checkpoint)
+        is_checkpointed = is_training and settings.grad_checkpoint
+        key = (shape, is_training, settings.num_layers, is_checkpointed, settings.shard_weights)
         if key not in self._graphs:
-            self._graphs[key] = graph_of(self._model, settings, shape, is_training)
+            self._graphs[key] = graph_of(self._model, settings, self.ranks, shape, is_training)
         return self._graphs[key]
 
 
@@ -155,11 +161,11 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _run_of(model: Any, settings: Settings) -> _Run:
+def _run_of(model: Any, settings: Settings, ranks: int) -> _Run:
     # Any accumulation has the same last micro-batch, so the shortest will do.
     steps = min(settings.grad_accumulation_steps, 2)
     settings = changed(settings, grad_checkpoint=False, grad_accumulation_steps=steps)
-    with adapted_copy(model, settings) as twin:
+    with adapted_copy(model, settings, ranks) as twin:
         built, trained = optimizers.build(settings, twin), list(models.trainable(twin).values())
         sizes = {FROZEN: bytes_of(models.frozen(twin).values()), TRAINED: bytes_of(trained)}
         optimizer = built.optimizer

@@ -12,7 +12,9 @@ from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora.loss import loss_for
 from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.cli.peak.graph import Array
+from mlx_optim.cli.peak.ranks import FirstOf, without_exchanges
 from mlx_optim.cli.peak.step import traced
+from mlx_optim.distributed.weights import divide
 from mlx_optim.quirks.random import current_key, seed_for
 
 _MOST_OPERATIONS = 10_000
@@ -27,14 +29,17 @@ class Graph(NamedTuple):
 
 
 @contextmanager
-def adapted_copy(model: Any, settings: Settings) -> Iterator[Any]:
+def adapted_copy(model: Any, settings: Settings, ranks: int) -> Iterator[Any]:
     """Adapting seeds MLX's generator, and checkpointing patches a class. Both are undone after."""
     seed = seed_for(current_key())
     calls = {type(layer): vars(type(layer)).get("__call__") for layer in model.layers}
     try:
         twin = copy.deepcopy(model)  # it shares the arrays
         models.adapt(twin, settings)
-        yield twin
+        if settings.shard_weights:
+            list(divide(twin, FirstOf(ranks), can_scatter=False))
+        with without_exchanges(ranks):
+            yield twin
     finally:
         mx.random.seed(seed)
         for kind, call in calls.items():
@@ -44,9 +49,11 @@ def adapted_copy(model: Any, settings: Settings) -> Iterator[Any]:
                 del kind.__call__
 
 
-def graph_of(model: Any, settings: Settings, shape: tuple[int, int], is_training: bool) -> Graph:
+def graph_of(
+    model: Any, settings: Settings, ranks: int, shape: tuple[int, int], is_training: bool
+) -> Graph:
     """For a batch of this shape, with the loss that the run will use."""
-    with adapted_copy(model, settings) as twin:
+    with adapted_copy(model, settings, ranks) as twin:
         loss: Callable[..., Any] = loss_for(twin, settings)
         vocabulary = twin.train(is_training)(mx.zeros((1, 2), mx.int32)).shape[-1]
         # A GPU may have one kernel for such a loop, and then the CPU's graph says nothing.

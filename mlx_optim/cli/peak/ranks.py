@@ -1,0 +1,32 @@
+"""Stand-ins for several ranks, so that one process can predict each one's peak."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_optim.cli.peak.tracing import replaced
+
+
+class FirstOf(NamedTuple):
+    """It answers as an `mx.distributed.Group` does."""
+
+    ranks: int
+
+    def size(self) -> int:
+        return self.ranks
+
+    def rank(self) -> int:
+        return 0
+
+
+@contextmanager
+def without_exchanges(ranks: int) -> Iterator[None]:
+    """Collectives become operations with the same shapes."""
+    stand_ins = {
+        "all_gather": lambda array, **_: mx.concatenate([array] * ranks),
+        "all_sum": lambda array, **_: -array,
+    }
+    with replaced(mx.distributed, stand_ins):
+        yield

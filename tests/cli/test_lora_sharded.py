@@ -1,0 +1,105 @@
+"""`mlx_optim lora` on several real processes, against one."""
+
+import json
+import re
+import shutil
+
+import mlx.core as mx
+import pytest
+
+from benchmarks.ranks import launch
+from support import assert_close
+from tiny_lm import ROOT, adapters_of, assert_same_run, figures, flags_for, log_of, write_model
+
+BY_TOKENS = ["--batches", "by_length", "--batch-size", 4, "--iters", 6, "--save-every", 3]
+SGD = [*BY_TOKENS, "--optimizer", "sgd", "--learning-rate", 0.1, "--max-grad-norm", 0.1]
+KINDS = {
+    "lora": [*SGD, "--grad-accumulation-steps", 2, "--test"],
+    "full": [*SGD, "--fine-tune-type", "full", "--train-embeddings", "--per-tensor"],
+    "muon": [*SGD, "--optimizer", "muon", "--learning-rate", 0.01, "--fine-tune-type", "full"],
+}
+
+
+@pytest.fixture
+def on_ranks(home, tmp_path, monkeypatch):
+    """`on_ranks(n, {name: flags})` runs them in turn, and returns the first rank's folder."""
+    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
+
+    def run(ranks, runs, killed_at=None):
+        commands = [
+            (
+                [*map(str, [*flags_for(home), *flags]), "--adapter-path", name],
+                killed_at.get(name) if killed_at else None,
+            )
+            for name, flags in runs.items()
+        ]
+        launch(ranks, tmp_path, ROOT / "tests/cli/sharded_ranks.py", tmp_path, json.dumps(commands))
+        return tmp_path / "rank0"
+
+    return run
+
+
+def assert_alike(folder, expected):
+    assert figures(log_of(folder)) == pytest.approx(figures(log_of(expected)), rel=1e-4)
+    assert_close(adapters_of(folder), adapters_of(expected), 1e-3, 1e-5)
+
+
+@pytest.mark.slow
+def test_sharded_runs_match_one_process_and_survive_a_kill(on_ranks, train, tmp_path):
+    quantized = ["--model", write_model(tmp_path / "4 bits", bits=4), *SGD]
+    compact = [*BY_TOKENS, "--fine-tune-type", "full", "--precision", "int8", "--shard-weights"]
+    compact += ["--model", write_model(tmp_path / "wide", mx.bfloat16, hidden_size=64)]
+    kinds = KINDS | {"qlora": quantized}
+    runs = {name: [*flags, "--shard-weights"] for name, flags in kinds.items()}
+    with pytest.raises(RuntimeError, match="-9"):
+        on_ranks(2, runs | {"whole": compact, "killed": compact}, {"killed": 5})
+    first = tmp_path / "rank0"
+    for name, flags in kinds.items():
+        assert_alike(first / name, train(name, *flags))
+    assert [file.name for file in (tmp_path / "rank1").iterdir()] == ["sent.txt"]
+
+    shutil.copytree(first / "killed", first / "on four")
+    on_ranks(2, {"killed": [*compact, "--resume"]})
+    assert_same_run(first / "killed", first / "whole")
+    on_ranks(4, {"on four": [*compact, "--resume"], "four": runs["full"]})
+    losses = (figures(log_of(first / x), ["train_loss"]) for x in ("on four", "whole"))
+    assert next(losses) == pytest.approx(next(losses), rel=0.02)  # bfloat16 sums in another order
+    assert_alike(first / "four", tmp_path / "full")
+
+
+@pytest.mark.slow
+def test_accumulated_gradients_are_exchanged_once_for_each_update(on_ranks, train):
+    flags = [*SGD, "--fine-tune-type", "full", "--iters", 8, "--grad-accumulation-steps", 4]
+    first = on_ranks(2, {"two": [*flags, "--save-every", 8], "saved within": flags})
+    values = sum(x.size for x in adapters_of(first / "two").values())
+    assert int((first / "sent.txt").read_text().split()[0]) / values == pytest.approx(2, rel=0.05)
+    assert_alike(first / "two", alone := train("alone", *flags))
+    assert_alike(first / "saved within", alone)
+
+
+def test_one_process_plans_for_more_and_trains_alone(train, capsys):
+    flags = ["--fine-tune-type", "full", "--num-layers", -1, "--shard-weights", "--batch-size", 1]
+    train("plan", *flags, "--plan")
+    peaks = re.findall(r"On (\d) ranks, each would peak at ([\d.]+) kB", capsys.readouterr().out)
+    assert [ranks for ranks, _ in peaks] == ["2", "4", "8"]
+    assert float(peaks[0][1]) > float(peaks[1][1]) > float(peaks[2][1])
+    with pytest.warns(UserWarning, match="does nothing in one process"):
+        train("alone", *flags, "--iters", 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--optimizer", "soap"], "SOAP needs whole"), (["--train-embeddings"], "needs --fine-tune")],
+)
+def test_what_cannot_be_sharded_is_refused_at_once(flags, message, train, capsys):
+    assert not train("run", "--shard-weights", *flags, status=2).exists()
+    assert message in capsys.readouterr().err
+
+
+def test_checkpointing_keeps_the_numbers_of_a_run_with_dropout(train, monkeypatch):
+    from mlx_lm.models import llama
+
+    monkeypatch.setattr(llama.TransformerBlock, "__call__", llama.TransformerBlock.__call__)
+    flags = ["--lora-parameters", "{dropout: 0.5}", "--iters", 3, *SGD]
+    plain = train("plain", *flags)
+    assert_alike(train("checkpointed", *flags, "--grad-checkpoint"), plain)
