@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import choosing, fit, language, memory, precision, soak, speed, workloads
+from benchmarks import choosing, fit, language, memory, metal, precision, soak, speed, workloads
 from benchmarks.entrants import Entrant
 
 
@@ -93,3 +93,11 @@ def test_the_steps_claimed_are_those_of_a_run_that_reached_the_target(needed, cl
 @pytest.mark.slow
 def test_soak_sees_no_growth(results):
     assert all(row["array bytes gained"] < 4096 for row in results(soak, "--steps", "100"))
+
+
+@pytest.mark.slow
+def test_metal_reports_peaks_launches_and_operations(results, monkeypatch, compiled):
+    monkeypatch.setitem(metal.MODELS, "1.1B", ((128, 1, 128, 2), 64, False))
+    peaks, launches, operations = results(metal, "--models", "1.1B")
+    assert len(peaks) == len(metal.OPTIMIZERS) and len(operations) == 4
+    assert all(row["launches"] > 0 for row in launches)

@@ -177,6 +177,8 @@ class Sharded(Wrapper[Inner]):
         request.share = RankShare(ownership, collectives, self._can_scatter())
         request.key = (request.key, tuple(owners))
         request.when = both(request.when, agreed)
+        if request.weight is not None:
+            request.when = both(request.when, collectives.total(request.weight) != 0)
         if request.share.is_scattered:
             request.gradients = collectives.average_for_owners(
                 request.gradients, owners, request.weight, self._has_sum_scatter

@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache, partial
 
 import mlx.core as mx
 
+from mlx_optim.errors import BuildError
 from mlx_optim.kernels.backend import Backend, KernelFailure, Scalars, warn_once
 from mlx_optim.kernels.fallback import Fallback
 from mlx_optim.kernels.generated import Kernel, generate
@@ -16,7 +17,7 @@ from mlx_optim.kernels.rule_step import RuleStep
 from mlx_optim.kernels.step import FACTOR, GRADIENT, NEW, Columns, Stage, Step, run_stages
 from mlx_optim.options.values import Numbers, Variant
 from mlx_optim.precision.slots import Layout, Shape, slot_of
-from mlx_optim.quirks.tracing import Trace
+from mlx_optim.quirks.tracing import Trace, is_shapeless
 
 Work = tuple["Executor", Columns, Numbers]
 """A batch: what updates it, its arrays, and the step's scalars."""
@@ -26,6 +27,11 @@ def update(work: Sequence[Work], trace: Trace) -> list[Columns]:
     """Return each batch's new arrays. The batches come in the order that `batches` gives."""
     path = choose_path(trace.is_captured)
     backend = None if isinstance(path, str) else path
+    if trace.may_be_mapped and is_shapeless() and any(x.step.is_dithered for x, _, _ in work):
+        raise BuildError(
+            "A shapeless mx.compile cannot reinterpret bits, as a precision below float32 needs. "
+            "Leave out shapeless=True, or compile only the loss and its gradients."
+        )
     size = sum(executor.step.size * len(columns[GRADIENT]) for executor, columns, _ in work)
     queue = Queue(size, trace.may_be_mapped)
     scalars = {key: Scalars(x) for key, x in {id(x): x for _, _, x in work}.items()}

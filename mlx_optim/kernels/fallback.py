@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import GRADIENT, Columns, Step
 from mlx_optim.options.values import Numbers
+from mlx_optim.quirks.tracing import is_shapeless
 
 _SMALL = 1 << 16
 _STACKED_ELEMENTS = 1 << 20
@@ -57,7 +58,7 @@ class Fallback:
         return {name: mx.sum(mx.stack(x)) for name, x in self._each(columns, numbers).items()}
 
     def _each(self, columns: Columns, numbers: Numbers) -> Columns:
-        if self._stacks and len(columns[GRADIENT]) > 2:
+        if self._stacks and len(columns[GRADIENT]) > 2 and not is_shapeless():
             stacked = {name: _stack(column) for name, column in columns.items()}
             results = mx.vmap(lambda arrays: self._function(arrays, numbers))(stacked)
             return {name: _unstack(stack) for name, stack in results.items()}

@@ -10,7 +10,7 @@ from mlx_optim.kernels import cpu, gpu
 from mlx_optim.kernels.backend import Backend, warn_once
 from mlx_optim.kernels.norms import fallback_norm
 from mlx_optim.options import checks
-from mlx_optim.quirks.tracing import is_compiling_on, is_transforming
+from mlx_optim.quirks.tracing import is_compiling_on, is_shapeless, is_transforming
 
 SWITCH = "MLX_OPTIM_KERNELS"
 
@@ -39,6 +39,8 @@ def choose_path(in_compiled_step: bool = False) -> Backend | str:
         return (is_linux_cpu and cpu.missing_compiler()) or "mx.compile is disabled"
     if is_transforming() and not in_compiled_step:
         return "mx.grad, mx.vmap or mx.export_function may be tracing the update"
+    if in_compiled_step and is_shapeless():
+        return "a shapeless mx.compile cannot hold a custom kernel"
     if is_linux_cpu:
         return cpu.backend()
     return gpu.backend() if mx.default_device() == mx.gpu else "CPU kernels need Linux"

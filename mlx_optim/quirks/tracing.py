@@ -1,5 +1,6 @@
 """MLX's traces: whether one is running, for which it has no query, and what one records."""
 
+import io
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -20,7 +21,7 @@ class Trace(NamedTuple):
     is_uncaptured: bool = False
     """`mx.compile`, without that state."""
     may_be_mapped: bool = False
-    """Perhaps `mx.vmap`, which has no rule for `mx.depends`."""
+    """Perhaps `mx.vmap`, or a shapeless `mx.compile`. Neither has a rule for `mx.depends`."""
 
 
 def records_of(function: Callable[..., Any], *examples: mx.array) -> list[Any]:
@@ -80,6 +81,14 @@ def is_transforming() -> bool:
     A tracer that outlives its own transformation counts as traced during every later one.
     """
     return is_traced(_stray_tracer())
+
+
+def is_shapeless() -> bool:
+    """Whether `mx.compile(shapeless=True)` is tracing, in which a broadcast notes both shapes."""
+    if not is_transforming():
+        return False
+    mx.export_to_dot(dot := io.StringIO(), mx.broadcast_arrays(mx.array(0), mx.array([0, 0]))[0])
+    return "StopGradient" in dot.getvalue()
 
 
 def is_traced(array: mx.array) -> bool:

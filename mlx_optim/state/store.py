@@ -196,9 +196,9 @@ class Store:
         return is_traced(self.captured["revision"])
 
     def may_be_mapped(self) -> bool:
-        """Whether `mx.vmap`, which has no rule for `mx.depends`, may be what traces this step."""
+        """Whether what traces this step may have no rule for `mx.depends`."""
         if not is_transforming() or self.is_captured():
-            return False
+            return tracing.is_shapeless()
         return self._is_local or not self._compiled_against
 
     def _invalidate(self) -> None:

@@ -17,7 +17,7 @@ from mlx_optim.options import checks
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.residual import HALF
 from mlx_optim.precision.slots import Precision, decode
-from mlx_optim.quirks.fusion import choose
+from mlx_optim.quirks.fusion import both, choose
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.state.counters import signed
 from mlx_optim.state.store import Change, Commit
@@ -110,6 +110,8 @@ class Accumulate(SlotWrapper[Inner]):
             proposal = Proposal(list(request.parameters), applied=mx.array(False))
         else:
             when = None if due is True else due
+            if weight is not None and not self._is_sharded():  # or other ranks may have some
+                when = both(when, weight != 0)
             means = self._handed_over(means)
             batch = replace(request, gradients=means, when=when, weight=weight, flush=())
             proposal = self.optimizer._propose(batch)

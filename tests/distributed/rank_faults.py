@@ -191,6 +191,9 @@ def uneven(rank, ranks):
         theirs = others * (ranks - 1)
         assert model["w"].item() == pytest.approx(-(3 + 5 * theirs) / (3 + theirs))
 
+    (idle := Sharded(optim.AdamW(1.0))).update(model := {"w": mx.ones(())}, dict(model), weight=0)
+    assert model["w"].item() == 1 and idle.step.item() == 0
+
     scaler = LossScaler(8.0)
     assert not scaler.step(Sharded(optim.Sgd(1.0)), model, {"w": mx.array(1.0 if rank else mx.inf)})
     assert scaler.get_scale() == 4

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import mlx_optim as optim
-from benchmarks.ranks import launch
+from benchmarks.ranks import launch, on_ranks
 from mlx_optim.distributed import Sharded
 from ranks import CLIPPED, SHAPES, gradients, scenarios
 from support import assert_close, assert_identical, build, gradient_stream, tensors, train
@@ -67,3 +67,12 @@ def test_what_cannot_be_sharded_says_so(optimizer):
 def test_sharded_goes_around_a_multi_optimizer():
     with pytest.raises(optim.BuildError, match="not around its parts"):
         optim.MultiOptimizer([Sharded(optim.Sgd(0.1)), optim.Sgd(0.1)], ["a"])
+
+
+@pytest.mark.slow
+def test_the_peaks_on_two_ranks():
+    """Data parallelism holds 4.06 bytes for each parameter even at rest."""
+    cases = [("Sharded, lazy", "int8", False), ("shard_weights", "int8", True)]
+    (lazy, sent), (divided, more_sent) = on_ranks(2, cases, layers=24)
+    assert 3.03 < lazy < 4.06 and 2.03 < divided <= 2.9
+    assert (sent, more_sent) == pytest.approx((2, 3), rel=0.03)

@@ -1,10 +1,12 @@
 """When the graph path runs, and that a kernel's failure costs one warning and nothing else."""
 
+import gc
 import json
 import os
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import mlx.core as mx
@@ -13,8 +15,9 @@ import pytest
 
 import mlx_optim as optim
 from kernel_support import kernel_count, on_cpu_kernels
-from mlx_optim.kernels import backend, cpu
+from mlx_optim.kernels import backend, cpu, executor
 from mlx_optim.kernels.cpu import build, compiler, disk
+from mlx_optim.kernels.cpu.runtime import Runtime
 
 pytestmark = [on_cpu_kernels, pytest.mark.usefixtures("compiled")]
 
@@ -105,6 +108,8 @@ def test_an_exported_update_needs_nothing_of_ours(tmp_path):
 # Failures, each in a process of its own
 
 PROGRAM = """
+import gc
+import weakref
 import json, warnings, mlx.core as mx, mlx_optim as optim
 from benchmarks.launches import launches
 {before}
@@ -211,3 +216,23 @@ def test_a_runtime_that_misreads_mlx_crashes_only_its_proof(tmp_path, monkeypatc
     with pytest.warns(UserWarning, match=f"do not work with MLX {mx.__version__}"):
         assert isinstance(cpu.backend.__wrapped__(), str)
     assert not (tmp_path / "mlx_optim" / sound.name).exists()
+
+
+def test_a_kernel_is_freed_once_no_optimizer_or_lazy_array_needs_it(monkeypatch):
+    """Or a model that has a new shape at every step would leak one each time."""
+    built, build = [], Runtime.build
+    monkeypatch.setattr(
+        Runtime, "build", lambda self, x: built.append(weakref.ref(x.on_fallback)) or build(self, x)
+    )
+
+    def is_freed():
+        executor._shared.cache_clear()
+        gc.collect()
+        optim.Sgd(0.5).update([mx.ones(7)], [mx.ones(7)])  # a new kernel lets go of the dead
+        return built[0]() is None
+
+    optim.Sgd(0.5).update(model := [mx.ones(4321)], [mx.ones(4321)])
+    assert not is_freed()
+    assert model[0].sum().item() == 4321 / 2
+    mx.synchronize()
+    assert is_freed()

@@ -187,3 +187,13 @@ def test_a_compiled_step_on_averaged_weights_is_noticed(compiled):
         step(gradients)
     with pytest.raises(optim.GradientError, match="averaged weights"), optimizer.averaged(model):
         step(STEPS[2])
+
+
+def test_a_batch_of_no_weight_takes_no_step():
+    optimizer, model = optim.training.Accumulate(optim.AdamW(0.1), 2), {"w": mx.ones(3)}
+    for weight in (0, 0):
+        optimizer.update(model, {"w": mx.full(3, mx.nan)}, weight=weight)
+    assert model["w"].tolist() == [1, 1, 1] and optimizer.step.item() == 0
+    for weight in (0, 2):
+        optimizer.update(model, {"w": mx.ones(3)}, weight=weight)
+    assert model["w"].max().item() < 1 and optimizer.step.item() == 1

@@ -19,11 +19,13 @@ struct Operand {
 };
 
 // A kernel for tensors of one size. Its operands are the numbers, the inputs and the outputs.
-struct Kernel {
+struct Kernel : std::enable_shared_from_this<Kernel> {
   void (*body)(char* const* arrays, long first, long size, long blocks);
   size_t size, numbers, inputs, outputs;
   std::vector<Operand> operands;
   PyObject* on_fallback;
+
+  ~Kernel() { python::release_later(on_fallback); }
 
   // Queues the kernel for some tensors. `given` has the numbers and then each tensor's inputs,
   // and `made` each tensor's outputs, with their memory.
@@ -36,7 +38,8 @@ struct Kernel {
       for (size_t i = 0; i < inputs; i++) memory.emplace_back(given[numbers + tensor * inputs + i]);
       for (size_t i = 0; i < outputs; i++) memory.emplace_back(made[tensor * outputs + i]);
     }
-    mx::cpu::get_command_encoder(stream).dispatch([this, tensors, memory = std::move(memory)] {
+    mx::cpu::get_command_encoder(stream).dispatch([this, kept = shared_from_this(), tensors,
+                                                   memory = std::move(memory)] {
       const size_t chunks = divide_up(size, CHUNK);
       auto work = [&](size_t item) {
         run_chunk(&memory[item / chunks * operands.size()], item % chunks);

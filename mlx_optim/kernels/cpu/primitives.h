@@ -5,6 +5,8 @@
 #include "kernel.h"
 #include "transformable.h"
 
+using SharedKernel = std::shared_ptr<const Kernel>;
+
 static void allocate(array& output) {
   output.set_data(mx::allocator::malloc(output.nbytes()));
   if (!output.buffer().ptr()) throw std::bad_alloc();
@@ -51,6 +53,7 @@ class Generated : public Transformable {
 
  private:
   const Kernel& kernel_;
+  const SharedKernel kept_ = kernel_.shared_from_this();
 };
 
 // For many small tensors, MLX's bookkeeping costs more than the kernel, and it grows with a node's
@@ -86,6 +89,7 @@ class Parcel : public mx::Primitive {
 
  private:
   const Kernel& kernel_;
+  const SharedKernel kept_ = kernel_.shared_from_this();
 };
 
 class Unpack : public mx::Primitive {

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <mutex>
 #include <stdexcept>
 #include <utility>
 #include <vector>
@@ -50,6 +51,25 @@ class Object {
  private:
   PyObject* object_;
 };
+
+// A thread that computes must not wait for Python's lock, so it leaves its references here.
+// Neither is ever destroyed, since MLX's threads may outlive this library's statics.
+static auto& unwanted_lock = *new std::mutex;
+static auto& unwanted = *new std::vector<PyObject*>;
+
+static void release_later(PyObject* object) {
+  std::lock_guard lock(unwanted_lock);
+  unwanted.push_back(object);
+}
+
+static void release_unwanted() {
+  std::vector<PyObject*> objects;
+  {
+    std::lock_guard lock(unwanted_lock);
+    objects.swap(unwanted);
+  }
+  for (PyObject* object : objects) Py_DecRef(object);
+}
 
 // nanobind keeps the offset of the C++ object just after Python's header. Linking to nanobind
 // would tie us to its version; this is proved in a child process instead.

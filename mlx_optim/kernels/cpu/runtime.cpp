@@ -64,22 +64,30 @@ void use_threads(int count) { pool.threads = count; }
 
 void reuse_memory(bool reuses) { reuses_memory = reuses; }
 
-// A kernel is never freed: a lazy array or a compiled function may use it at any later time.
-const Kernel* prepare(void* body, size_t size, size_t numbers, size_t inputs, PyObject* examples,
-                      const int* block_bytes, const int* replaces, PyObject* on_fallback) {
+// The caller must `release` it. Lazy arrays and compiled functions keep it alive for themselves.
+const SharedKernel* prepare(void* body, size_t size, size_t numbers, size_t inputs,
+                            PyObject* examples, const int* block_bytes, const int* replaces,
+                            PyObject* on_fallback) {
+  python::release_unwanted();
   const Arrays arrays = python::unwrap_all(examples);
-  auto* kernel = new Kernel{decltype(Kernel::body)(body),     size, numbers, inputs,
-                            arrays.size() - numbers - inputs, {},   on_fallback};
+  const auto kernel = std::make_shared<Kernel>();
+  kernel->body = decltype(Kernel::body)(body), kernel->on_fallback = on_fallback;
+  kernel->size = size, kernel->numbers = numbers, kernel->inputs = inputs;
+  kernel->outputs = arrays.size() - numbers - inputs;
   for (size_t i = 0; i < arrays.size(); i++) {
     kernel->operands.push_back(
         {arrays[i].shape(), arrays[i].dtype(), size_t(block_bytes[i]), replaces[i]});
   }
   Py_IncRef(on_fallback);
-  return kernel;
+  return new SharedKernel(kernel);
 }
 
+void release(const SharedKernel* kernel) { delete kernel; }
+
 // A column of lazy arrays for each output, or None if an array does not fit the kernel.
-PyObject* launch(const Kernel* kernel, PyObject* number_list, PyObject* columns, size_t tensors) {
+PyObject* launch(const SharedKernel* shared, PyObject* number_list, PyObject* columns,
+                 size_t tensors) {
+  const SharedKernel& kernel = *shared;
   return python::guarded([&] {
     const Arrays numbers = python::unwrap_all(number_list);
     python::Object results(PyList_New(kernel->outputs));

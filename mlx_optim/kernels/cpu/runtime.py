@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import sys
+import weakref
 from collections.abc import Sequence
 from ctypes import c_int, c_size_t, c_void_p, py_object
 from functools import cache
@@ -12,7 +13,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.kernels.backend import Blueprint, KernelFailure, Launch
+from mlx_optim.kernels.backend import Blueprint, KernelFailure, Launch, Scalars
 from mlx_optim.kernels.cpu.build import kernel_library
 from mlx_optim.kernels.cpu.source import source_of
 from mlx_optim.kernels.norms import fallback_norm
@@ -27,6 +28,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "use_threads": (None, [c_int]),
     "reuse_memory": (None, [ctypes.c_bool]),
     "prepare": (c_void_p, [c_void_p, *[c_size_t] * 3, py_object, c_void_p, c_void_p, py_object]),
+    "release": (None, [c_void_p]),
     "launch": (py_object, [c_void_p, py_object, py_object, c_size_t]),
     "norm": (py_object, [py_object, py_object]),
 }
@@ -71,9 +73,12 @@ class Runtime:
             (c_int * len(examples))(*replaces),
             blueprint.on_fallback,
         )
-        return lambda scalars, columns: library.launch(
-            kernel, scalars.read_by(program), columns, len(columns[0])
-        )
+
+        def launch(scalars: Scalars, columns: list[list[mx.array]]) -> Any:
+            return library.launch(kernel, scalars.read_by(program), columns, len(columns[0]))
+
+        weakref.finalize(launch, library.release, kernel).atexit = False
+        return launch
 
     def norm(self, arrays: Sequence[mx.array]) -> mx.array | None:
         return self._library.norm(list(arrays), _norm_on_fallback)  # type: ignore[no-any-return]

@@ -40,7 +40,7 @@ def from_torch(
         names: The model's names in PyTorch's order, or a dict from PyTorch's `param_names` to the
             model's. It is needed if there are no `param_names`, or they differ.
     """
-    optimizer, namesake = _unwrapped(optimizer)
+    optimizer, namesake = _unwrapped(optimizer, model)
     param_groups = _param_groups(state_dict)
     parameters = look_up(_indexed(model), names_in(param_groups, names))
     checked = [groups.checked_group(namesake, optimizer, group) for group in param_groups]
@@ -85,7 +85,7 @@ def to_torch(model: Tree, optimizer: Any, names: Names = None) -> dict[str, Any]
 
 def state_dict_of(model: Tree, optimizer: Any, names: Names = None) -> dict[str, Any]:
     """What `to_torch` returns, but with lazy arrays for tensors."""
-    optimizer, namesake = _unwrapped(optimizer)
+    optimizer, namesake = _unwrapped(optimizer, model)
     index, snapshot = _indexed(model), optimizer._snapshot()
     stored = {dotted(path): slots for path, slots in snapshot.slots.items()}
     if strays := stored.keys() - set(map(dotted, index.routes())):
@@ -122,7 +122,7 @@ def state_dict_of(model: Tree, optimizer: Any, names: Names = None) -> dict[str,
     return {"state": state, "param_groups": param_groups}
 
 
-def _unwrapped(optimizer: Any) -> tuple[Optimizer, TorchClass]:
+def _unwrapped(optimizer: Any, model: Tree) -> tuple[Optimizer, TorchClass]:
     """The optimizer inside any wrappers and drivers, and its namesake."""
     while (inner := getattr(optimizer, "optimizer", None)) is not None:
         if getattr(optimizer, "_is_divided", False):
@@ -131,6 +131,8 @@ def _unwrapped(optimizer: Any) -> tuple[Optimizer, TorchClass]:
                 "a Sharded loads and saves."
             )
         optimizer = inner
+    if index_model(model).has_shards:
+        raise CheckpointError("This model's weights are sharded. Load its checkpoint unsharded.")
     if isinstance(optimizer, MultiOptimizer):
         raise CheckpointError("PyTorch has no MultiOptimizer. Pass each of its `optimizers`.")
     # A subclass with its own `apply_single` has no settings, and may keep any state.

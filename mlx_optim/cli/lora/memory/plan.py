@@ -22,6 +22,7 @@ from mlx_optim.cli.peak.queues import queue_of_device
 from mlx_optim.cli.peak.replay import Buffer, most_at_once, replay
 from mlx_optim.cli.peak.update import Update, add_means
 from mlx_optim.cli.tensors import bytes_of, size_text
+from mlx_optim.distributed.weights import whole_weights
 from mlx_optim.errors import BuildError
 from mlx_optim.quirks.tracing import is_compiling_on
 from mlx_optim.training import Accumulate
@@ -56,6 +57,8 @@ class _Run(NamedTuple):
 
     sizes: dict[str, int]
     trained: list[mx.array]
+    trained_values: int
+    """On all the ranks together."""
     update: Update
     sum_bytes: int
     """The part of the state that holds accumulated gradients."""
@@ -96,7 +99,7 @@ class Planner:
             run.sizes | {kind: max(each[kind] for _, each in moments) for kind in kinds},
             sum(run.sizes.values()) + added[_ALL],
             moment,
-            sum(x.size for x in run.trained),
+            run.trained_values,
             any(x.itemsize == 2 for x in run.trained),
             caveats,
         )
@@ -168,6 +171,8 @@ def _run_of(model: Any, settings: Settings, ranks: int) -> _Run:
     with adapted_copy(model, settings, ranks) as twin:
         built, trained = optimizers.build(settings, twin), list(models.trainable(twin).values())
         sizes = {FROZEN: bytes_of(models.frozen(twin).values()), TRAINED: bytes_of(trained)}
+        with whole_weights(twin.modules()):
+            values = sum(x.size for x in models.trainable(twin).values())
         optimizer = built.optimizer
         try:
             sizes[STATE] = optimizer.memory(twin)
@@ -182,6 +187,7 @@ def _run_of(model: Any, settings: Settings, ranks: int) -> _Run:
     return _Run(
         sizes,
         trained,
+        values,
         update,
         sum_bytes,
         built.averaging is not None,
