@@ -9,7 +9,7 @@ from mlx.optimizers import optimizers as mlx_optimizers
 from mlx_optim import multi
 from mlx_optim import optimizers as main
 from mlx_optim.compat import ranges
-from mlx_optim.compat.namesake import Namesake
+from mlx_optim.compat.drop_in import DropIn
 from mlx_optim.compat.unfused import Unfused
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError
@@ -87,12 +87,12 @@ class MultiOptimizer(multi.MultiOptimizer):
         super().__init_subclass__(**kwargs)
 
     def _checked_rate(self, value: Any) -> Scalar:
-        if all(isinstance(part, Namesake | Unfused) for part in self.optimizers):
+        if all(isinstance(part, DropIn | Unfused) for part in self.optimizers):
             return Numeric(ranges.ANY)("learning_rate", value)
         return super()._checked_rate(value)
 
 
-class SGD(Namesake, main.Sgd):
+class SGD(DropIn, main.Sgd):
     """`mlx_optim.Sgd`. As in MLX, float32 state has a `v` even without momentum."""
 
     KIND = main.Sgd.KIND
@@ -132,7 +132,7 @@ class SGD(Namesake, main.Sgd):
         return super().slots(shape, o) or idle
 
 
-class RMSprop(Namesake, main.RmsProp):
+class RMSprop(DropIn, main.RmsProp):
     """`mlx_optim.RmsProp`."""
 
     KIND = main.RmsProp.KIND
@@ -147,7 +147,7 @@ class RMSprop(Namesake, main.RmsProp):
     ) -> None: ...
 
 
-class Adagrad(Namesake, main.AdaGrad):
+class Adagrad(DropIn, main.AdaGrad):
     """`mlx_optim.AdaGrad`."""
 
     KIND = main.AdaGrad.KIND
@@ -161,7 +161,7 @@ class Adagrad(Namesake, main.AdaGrad):
     ) -> None: ...
 
 
-class AdaDelta(Namesake, main.AdaDelta):
+class AdaDelta(DropIn, main.AdaDelta):
     """`mlx_optim.AdaDelta`, with ρ = 0.9."""
 
     DEFAULT_RHO = 0.9
@@ -176,7 +176,7 @@ class AdaDelta(Namesake, main.AdaDelta):
     ) -> None: ...
 
 
-class Adam(Namesake, main.Adam):
+class Adam(DropIn, main.Adam):
     """`mlx_optim.Adam`."""
 
     _ranges: ClassVar = {"betas": ranges.BETA, "eps": ranges.NON_NEGATIVE}
@@ -206,7 +206,7 @@ class AdamW(Adam, main.AdamW):
 
 
 @Adam.register
-class Adamax(Namesake, main.Adamax):
+class Adamax(DropIn, main.Adamax):
     """`mlx_optim.Adamax`."""
 
     _ranges: ClassVar = Adam._ranges
@@ -220,7 +220,7 @@ class Adamax(Namesake, main.Adamax):
     ) -> None: ...
 
 
-class Lion(Namesake, main.Lion):
+class Lion(DropIn, main.Lion):
     """`mlx_optim.Lion`, with the paper's β₂ = 0.99."""
 
     DEFAULT_BETAS = (0.9, 0.99)
@@ -235,7 +235,7 @@ class Lion(Namesake, main.Lion):
     ) -> None: ...
 
 
-class Adafactor(Namesake, main.Adafactor):
+class Adafactor(DropIn, main.Adafactor):
     """`mlx_optim.Adafactor`."""
 
     _ranges: ClassVar = {"clip_threshold": ranges.UNBOUNDED}
@@ -255,7 +255,7 @@ class Adafactor(Namesake, main.Adafactor):
     ) -> None: ...
 
 
-class Muon(Namesake, main.Muon):
+class Muon(DropIn, main.Muon):
     """`mlx_optim.Muon`, with decay in the gradient and a scale from a tensor's last two axes."""
 
     DEFAULT_DECOUPLED_WEIGHT_DECAY = False
@@ -277,7 +277,7 @@ class Muon(Namesake, main.Muon):
         return u / boundary(mx.sqrt(mx.sum(mx.square(u), (-2, -1), keepdims=True)) + 1e-7)
 
 
-Optimizer.register(Namesake)
+Optimizer.register(DropIn)
 Optimizer.register(MultiOptimizer)
 
 

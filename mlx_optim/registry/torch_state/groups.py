@@ -17,7 +17,7 @@ from mlx_optim.options.scalars import read
 from mlx_optim.options.settings import OptionIds, Settings
 from mlx_optim.options.types import canonical
 from mlx_optim.registry.pytorch import DECOUPLED, SPELLINGS, from_pytorch, maximize
-from mlx_optim.registry.torch_state.namesakes import BY_KIND, Options, TorchClass
+from mlx_optim.registry.torch_state.classes import BY_KIND, Options, TorchClass
 from mlx_optim.registry.torch_state.parameters import Parameter
 from mlx_optim.registry.torch_state.tensors import as_python
 from mlx_optim.transforms.base import steps_of

@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_optim.errors import CheckpointError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.optimizers.lbfgs.quasi_newton import History
-from mlx_optim.registry.torch_state.namesakes import State
+from mlx_optim.registry.torch_state.classes import State
 from mlx_optim.registry.torch_state.parameters import Parameter
 from mlx_optim.registry.torch_state.tensors import as_array, as_python
 from mlx_optim.tree.paths import Path

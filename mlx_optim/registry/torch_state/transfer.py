@@ -17,7 +17,7 @@ from mlx_optim.options.checks import MAX_STEP
 from mlx_optim.options.values import Values
 from mlx_optim.precision.slots import Shape, decode, misfit_of, slot_of
 from mlx_optim.registry.torch_state import groups, lbfgs
-from mlx_optim.registry.torch_state.namesakes import BY_KIND, Options, State, TorchClass
+from mlx_optim.registry.torch_state.classes import BY_KIND, Options, State, TorchClass
 from mlx_optim.registry.torch_state.parameters import Names, Parameter, look_up, names_in, names_out
 from mlx_optim.registry.torch_state.tensors import as_python, with_tensors
 from mlx_optim.state.store import commit

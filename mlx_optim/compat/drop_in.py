@@ -58,7 +58,7 @@ class _Subclassable(ABCMeta):
         return order
 
 
-class Namesake(Optimizer, metaclass=_Subclassable):
+class DropIn(Optimizer, metaclass=_Subclassable):
     """A subclass in this package declares MLX's signature as an `__init__` with no body."""
 
     _spellings: ClassVar[dict[str, str]]
@@ -87,10 +87,10 @@ class Namesake(Optimizer, metaclass=_Subclassable):
 
         # Each is tied to its class, so that `Adam.apply_single(self, ...)` is Adam's in an AdamW.
         @functools.wraps(declared)
-        def __init__(self: Namesake, *args: Any, **kwargs: Any) -> None:
+        def __init__(self: DropIn, *args: Any, **kwargs: Any) -> None:
             _construct(cls, self, args, kwargs)
 
-        def init_single(self: Namesake, parameter: mx.array, state: dict[str, Any]) -> None:
+        def init_single(self: DropIn, parameter: mx.array, state: dict[str, Any]) -> None:
             """Put the parameter's first slots in `state`, in float32."""
             slots = cls.slots(
                 parameter.shape, Values(variant_of(cls._options, _current(cls, self)))
@@ -98,7 +98,7 @@ class Namesake(Optimizer, metaclass=_Subclassable):
             state.update({name: mx.zeros(slot.shape) for name, slot in slots.items()})
 
         def apply_single(
-            self: Namesake, gradient: mx.array, parameter: mx.array, state: dict[str, Any]
+            self: DropIn, gradient: mx.array, parameter: mx.array, state: dict[str, Any]
         ) -> mx.array:
             """The parameter after the rule's step number `self.step`. `state` is updated."""
             return _apply(cls, self, gradient, parameter, state)
@@ -112,7 +112,7 @@ class Namesake(Optimizer, metaclass=_Subclassable):
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The new parameters, in a tree like `gradients`. `parameters` is not changed."""
         if isinstance(gradients, mx.array):
-            return Namesake.apply_gradients(self, {_BARE: gradients}, {_BARE: parameters})[_BARE]
+            return DropIn.apply_gradients(self, {_BARE: gradients}, {_BARE: parameters})[_BARE]
         return super().apply_gradients(gradients, _with_arrays(parameters))
 
     @property
@@ -174,7 +174,7 @@ def _is_live(value: Any) -> bool:
 
 
 def _construct(
-    cls: type[Namesake], self: Namesake, args: tuple[Any, ...], kwargs: dict[str, Any]
+    cls: type[DropIn], self: DropIn, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
     with cls._own_errors():
         values = cls._bind(args, kwargs, positional=list(cls._spellings), keywords=COMMON)
@@ -194,7 +194,7 @@ def _construct(
             setattr(self, name, values[option])
 
 
-def _current(cls: type[Namesake], self: Namesake) -> dict[str, Any]:
+def _current(cls: type[DropIn], self: DropIn) -> dict[str, Any]:
     """The options as they are now. A subclass may have put anything there, even an array."""
     values = {name: parameter.default for name, parameter in cls._signature.parameters.items()}
     values |= {option: getattr(self, n) for option, n in cls._spellings.items() if option != "lr"}
@@ -206,8 +206,8 @@ def _current(cls: type[Namesake], self: Namesake) -> dict[str, Any]:
 
 
 def _apply(
-    cls: type[Namesake],
-    self: Namesake,
+    cls: type[DropIn],
+    self: DropIn,
     gradient: mx.array,
     parameter: mx.array,
     state: dict[str, Any],
