@@ -1,4 +1,4 @@
-"""Gives a main class the constructor of its MLX namesake, and lets it be subclassed as that is."""
+"""Gives our optimizers the constructors and subclass hooks of their MLX counterparts."""
 
 import copy
 import functools
@@ -42,7 +42,7 @@ def _is_ours(cls: type) -> bool:
 
 
 class _Subclassable(ABCMeta):
-    """The fused engine would never call a subclass's hooks, so `Unfused` goes in front of it."""
+    """Puts `Unfused` in the MRO of a subclass with hooks, which the fused engine never calls."""
 
     def mro(cls) -> list[type]:
         order = super().mro()
@@ -64,7 +64,7 @@ class DropIn(Optimizer, metaclass=_Subclassable):
     _spellings: ClassVar[dict[str, str]]
     """The options that MLX's class has, in its order, each with its name there."""
     _ranges: ClassVar[dict[str, ranges.Real]] = {}
-    """For those of them that take less than any finite number, or read it otherwise."""
+    """The range of each option that does not simply accept any finite number."""
 
     if TYPE_CHECKING:
 
@@ -85,7 +85,7 @@ class DropIn(Optimizer, metaclass=_Subclassable):
             accepted = cls._ranges.get(name, ranges.ANY)
             cls._options[name] = ranges.widened(cls._options[name], accepted)
 
-        # Each is tied to its class, so that `Adam.apply_single(self, ...)` is Adam's in an AdamW.
+        # These close over `cls`, so that `Adam.apply_single(self, ...)` runs Adam in an AdamW.
         @functools.wraps(declared)
         def __init__(self: DropIn, *args: Any, **kwargs: Any) -> None:
             _construct(cls, self, args, kwargs)
@@ -107,7 +107,7 @@ class DropIn(Optimizer, metaclass=_Subclassable):
             setattr(cls, method.__name__, method)
 
     def _check_arguments(self, values: Mapping[str, Any]) -> None:
-        """What MLX's constructor refuses, though the options may be assigned so later."""
+        """Reject what MLX's constructor rejects. Later assignments do not get this check."""
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The new parameters, in a tree like `gradients`. `parameters` is not changed."""
@@ -125,13 +125,13 @@ class DropIn(Optimizer, metaclass=_Subclassable):
         restore = cast(Any, Optimizer.state).fset
         if isinstance(self._store, OpenStore) or not isinstance(state, dict):
             return restore(self, state)  # type: ignore[no-any-return]
-        notes, rest = _notes(state), copy.copy(state)
-        for key in notes:
+        user_entries, rest = _user_entries(state), copy.copy(state)
+        for key in user_entries:
             del rest[key]
         restore(self, rest)
-        for key in _notes(tree := self._store.tree).keys() - notes.keys():
+        for key in _user_entries(tree := self._store.tree).keys() - user_entries.keys():
             del tree[key]
-        dict.update(tree, notes)
+        dict.update(tree, user_entries)
 
     def _maybe_schedule(self, name: str, param: Any) -> None:
         self.configure(**{name: param})
@@ -143,11 +143,11 @@ class DropIn(Optimizer, metaclass=_Subclassable):
                 raise BuildError(f"A fused step never calls {name}. Override it in a subclass.")
             if hasattr(self, name) or get_close_matches(name, self._options, cutoff=0.8):
                 return super().__setattr__(name, value)
-            return object.__setattr__(self, name, value)  # scripts keep their own notes here
+            return object.__setattr__(self, name, value)  # scripts may set their own attributes
 
 
-def _notes(state: dict[Any, Any]) -> dict[Any, Any]:
-    """What a script has put beside the optimizer's own entries, such as the epoch."""
+def _user_entries(state: dict[Any, Any]) -> dict[Any, Any]:
+    """The entries that a script has added to the optimizer's state, such as the epoch."""
     return {
         key: value
         for key, value in state.items()
@@ -158,18 +158,18 @@ def _notes(state: dict[Any, Any]) -> dict[Any, Any]:
 def _with_arrays(parameters: Tree) -> Tree:
     """MLX's arithmetic also takes floats and NumPy's arrays for parameters."""
     leaves = [] if isinstance(parameters, Module) else [leaf for _, leaf in flatten(parameters)]
-    if not any(map(_is_foreign, leaves)) or index_model(parameters).modules:
+    if not any(map(_needs_conversion, leaves)) or index_model(parameters).modules:
         return parameters
-    return replace_leaves(parameters, (mx.array(x) if _is_foreign(x) else x for x in leaves))
+    return replace_leaves(parameters, (mx.array(x) if _needs_conversion(x) else x for x in leaves))
 
 
-def _is_foreign(leaf: Any) -> bool:
+def _needs_conversion(leaf: Any) -> bool:
     return type(leaf) is not mx.array and (
         isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", None) == "f"
     )
 
 
-def _is_live(value: Any) -> bool:
+def _has_tracer(value: Any) -> bool:
     return any(isinstance(leaf, mx.array) and is_traced(leaf) for _, leaf in flatten(value))
 
 
@@ -182,12 +182,12 @@ def _construct(
         self.__dict__.update(values)
         self.__post_init__()
         return self._check_arguments(vars(self))
-    live = {name: x for name, x in values.items() if name not in COMMON and _is_live(x)}
+    traced = {name: x for name, x in values.items() if name not in COMMON and _has_tracer(x)}
     values = self._checked(
-        values | {name: traced_as_schedule(x) for name, x in live.items()}
+        values | {name: traced_as_schedule(x) for name, x in traced.items()}
     ).values
     self._check_arguments(values)
-    values |= live
+    values |= traced
     cast(Unfused, self)._start({}, {name: values[name] for name in COMMON})
     for option, name in cls._spellings.items():
         if values[option] is not None or option != "lr":

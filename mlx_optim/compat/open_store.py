@@ -18,14 +18,14 @@ _PYTHON_VALUES = "python_values"
 
 
 class Draft:
-    """A copy of the state for the optimizer's code to change, and what it held before that."""
+    """A copy of the state for the optimizer's code to change, with a record of the old values."""
 
     def __init__(self, tree: Tree) -> None:
         self.before = dict(flatten(tree))
         self.tree = replace_leaves(tree, map(_handle, self.before.values()))
 
     def note(self, path: Path, entry: Tree) -> None:
-        """Record a parameter's first state, which is where a skipped step leaves it."""
+        """Record a parameter's initial state, which a skipped step must restore."""
         self.before |= {path + rest: _handle(leaf) for rest, leaf in flatten(entry)}
 
     def undo_unless(self, applied: mx.array, owner: str) -> None:
@@ -46,7 +46,7 @@ class Draft:
 
 
 class OpenStore(Store):
-    """Keeps no `entries`: the tree is all there is."""
+    """A store that keeps all its state in `tree`, and has no `entries`."""
 
     def __init__(self, kind: str) -> None:
         super().__init__(kind)
@@ -54,19 +54,18 @@ class OpenStore(Store):
         self._set_aside: dict[str, mx.array] = {}
         self.write({"step": mx.array(0, mx.uint64)})
 
-    def stand_in(self, tree: Tree, draft: Draft | None) -> None:
-        """Put a draft in the state's place, so that a step that fails has changed nothing. Without
-        a draft, this puts the state back."""
+    def swap_tree(self, tree: Tree, draft: Draft | None) -> None:
+        """Swap in a draft's tree, so that a failed step changes nothing. None swaps back."""
         tree[CAPTURED] = self.captured
         self.tree, self.draft = tree, draft
 
     def note_new_python_value(self) -> None:
-        """A compiled step has the old one baked in."""
+        """Invalidate compiled steps, which have the old Python value baked in."""
         if self.draft is None and not self.is_captured():
             self._invalidate()
 
     def overwrite(self, tree: Mapping[str, Any]) -> None:
-        """Take over another tree's contents, in the order that a compiled step knows."""
+        """Copy in another tree's contents, keeping the key order that a compiled step expects."""
         for key in self.tree.keys() - tree.keys():
             del self.tree[key]
         self.tree.update({**tree, CAPTURED: self.captured})
@@ -82,7 +81,7 @@ class OpenStore(Store):
     def read(self, tree: Tree) -> Snapshot:
         snapshot = Snapshot(kind_of(tree))
         parts = list(_parts(tree, ()))
-        holders = {path[:-1] for path, leaf in parts if isinstance(leaf, mx.array)}
+        entry_paths = {path[:-1] for path, leaf in parts if isinstance(leaf, mx.array)}
         for path, leaf in parts:
             if not isinstance(leaf, mx.array):
                 snapshot.options.setdefault(_PYTHON_VALUES, []).append([list(path), leaf])
@@ -90,12 +89,12 @@ class OpenStore(Store):
                 snapshot.scalars[str(path[-1])] = _handle(leaf)
             else:
                 # A slot may be a list or a dict itself, and then its arrays get dotted names.
-                depth = next(i for i in range(1, len(path)) if path[:i] in holders)
+                depth = next(i for i in range(1, len(path)) if path[:i] in entry_paths)
                 snapshot.slots.setdefault(path[:depth], {})[dotted(path[depth:])] = _handle(leaf)
         return snapshot
 
     def prepare(self, snapshot: Snapshot, defaults: Slots, is_fresh: bool = False) -> Commit:
-        """`defaults` are the preprocessor's scalars. Others that the snapshot lacks stay."""
+        """`defaults` are the preprocessor's scalars. Other scalars that the snapshot lacks stay."""
         self.check(snapshot)
         scalars = self._top_level() | {"step": mx.array(0, mx.uint64)} | snapshot.scalars
         extras = {name: scalars.pop(name, default) for name, default in defaults.items()}
@@ -132,7 +131,7 @@ def _handle(leaf: Any) -> Any:
 
 
 def _parts(node: Tree, path: Path) -> Iterator[tuple[Path, Any]]:
-    """The arrays of a tree, and as one part each list, tuple or value that holds none."""
+    """Yield a tree's leaves. A list or tuple without any array counts as one leaf."""
     if isinstance(node, dict):
         for key, child in node.items():
             yield from _parts(child, (*path, str(key)))

@@ -53,9 +53,9 @@ class Common(TypedDict, total=False):
 class Optimizer(Unfused):
     """The base of an optimizer that is written as MLX's are. Such a class runs unfused.
 
-    Call `super().__init__()`, keep the rate with `self._maybe_schedule("learning_rate", ...)`,
-    and define `init_single` and `apply_single`. `transforms` and `skip_nonfinite` can be passed
-    here or assigned later.
+    Call `super().__init__()`, store the learning rate with
+    `self._maybe_schedule("learning_rate", ...)`, and define `init_single` and `apply_single`.
+    `transforms` and `skip_nonfinite` can be passed here or assigned later.
 
     Args:
         schedulers: Schedules by name. Each step begins by putting their values in `state`.
@@ -86,10 +86,10 @@ class MultiOptimizer(multi.MultiOptimizer):
             )
         super().__init_subclass__(**kwargs)
 
-    def _checked_rate(self, value: Any) -> Scalar:
+    def _checked_learning_rate(self, value: Any) -> Scalar:
         if all(isinstance(part, DropIn | Unfused) for part in self.optimizers):
             return Numeric(ranges.ANY)("learning_rate", value)
-        return super()._checked_rate(value)
+        return super()._checked_learning_rate(value)
 
 
 class SGD(DropIn, main.Sgd):
@@ -110,8 +110,8 @@ class SGD(DropIn, main.Sgd):
 
     def _propose(self, request: Request) -> Proposal:
         proposal = super()._propose(request)
-        # MLX's plain SGD works with its state among a compiled step's inputs alone. That leaves a
-        # placeholder as the counter, on which the weights must then not depend.
+        # MLX's plain SGD works if its state is only in `mx.compile`'s inputs, not its outputs. The
+        # step counter is then left as a placeholder, so the weights must not depend on it.
         if self._store.is_captured() and len(proposal.also_evaluate) == 1 and not self.momentum:
             proposal.also_evaluate.clear()
         return proposal
@@ -273,7 +273,7 @@ class Muon(DropIn, main.Muon):
 
     @classmethod
     def _normalised(cls, u: mx.array, o: Values) -> mx.array:
-        """With MLX's constant, which shortens the step of a very small gradient."""
+        """Add 1e-7 to the norm as MLX does, which shortens the step for a tiny gradient."""
         return u / boundary(mx.sqrt(mx.sum(mx.square(u), (-2, -1), keepdims=True)) + 1e-7)
 
 
@@ -286,7 +286,7 @@ def clip_grad_norm(grads: Tree, max_norm: float | mx.array) -> tuple[Tree, mx.ar
     leaves = [leaf for _, leaf in flatten(grads)]
     dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, mx.array)}
     if mx.float64 in dtypes and all(isinstance(leaf, mx.array) for leaf in leaves):
-        # Ours works in float32.
+        # Use MLX's function for float64, because ours computes in float32.
         return mlx_optimizers.clip_grad_norm(grads, max_norm)  # type: ignore[no-untyped-call,no-any-return]
     if whole := {dtype for dtype in dtypes if not mx.issubdtype(dtype, mx.inexact)}:
         cast = (x.astype(mx.float32) if getattr(x, "dtype", None) in whole else x for x in leaves)

@@ -1,4 +1,4 @@
-"""MLX checks few of its options, so its namesakes take more than the main classes do."""
+"""Option ranges for the drop-in classes. MLX checks few options, so these ranges are wider."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class Real(checks.Number):
 
 @dataclass(frozen=True)
 class _Floored(Real):
-    """MLX asks whether it is above 0, so anything below acts as 0."""
+    """A negative value acts as 0, because MLX only tests whether the option is above 0."""
 
     def __call__(self, name: str, value: Any) -> float:
         return max(super().__call__(name, value), 0.0)
@@ -36,28 +36,28 @@ class _Positive(Real):
 ANY, FLOORED, POSITIVE = Real(), _Floored(), _Positive()
 NON_NEGATIVE, BETA = Real(0, math.inf, "[)"), Real(0, 1, "[)")
 FRACTION = Real(0, 1, "[]")
-"""MLX takes more than 1, and then the root of a negative average."""
+"""Stricter than MLX, which accepts values above 1 and then takes the root of a negative average."""
 UNBOUNDED = Real(brackets="(]")
 
 
 def widened(option: Option, accepted: Real) -> Option:
-    """The option with this range, if it is a number, and else as loosely as MLX reads it."""
+    """Give a numeric option the range `accepted`. Check integers and flags as loosely as MLX."""
     check = option.check
     if isinstance(check, Numeric):
         check = replace(check, range=accepted)
     elif isinstance(check, Several):
         check = Several(tuple(replace(each, range=accepted) for each in check.each))
     elif isinstance(check, checks.Integer):
-        check = _repeats
+        check = _loose_count
     elif check is checks.flag:
-        check = _truth
+        check = _loose_flag
     return replace(option, check=check)
 
 
-def _repeats(name: str, value: Any) -> int:
+def _loose_count(name: str, value: Any) -> int:
     return checks.Integer()(name, max(value, 0) if isinstance(value, int) else value)
 
 
-def _truth(name: str, value: Any) -> bool:
-    """To MLX the word "false" is true, which nobody means."""
+def _loose_flag(name: str, value: Any) -> bool:
+    """Use truthiness as MLX does, but parse strings, so that "false" is false."""
     return checks.flag(name, value) if isinstance(value, str) else bool(value)

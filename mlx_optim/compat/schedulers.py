@@ -17,8 +17,8 @@ __all__ = ["cosine_decay", "exponential_decay", "join_schedules", "linear_schedu
 P = ParamSpec("P")
 
 
-def _or_mlxs(make: Callable[P, Any]) -> Callable[P, Callable[[Any], mx.array]]:
-    """MLX's own schedule takes the numbers that ours does not, such as 7.5 steps."""
+def _ours_or_mlx(make: Callable[P, Any]) -> Callable[P, Callable[[Any], mx.array]]:
+    """Use MLX's own schedule for numbers that ours rejects, such as 7.5 steps."""
     fall_back = getattr(theirs, make.__name__)
 
     @functools.wraps(make)
@@ -29,7 +29,7 @@ def _or_mlxs(make: Callable[P, Any]) -> Callable[P, Callable[[Any], mx.array]]:
         try:
             return make(*args, **kwargs)
         except BuildError as refusal:
-            if not all(map(_is_sound, given)):
+            if not all(map(_is_valid_for_mlx, given)):
                 raise
             try:
                 (schedule := fall_back(*args, **kwargs))(mx.array(0))
@@ -41,8 +41,11 @@ def _or_mlxs(make: Callable[P, Any]) -> Callable[P, Callable[[Any], mx.array]]:
     return either
 
 
-def _is_sound(argument: Any) -> bool:
-    """A number, a list of schedules, or boundaries in order: MLX would skip a schedule."""
+def _is_valid_for_mlx(argument: Any) -> bool:
+    """Accept a number, a list of schedules, or sorted boundaries.
+
+    With unsorted boundaries, MLX would skip a schedule.
+    """
     if not isinstance(argument, Sequence):
         return isinstance(argument, mx.array) or (
             isinstance(argument, Real) and argument == argument
@@ -52,8 +55,8 @@ def _is_sound(argument: Any) -> bool:
     )
 
 
-cosine_decay = _or_mlxs(ours.cosine_decay)
-exponential_decay = _or_mlxs(ours.exponential_decay)
-join_schedules = _or_mlxs(ours.join_schedules)
-linear_schedule = _or_mlxs(ours.linear_schedule)
-step_decay = _or_mlxs(ours.step_decay)
+cosine_decay = _ours_or_mlx(ours.cosine_decay)
+exponential_decay = _ours_or_mlx(ours.exponential_decay)
+join_schedules = _ours_or_mlx(ours.join_schedules)
+linear_schedule = _ours_or_mlx(ours.linear_schedule)
+step_decay = _ours_or_mlx(ours.step_decay)

@@ -122,7 +122,7 @@ class Unfused(Updatable):
             self._store.note_new_python_value()
         if callable(param):
             self._schedulers[name] = param
-        elif self._store.draft is None:  # within a step, a number stands in for that step only
+        elif self._store.draft is None:  # a number set within a step applies to that step only
             self._schedulers.pop(name, None)
 
     def _value_of(self, param: Any) -> mx.array:
@@ -167,15 +167,15 @@ class Unfused(Updatable):
     # Proposals
 
     def _after_overrides(self, method: Callable[..., Any], *trees: Tree) -> Any:
-        """The user called `init` or `apply_gradients`, so an override of it is already running."""
+        """Run `init` or `apply_gradients` without re-entering an override that already ran."""
 
         def run() -> Any:
             self._overrides_ran = True
             return method(*trees)
 
-        return _and_then(run, lambda: setattr(self, "_overrides_ran", False))
+        return _with_cleanup(run, lambda: setattr(self, "_overrides_ran", False))
 
-    def _try(self, method: str, *trees: Tree) -> tuple[Any, Draft, Commit]:
+    def _run_on_draft(self, method: str, *trees: Tree) -> tuple[Any, Draft, Commit]:
         """Call a method on a draft. Returns its result, the draft, and the commit of the draft."""
         function: Callable[..., Any] = getattr(
             Unfused if self._overrides_ran else type(self), method
@@ -183,14 +183,14 @@ class Unfused(Updatable):
         live, was_initialized, draft = self._store.tree, self._initialized, Draft(self._store.tree)
 
         def run() -> tuple[Any, bool]:
-            self._store.stand_in(draft.tree, draft)
+            self._store.swap_tree(draft.tree, draft)
             return function(self, *trees), self._initialized
 
         def put_back() -> None:
-            self._store.stand_in(live, None)
+            self._store.swap_tree(live, None)
             self._initialized = was_initialized
 
-        result, initialized = _and_then(run, put_back)
+        result, initialized = _with_cleanup(run, put_back)
 
         def commit() -> None:
             self._store.overwrite(draft.tree)
@@ -200,7 +200,7 @@ class Unfused(Updatable):
 
     def _initialize(self, request: Request) -> list[Commit]:
         self._begin(request)
-        return [self._try("init", _nested(request, request.parameters))[2]]
+        return [self._run_on_draft("init", _nested(request, request.parameters))[2]]
 
     def _propose(self, request: Request) -> Proposal:
         if request.when_each is not None:
@@ -209,10 +209,12 @@ class Unfused(Updatable):
         prepared = self._preprocessor(request, self._store.scalars_to_read(), trace)
         gradients = [new.astype(g.dtype) for new, g in zip(prepared.clipped(), request.gradients)]
         trees = _nested(request, gradients), _nested(request, request.parameters)
-        result, draft, commit = self._try("apply_gradients", *trees)
+        result, draft, commit = self._run_on_draft("apply_gradients", *trees)
         if prepared.applied is not None:
             draft.undo_unless(prepared.applied, type(self).__name__)
-        proposal = Proposal(self._accepted(result, request, prepared.applied), prepared.applied)
+        proposal = Proposal(
+            self._checked_parameters(result, request, prepared.applied), prepared.applied
+        )
         state = [leaf for _, leaf in flatten(draft.tree) if isinstance(leaf, mx.array)]
         if not trace.is_uncaptured:
             proposal.commits = [commit, lambda: self._store.write(prepared.metrics)]
@@ -227,7 +229,9 @@ class Unfused(Updatable):
         )
         return self._store.begin_step(request.parameters, request.gradients)
 
-    def _accepted(self, result: Tree, request: Request, applied: mx.array | None) -> list[mx.array]:
+    def _checked_parameters(
+        self, result: Tree, request: Request, applied: mx.array | None
+    ) -> list[mx.array]:
         """The new parameters in their old dtypes, with frozen elements put back."""
         parameters = []
         for path, old, tag in zip(request.paths, request.parameters, request.tags):
@@ -256,7 +260,7 @@ class Unfused(Updatable):
             raise CheckpointError(f"{self.KIND} defines its own `state`, so save that instead.")
         return self._store.snapshot()
 
-    # These come before `Optimizer`'s in a subclass of one of MLX's namesakes.
+    # In a subclass of a drop-in class, these must take precedence over `Optimizer`'s.
     _tree, _snapshot_header, _release = (
         Updatable._tree,
         Updatable._snapshot_header,
@@ -270,8 +274,8 @@ class Unfused(Updatable):
         return [restore, lambda: setattr(self, "_initialized", False)]
 
 
-def _and_then(run: Callable[[], Any], tidy: Commit) -> Any:
-    """As `try` and `finally`, but a Ctrl-C cannot cut the tidying short."""
+def _with_cleanup(run: Callable[[], Any], tidy: Commit) -> Any:
+    """Like `try` and `finally`, but `tidy` runs again if Ctrl-C interrupts it."""
     try:
         result = run()
         tidy()
@@ -282,5 +286,5 @@ def _and_then(run: Callable[[], Any], tidy: Commit) -> Any:
 
 
 def _nested(request: Request, arrays: list[mx.array]) -> Tree:
-    """New handles, since MLX's optimizers use `-=` on their arguments."""
+    """Nest new handles on the arrays, since MLX's optimizers use `-=` on their arguments."""
     return nest(zip(request.paths, map(copy.copy, arrays)))

@@ -22,7 +22,7 @@ from mlx_optim.tree.model import index_model, spellings
 from mlx_optim.tree.paths import Selector, Tree, check_selector, selects
 
 _BY_NAME = {"muon": Muon, "normuon": NorMuon}
-_EACH_ALONE = {"batch_axes": 1}
+_SEPARATE_MATRICES = {"batch_axes": 1}
 
 
 def muon_with_adamw(
@@ -40,8 +40,8 @@ def muon_with_adamw(
 ) -> "MuonWithAdamW":
     """`Muon` for the hidden linear maps, and `AdamW` with bias correction for everything else.
 
-    Muon gets linear layers, ordinary convolutions, and each of a stack of experts alone. AdamW
-    gets embeddings, output layers, depthwise filters, biases, gains and other tables.
+    Muon gets linear layers, ordinary convolutions, and stacked experts, each as its own matrix.
+    AdamW gets embeddings, output layers, depthwise filters, biases, gains and other tables.
     `print(optimizer.routing(model))` shows which got what.
 
     Args:
@@ -55,28 +55,28 @@ def muon_with_adamw(
     if not (isinstance(muon, type) and issubclass(muon, Muon)):
         raise BuildError(f"muon must be a subclass of Muon, or a name, but is {muon!r}.")
     maps = HiddenMaps.within(index_model(model), check_selector(include), check_selector(exclude))
-    for_muon, for_adamw = _share_out(options, muon)
+    for_muon, for_adamw = _split_options(options, muon)
     for_adamw.setdefault("bias_correction", True)
     first = muon(lr, weight_decay=weight_decay, **for_muon)
     second = AdamW(adamw_lr, weight_decay=weight_decay, **for_adamw)
     if any(choice.role is Role.STACK for choice in maps.known.values()):
-        first.groups = {Stacks(maps): _EACH_ALONE, **dict(first.groups)}
+        first.groups = {Stacks(maps): _SEPARATE_MATRICES, **dict(first.groups)}
     return MuonWithAdamW(
         [first, second], [maps], transforms=transforms, skip_nonfinite=skip_nonfinite
     )
 
 
-def _share_out(
+def _split_options(
     options: Mapping[str, Any], muon: type[Muon], also: Sequence[str] = ()
 ) -> list[dict[str, Any]]:
-    """Muon's options and AdamW's."""
+    """Split the options into Muon's and AdamW's."""
     takers = [{*muon._options, *also} - {"eps"}, {*AdamW._options, *also}]
     named = canonical_names(options, dict.fromkeys(sorted(set.union(*takers))), "muon_with_adamw")
     shares = [{name: x for name, x in named.items() if name in taken} for taken in takers]
     groups = named.get("groups")
     pairs = list(groups.items()) if isinstance(groups, Mapping) else groups
-    if isinstance(pairs, list | tuple) and all(map(_is_group, pairs)):  # else Muon names the fault
-        shared = [(key, _share_out(group, muon, ["lr_scale"])) for key, group in pairs]
+    if isinstance(pairs, list | tuple) and all(map(_is_group, pairs)):  # else Muon raises the error
+        shared = [(key, _split_options(group, muon, ["lr_scale"])) for key, group in pairs]
         for position, share in enumerate(shares):
             share["groups"] = [(key, group[position]) for key, group in shared]
     return shares
@@ -87,7 +87,7 @@ def _is_group(pair: Any) -> bool:
 
 
 class MuonWithAdamW(MultiOptimizer):
-    """What `muon_with_adamw` returns. After a load, tensors go on as the file had them."""
+    """What `muon_with_adamw` returns. After a load, each tensor keeps its saved optimizer."""
 
     KIND = MultiOptimizer.KIND
 
@@ -102,7 +102,8 @@ class MuonWithAdamW(MultiOptimizer):
                 continue
             names = spellings(path, index)
             for_muon, role, reason = self.filters[0].choice(names[0], array)
-            if (keeper := self._keeper(path, index)) is not None and (keeper == 0) != for_muon:
+            part = self._restored_part(path, index)
+            if part is not None and (part == 0) != for_muon:
                 for_muon, reason = not for_muon, "as in the loaded state"
             if for_muon and role is Role.STACK:
                 reason += ", each alone" if self._batch_axes(names, array) else ", as one matrix"
@@ -117,10 +118,10 @@ class MuonWithAdamW(MultiOptimizer):
         return axes
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        """Muon gains or loses the group of stacks, as the file has it or not."""
+        """Add or remove Muon's group for stacked matrices, to match the loaded file."""
         muon, stacks = self.optimizers[0], Stacks(self.filters[0])
         saved = snapshot.parts[0].options.get("groups") if snapshot.parts else None
-        (entry,) = describe({stacks: _EACH_ALONE})
+        (entry,) = describe({stacks: _SEPARATE_MATRICES})
         groups = dict(muon.groups)
         if not isinstance(saved, list) or (entry in saved) == (stacks in groups):
             return super()._prepare(snapshot)
@@ -128,7 +129,7 @@ class MuonWithAdamW(MultiOptimizer):
             del groups[stacks]
             saved = [entry, *saved]
         else:
-            groups = {stacks: _EACH_ALONE, **groups}
+            groups = {stacks: _SEPARATE_MATRICES, **groups}
             saved = [group for group in saved if group != entry]
         first, *others = snapshot.parts
         first = replace(first, options=first.options | {"groups": saved})

@@ -22,7 +22,7 @@ from mlx_optim.transforms.base import Transforms, check_transforms
 from mlx_optim.tree.model import ModelIndex, spellings, warn_of_idle
 from mlx_optim.tree.paths import Path, Selector, check_selector, selects
 
-_RATE = Numeric(checks.non_negative)
+_LEARNING_RATE = Numeric(checks.non_negative)
 
 
 class MultiOptimizer(Composite[Updatable]):
@@ -67,7 +67,7 @@ class MultiOptimizer(Composite[Updatable]):
 
     @property
     def step(self) -> mx.array:
-        """That of the part that has made the most updates."""
+        """The largest step count among the optimizers."""
         return reduce(mx.maximum, [part.step for part in self.optimizers])
 
     def configure(self, **options: Any) -> None:
@@ -82,13 +82,13 @@ class MultiOptimizer(Composite[Updatable]):
 
     @property
     def learning_rate(self) -> mx.array:
-        return self._rated()[0].learning_rate
+        return self._parts_with_lr()[0].learning_rate
 
     @learning_rate.setter
     def learning_rate(self, value: Scalar | mx.array) -> None:
-        parts = self._rated()
+        parts = self._parts_with_lr()
         on_device = isinstance(value, mx.array) and is_placeholder(value)
-        rate: Any = value if on_device else self._checked_rate(value)
+        rate: Any = value if on_device else self._checked_learning_rate(value)
         rates = mx.stack([part.learning_rate for part in parts])
         remembered = self._store.scalars().get("ratios")
         if remembered is None:
@@ -96,8 +96,8 @@ class MultiOptimizer(Composite[Updatable]):
             given = [getattr(part, "lr", None) for part in parts]
             if not is_placeholder(rates) and rates[0] == 0 and any(lr != given[0] for lr in given):
                 raise BuildError(
-                    "The first optimizer's rate is 0 now, so its ratio to the others is unknown. "
-                    "Assign each optimizer's own learning_rate."
+                    "The first optimizer's learning rate is 0 now, so its ratio to the others is "
+                    "unknown. Assign each optimizer's own learning_rate."
                 )
         # Parts that share a schedule may stand at different points of it.
         is_shared = all(
@@ -106,14 +106,15 @@ class MultiOptimizer(Composite[Updatable]):
         ratios = remembered if is_shared else mx.where(rates[0] != 0, rates / rates[0], remembered)
         for index, part in enumerate(parts):
             part.learning_rate = scaled(rate, ratios[index])
-        if on_device or callable(rate) or rate == 0:  # rates that pass through zero lose them
+        # Store the ratios, which cannot be recovered from learning rates that reach zero.
+        if on_device or callable(rate) or rate == 0:
             self._store.write({"ratios": ratios})
 
-    def _checked_rate(self, value: Any) -> Scalar:
-        return _RATE("learning_rate", value)
+    def _checked_learning_rate(self, value: Any) -> Scalar:
+        return _LEARNING_RATE("learning_rate", value)
 
-    def _rated(self) -> Sequence[Updatable]:
-        """The optimizers that take their rate from outside, which Adafactor need not."""
+    def _parts_with_lr(self) -> Sequence[Updatable]:
+        """The optimizers that have a learning rate. Adafactor may have none."""
         return [
             o
             for o in self.optimizers
@@ -139,14 +140,14 @@ class MultiOptimizer(Composite[Updatable]):
     def _first_scalars(self, at_hand: Slots) -> Slots:
         scalars = self._preprocessor().scalars({n: x for n, x in at_hand.items() if n == "key"})
         if "ratios" in at_hand:
-            scalars["ratios"] = mx.ones(len(self._rated()))
+            scalars["ratios"] = mx.ones(len(self._parts_with_lr()))
         elif (ratios := self._store.scalars().get("ratios")) is not None:
-            scalars["ratios"] = ratios  # the rates are still zero after `state = {}`
+            scalars["ratios"] = ratios  # the learning rates are still zero after `state = {}`
         return scalars
 
-    def _keeper(self, path: Path, model: ModelIndex) -> int | None:
-        """For filters that say `follows_state`: the part whose restored state has this path."""
-        if not any(getattr(f, "follows_state", False) for f in self.filters):
+    def _restored_part(self, path: Path, model: ModelIndex) -> int | None:
+        """The index of the part whose restored state has this path, if a filter routes by state."""
+        if not any(getattr(f, "routes_by_state", False) for f in self.filters):
             return None
         stores = (
             (i, inner._store)
@@ -168,8 +169,8 @@ class MultiOptimizer(Composite[Updatable]):
         routes = [[] for _ in self.optimizers]
         for position, (path, tag) in enumerate(zip(request.paths, request.tags)):
             names, parameter = spellings(path, request.model), request.parameters[position]
-            if (keeper := self._keeper(path, request.model)) is not None:
-                index = keeper
+            if (restored := self._restored_part(path, request.model)) is not None:
+                index = restored
             elif self.filters:
                 chosen = (
                     i
@@ -179,7 +180,8 @@ class MultiOptimizer(Composite[Updatable]):
                 index = next(chosen, len(self.filters))
             elif (index := (tag or {}).get("optimizer_id", 0)) >= len(routes):
                 raise GradientError(
-                    f"{names[0]!r} has optimizer id {index}, of only {len(routes)}."
+                    f"{names[0]!r} has optimizer id {index}, but there are only {len(routes)} "
+                    "optimizers."
                 )
             routes[index].append(position)
         if not self.filters and len(routes) > 1 and not _has_ids(request):
@@ -188,7 +190,7 @@ class MultiOptimizer(Composite[Updatable]):
         return routes
 
     def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
-        """A parameter that has moved to another part by its id has left an average behind."""
+        """Each part's averages, except stale ones of parameters whose optimizer id has changed."""
         return {
             at: average
             for index, part in enumerate(self.optimizers)

@@ -1,6 +1,6 @@
 """Tells what each of a model's tensors is, from the layer that holds it, its name and its shape.
 
-Layers of other packages, such as mlx-lm's, are known by their class names, so none is imported.
+Layers of other packages, such as mlx-lm's, are recognised by class name, without an import.
 """
 
 import re
@@ -41,7 +41,7 @@ def class_names(module: Module) -> list[str]:
 
 
 def layer_name(name: str) -> str:
-    """The one spelling of a layer's name in MLX, PyTorch and RETURNN."""
+    """Normalise a layer's name, so that its MLX, PyTorch and RETURNN spellings are equal."""
     name = re.sub(r"[\s_-]", "", name.rpartition(".")[2]).lower()
     return re.sub(r"^(?:lazy|sync)|(?<=norm)\dd$", "", name).replace(
         "transposedconv", "convtranspose"
@@ -49,7 +49,7 @@ def layer_name(name: str) -> str:
 
 
 def is_layer(module: Module, names: set[str]) -> bool:
-    """A model's own `GemmaRMSNorm` is an `RMSNorm` without inheriting from one."""
+    """Match by class name. `GemmaRMSNorm` counts as an `RMSNorm`, even if it is no subclass."""
     norms = names.intersection(_NORMS)
     return any(
         kind in names or (any(norm in kind for norm in norms) and not _SAYS_MAP.search(kind))
@@ -58,7 +58,7 @@ def is_layer(module: Module, names: set[str]) -> bool:
 
 
 def is_norm_or_embedding(name: str, parameter: mx.array, owner: tuple[Module, str]) -> bool:
-    """A vector also counts if its layer's class or attribute is only called a norm."""
+    """A vector also counts if its layer's class name or attribute name contains "norm"."""
     attribute = name.removesuffix(owner[1]).rstrip(".").rpartition(".")[2]
     is_called_norm = any(map(_SAYS_NORM.search, [*class_names(owner[0]), attribute]))
     is_vector = parameter.size == max(parameter.shape, default=1)
@@ -66,7 +66,7 @@ def is_norm_or_embedding(name: str, parameter: mx.array, owner: tuple[Module, st
 
 
 def role_of(name: str, shape: Shape, owner: tuple[Module, str] | None = None) -> Role:
-    """For one tensor alone. `owner` is the layer around it, and the tensor's name in that."""
+    """Classify one tensor. `owner` is the layer that holds it, with the tensor's name there."""
     layer = " ".join(class_names(owner[0])) if owner else ""
     name = name.lower()
     key = next((part for part in reversed(name.split(".")) if not part.isdecimal()), "")
@@ -82,7 +82,7 @@ def role_of(name: str, shape: Shape, owner: tuple[Module, str] | None = None) ->
         return Role.LINEAR
     if _is_stack(name, shape, layer):
         return Role.STACK if min(shape[-2:]) > 1 else Role.VECTOR
-    # MLX's filters are (outputs, ..., inputs of one group). Its own layers say how many groups.
+    # MLX's filters are (outputs, ..., inputs of one group). Its layers have `groups`.
     is_whole = owner and getattr(owner[0], "groups", "ConvTranspose" in layer or "3d" in layer) == 1
     return Role.DEPTHWISE if shape[-1] == 1 and not is_whole else Role.CONVOLUTION
 
@@ -94,7 +94,7 @@ def _is_stack(name: str, shape: Shape, layer: str) -> bool:
 
 
 def output_layers(index: ModelIndex, roles: list[Role]) -> set[int]:
-    """The positions of the tensors in layers that have an output's name, or score a vocabulary."""
+    """The positions of tensors in layers named like an output layer or as wide as a vocabulary."""
     layers = {
         position: [name.rpartition(".")[0] for name in spellings(index.paths[position], index)]
         for position, role in enumerate(roles)

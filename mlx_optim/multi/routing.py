@@ -23,7 +23,7 @@ class Choice(NamedTuple):
 class HiddenMaps:
     """Muon's filter. A tensor that joins the model later is judged by its name and shape alone."""
 
-    follows_state: ClassVar[bool] = True
+    routes_by_state: ClassVar[bool] = True
 
     include: Selector
     exclude: Selector
@@ -79,7 +79,7 @@ class Stacks:
         return self.maps.choice(name, array).role is Role.STACK
 
     def __repr__(self) -> str:
-        return "stacks of linear maps"  # saved files are recognised by it
+        return "stacks of linear maps"  # saved files identify the group by this string
 
 
 class Route(NamedTuple):

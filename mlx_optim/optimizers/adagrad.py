@@ -17,7 +17,7 @@ class AdaGrad(Optimizer):
 
     Args:
         weight_decay: An L2 penalty, added to the gradient.
-        lr_decay: Divide the rate by `1 + (t − 1)·lr_decay`.
+        lr_decay: Divide the learning rate by `1 + (t − 1)·lr_decay`.
         initial_accumulator_value: Added to `v` under the root.
     """
 

@@ -47,7 +47,7 @@ class Adam(MomentumOptimizer):
     def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
         if not o.bias_correction:
             return {"step_size": o.lr}
-        # Both corrections move into two scalars, so that no element pays for them.
+        # Fold both bias corrections into two scalars, so that they cost nothing per element.
         root = mx.sqrt(o.betas[1].bias(t))
         return {"step_size": o.lr * root / o.betas[0].bias(t), "eps": o.eps * root}
 

@@ -18,11 +18,11 @@ class AdamP(DecoupledDecay, MomentumOptimizer):
         u = m / (√(v / (1 − β₂ᵗ)) + ε)
         p = p·(1 − lr·weight_decay) − lr·u / (1 − β₁ᵗ)
 
-    A tensor counts as scale-invariant if each of its rows, or else the whole of it, is nearly
+    A tensor counts as scale-invariant if each of its rows, or else the whole tensor, is nearly
     orthogonal to its gradient. Then `u` loses its component along those rows.
 
     Args:
-        delta: The cosine, times the root of the row's length, below which a row is orthogonal.
+        delta: A row of length n counts as orthogonal if its |cosine| is below `delta / √n`.
         wd_ratio: Multiplies the weight decay of a scale-invariant tensor.
         nesterov: Use `β₁·m + (1 − β₁)·g` in place of `m`.
     """
@@ -69,7 +69,7 @@ class AdamP(DecoupledDecay, MomentumOptimizer):
 
 
 def _radial_part(g: mx.array, p: mx.array, u: mx.array, o: Values) -> tuple[mx.array, mx.array]:
-    """The multiple of `p` to take from `u`, and whether either view was orthogonal."""
+    """Return the multiple of `p` to subtract from `u`, and whether `p` is scale-invariant."""
 
     def view(sums: list[mx.array], length: int) -> tuple[mx.array, mx.array]:
         gp, gg, pp, up = sums

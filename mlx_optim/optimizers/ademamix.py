@@ -59,7 +59,7 @@ class AdEMAMix(DecoupledDecay, MomentumOptimizer):
             done = mx.minimum(t / o.beta3_warmup, 1)
             log = 1 / ((1 - done) / beta1.log() + done / beta3.log())
             beta3 = Decay(mx.exp(log), -mx.expm1(log))
-        # As in Adam, both corrections move into scalars.
+        # As in Adam, fold both bias corrections into scalars.
         bias, root = beta1.bias(t), mx.sqrt(beta2.bias(t))
         return {
             "beta3": beta3,

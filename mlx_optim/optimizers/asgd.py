@@ -19,7 +19,7 @@ class ASGD(AveragingOptimizer):
     Evaluate and export the average, from `averaged` or `averaged_parameters`.
 
     Args:
-        lambd: Decays both the rate and the weights.
+        lambd: Decays both the learning rate and the weights.
         t0: The updates before averaging begins. Until then the average is the weight.
         weight_decay: An L2 penalty, added to the gradient.
     """

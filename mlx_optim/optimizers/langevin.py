@@ -40,7 +40,7 @@ class PSGLD(SGLD):
         p = p − lr/2·G·g + N(0, lr·G)
 
     As in the paper's experiments, the drift from the change of `G` is left out, so the samples
-    are closest to right when α is near 1.
+    are most accurate when α is near 1.
     """
 
     DEFAULT_ALPHA = 0.99
@@ -61,7 +61,7 @@ class PSGLD(SGLD):
         return change, slots | {"v": v}
 
 
-def _diffuse(g: mx.array, rate: mx.array, key: mx.array) -> Outcome:
+def _diffuse(g: mx.array, lr: mx.array, key: mx.array) -> Outcome:
     keys = mx.random.split(key)
     noise = mx.random.normal(g.shape, key=keys[1])
-    return mx.sqrt(rate) * noise - 0.5 * rate * g, {"key": keys[0]}
+    return mx.sqrt(lr) * noise - 0.5 * lr * g, {"key": keys[0]}

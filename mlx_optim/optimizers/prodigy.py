@@ -18,7 +18,7 @@ Growth = Annotated[Scalar, Numeric(checks.Number(1, math.inf, "[)"))]
 
 
 class Prodigy(DecoupledDecay):
-    """Adam that finds its own rate, from an estimate `d` of the distance to the solution
+    """Adam that finds its own learning rate, from an estimate `d` of the distance to the solution
     (Mishchenko and Defazio 2023, arXiv 2306.06101).
 
         m = β₁·m + (1 − β₁)·d·g
@@ -38,7 +38,7 @@ class Prodigy(DecoupledDecay):
         safeguard_warmup: Leave `lr` out of `s`, so that a warm-up does not inflate `d`.
         d0: The first estimate.
         d_coef: Scales the estimate. Tune this rather than `lr`.
-        growth_rate: The most by which an update multiplies `d` once it has left `d0`, or None.
+        growth_rate: The largest growth factor of `d` per update once it exceeds `d0`, or None.
     """
 
     DEFAULT_LR = 1.0
@@ -92,14 +92,14 @@ class Prodigy(DecoupledDecay):
         }
 
     @staticmethod
-    def _evidence(g: mx.array, p: mx.array, s: Slots, o: Values) -> tuple[mx.array, Slots]:
+    def _estimator_inputs(g: mx.array, p: mx.array, s: Slots, o: Values) -> tuple[mx.array, Slots]:
         """The gradient, and the new slots that `d` is estimated from."""
         g = g if o.decoupled_weight_decay else with_l2(g, p, o)
         return g, {"s": o.memory * s["s"] + o.s_gain * g, "p0": mx.where(o.first, p, s["p0"])}
 
     @classmethod
     def measure(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> dict[str, mx.array]:
-        g, new = cls._evidence(g, p, s, o)
+        g, new = cls._estimator_inputs(g, p, s, o)
         return {
             "progress": mx.sum(o.progress_gain * g * (new["p0"] - p)),
             "denominator": mx.sum(mx.abs(new["s"])),
@@ -117,7 +117,7 @@ class Prodigy(DecoupledDecay):
 
     @classmethod
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
-        g, new = cls._evidence(g, p, s, o)
+        g, new = cls._estimator_inputs(g, p, s, o)
         m = new["m"] = o.betas[0].value * s["m"] + o.m_gain * g
         v = new["v"] = o.betas[1].value * s["v"] + o.v_gain * mx.square(g)
         descent = o.step_size * m / (mx.sqrt(v) + o.eps)

@@ -63,8 +63,10 @@ class RAdam(DecoupledDecay, MomentumOptimizer):
 
 
 def _rho_minus_five(t: mx.array, beta2: Decay, limit: mx.array) -> mx.array:
-    """Early on, the paper's two terms cancel in float32. With x = −ln(β₂)/2 the same ρ is
-    `t + L(x) − t·L(t·x)`, where `L(y) = coth y − 1/y` has a series that does not cancel."""
+    """ρ − 5, without the float32 cancellation that the paper's formula has in early steps.
+
+    With x = −ln(β₂)/2, ρ = `t + L(x) − t·L(t·x)`, where `L(y) = coth y − 1/y` has a stable series.
+    """
     x = -0.5 * beta2.log()
     early = (t - 5) - (t * _langevin(t * x) - _langevin(x))
     late = (limit - 5) - 2 * t * mx.exp(-2 * t * x) / beta2.bias(t)

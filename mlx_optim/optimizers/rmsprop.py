@@ -16,7 +16,7 @@ class RmsProp(Optimizer):
 
     Args:
         weight_decay: An L2 penalty, added to the gradient.
-        momentum: Step along a sum of the normalised gradients that decays at this rate.
+        momentum: Step along a sum of the normalised gradients that decays by this factor.
         centered: Subtract the squared running mean of `g` from `v` before the root.
     """
 
@@ -38,7 +38,7 @@ class RmsProp(Optimizer):
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
         slots = {"v": Slot.non_negative(shape)}
-        if o.centered:  # their difference would be mostly rounding noise
+        if o.centered:  # both stay float32, or v − mean² would be mostly rounding noise
             slots = {"v": Slot.exact(shape), "mean": Slot.exact(shape)}
         return slots | ({"velocity": Slot.signed(shape)} if o.uses("momentum") else {})
 

@@ -46,7 +46,7 @@ class Rprop(Optimizer):
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
-        # Neighbouring step sizes differ by more orders of magnitude than a compact block holds.
+        # Neighbouring step sizes differ by more orders of magnitude than a quantized block holds.
         return {"sign": Slot.signed(shape), "step_size": Slot.exact(shape)}
 
     @classmethod

@@ -13,7 +13,7 @@ __all__ = ["ScheduleFreeAdamW", "ScheduleFreeSgd"]
 
 
 class ScheduleFree(DecoupledDecay, AveragingOptimizer):
-    """The averaging that `ScheduleFreeSgd` describes, for a subclass's direction."""
+    """The averaging that `ScheduleFreeSgd` describes. A subclass supplies the step direction."""
 
     DEFAULT_WARMUP_STEPS = 0
     DEFAULT_R = 0.0
@@ -28,22 +28,23 @@ class ScheduleFree(DecoupledDecay, AveragingOptimizer):
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
-        return {"lead": Slot.exact(shape)}  # it sums the whole run, and so would its rounding
+        # Always float32: the slot sums over the whole run, so rounding errors would add up.
+        return {"lead": Slot.exact(shape)}
 
     @classmethod
     def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
-        rate = o.lr * mx.minimum(t / o.warmup_steps, 1) if o.warmup_steps else o.lr
-        lr_max = mx.maximum(o.lr_max, rate)
+        lr = o.lr * mx.minimum(t / o.warmup_steps, 1) if o.warmup_steps else o.lr
+        lr_max = mx.maximum(o.lr_max, lr)
         weight = t**o.r * lr_max**o.weight_lr_power
         weight_sum = o.weight_sum + weight
         c, beta = mx.where(weight_sum > 0, weight / weight_sum, 0.0), cls._beta(o)
         return {
-            "step_size": rate,
-            "decay": rate * o.weight_decay,
-            # With Δx = c·(lead + Δz) multiplied out, the step is shallow enough for one kernel.
-            "follows_z": beta.complement + beta.value * c,
-            "follows_lead": beta.value * c,
-            "keeps": 1 - c,
+            "step_size": lr,
+            "decay": lr * o.weight_decay,
+            # Δx = c·(lead + Δz) is multiplied out, so that the graph fuses into one kernel.
+            "z_gain": beta.complement + beta.value * c,
+            "lead_gain": beta.value * c,
+            "lead_decay": 1 - c,
             "lr_max": lr_max,
             "weight_sum": weight_sum,
         }
@@ -53,11 +54,11 @@ class ScheduleFree(DecoupledDecay, AveragingOptimizer):
         raise NotImplementedError
 
     @classmethod
-    def _follow(cls, descent: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
+    def _step_from_descent(cls, descent: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         """The change of `y` and the new lead, for `z = z − descent − decay·y`."""
         z_change = with_decay(descent, p, o)
-        change = o.follows_z * z_change + o.follows_lead * s["lead"]
-        return change, {"lead": o.keeps * (s["lead"] + z_change)}
+        change = o.z_gain * z_change + o.lead_gain * s["lead"]
+        return change, {"lead": o.lead_decay * (s["lead"] + z_change)}
 
     @classmethod
     def average(cls, p: mx.array, s: Slots, o: Values) -> mx.array:
@@ -65,7 +66,7 @@ class ScheduleFree(DecoupledDecay, AveragingOptimizer):
 
 
 class ScheduleFreeSgd(ScheduleFree):
-    """SGD with averaging in place of a decaying rate (Defazio et al. 2024, arXiv 2405.15682).
+    """SGD with averaging instead of learning rate decay (Defazio et al. 2024, arXiv 2405.15682).
 
         z = z − lr·(g + weight_decay·y)
         x = x + c·(z − x)
@@ -75,7 +76,7 @@ class ScheduleFreeSgd(ScheduleFree):
     `tʳ·(largest lr so far)^weight_lr_power`. The model holds `y`, where gradients are taken.
     Evaluate and export the average `x`, from `averaged` or `averaged_parameters`.
 
-    Only the `lead` `z − x` is stored, so weights changed from outside take `x` and `z` along.
+    Only `lead = z − x` is stored, so changing the weights from outside also shifts `x` and `z`.
 
     Args:
         warmup_steps: Multiply `lr` by `min(1, t / warmup_steps)`.
@@ -98,11 +99,11 @@ class ScheduleFreeSgd(ScheduleFree):
 
     @classmethod
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
-        return cls._follow(o.step_size * g, p, s, o)
+        return cls._step_from_descent(o.step_size * g, p, s, o)
 
 
 class ScheduleFreeAdamW(ScheduleFree):
-    """AdamW with averaging in place of a decaying rate.
+    """AdamW with averaging instead of learning rate decay.
 
         v = β₂·v + (1 − β₂)·g²
         u = g / (√(v / (1 − β₂ᵗ)) + ε)
@@ -137,5 +138,5 @@ class ScheduleFreeAdamW(ScheduleFree):
     @classmethod
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         v = o.betas[1].average(s["v"], mx.square(g))
-        change, slots = cls._follow(o.step_size * g / (mx.sqrt(v) + o.eps), p, s, o)
+        change, slots = cls._step_from_descent(o.step_size * g / (mx.sqrt(v) + o.eps), p, s, o)
         return change, {"v": v} | slots

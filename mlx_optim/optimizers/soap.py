@@ -21,12 +21,12 @@ class SOAP(DecoupledDecay):
         p = (p − lr·rotate⁻¹(rotate(m) / (√v + ε)))·(1 − lr·weight_decay)
 
     Each axis keeps an average of the gradient's Gram matrix, and `rotate` turns that axis to the
-    average's eigenvectors. As in the authors' code, a parameter's first update only finds those,
-    and does not move it. Later they are refreshed by one power iteration.
+    average's eigenvectors. As in the authors' code, a parameter's first update only computes the
+    eigenvectors and leaves the parameter unchanged. Later, one power iteration refreshes them.
 
-    The factorizations run on the CPU stream. To leave them out in between, your own `mx.compile`
-    traces each step of the first period anew. Once a step may be skipped on the device, as with
-    `skip_nonfinite`, they are part of every step, though their result is used no more often.
+    The factorizations run on the CPU stream. So that steps between refreshes can omit them, your
+    own `mx.compile` retraces each step of the first period. Once a step may be skipped on the
+    device, as with `skip_nonfinite`, they run in every step, but are used only when due.
 
     Args:
         shampoo_beta: The decay of the Gram matrices, or None for β₂.
@@ -121,7 +121,7 @@ def _rotate(x: mx.array, bases: Bases) -> mx.array:
 
 
 def _eigenvectors(gram: mx.array, wanted: mx.array) -> mx.array:
-    """As columns, by falling eigenvalue."""
+    """The eigenvectors as columns, in order of decreasing eigenvalue."""
     matrix = _for_lapack(gram, wanted)
     with mx.stream(mx.cpu):
         return mx.linalg.eigh(matrix, stream=mx.cpu)[1][:, ::-1]
@@ -137,5 +137,8 @@ def _refreshed(basis: mx.array, gram: mx.array, due: mx.array) -> tuple[mx.array
 
 
 def _for_lapack(matrix: mx.array, wanted: mx.array) -> mx.array:
-    """Zeros for what is not finite, which could abort LAPACK, or not wanted, as they are quick."""
+    """Zero the non-finite elements, which could abort LAPACK.
+
+    If the result is not `wanted`, zero the whole matrix, which is quick to factorize.
+    """
     return mx.where(wanted & mx.isfinite(matrix), matrix, 0.0)

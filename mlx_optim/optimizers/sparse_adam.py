@@ -15,7 +15,7 @@ class SparseAdam(Optimizer):
         p = p − lr·√(1 − β₂ᵗ)/(1 − β₁ᵗ) · m / (√v + ε)
 
     A row is one index of axis 0. MLX's gradients are dense, so a row whose gradient is all zero
-    counts as absent: its weights and its moments stay as they are. `t` is the whole tensor's.
+    counts as absent: its weights and its moments stay as they are. All rows share one `t`.
     """
 
     DEFAULT_LR = 1e-3

@@ -11,10 +11,10 @@ _DEFAULTS = {"lr": 5e-5, "weight_decay": 0.0}
 _KINDS: dict[type[Optimizer], dict[str, Any]] = {
     ours.AdamW: _DEFAULTS,
     ours.AdEMAMix: _DEFAULTS,
-    ours.Lion: _DEFAULTS | {"betas": (0.9, 0.999)},  # `Trainer` hands it Adam's
+    ours.Lion: _DEFAULTS | {"betas": (0.9, 0.999)},  # `Trainer` passes Adam's betas
 }
 
-# "torch", "bnb" and "fused" choose an implementation, and so does "paged" in front.
+# "torch", "bnb", "fused" and the prefix "paged" only choose an implementation.
 _UNPAGED: dict[str, tuple[type[Optimizer], str]] = {
     "adamw_torch": (ours.AdamW, "float32"),
     "adamw_torch_fused": (ours.AdamW, "float32"),
@@ -33,7 +33,7 @@ NAMES = {prefix + name: found for prefix in ("", "paged_") for name, found in _U
 
 
 def from_huggingface(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config, with what one of `NAMES` implies for the options that it leaves out."""
+    """The config, with missing options filled in from what `name`, a key of `NAMES`, implies."""
     kind, precision = NAMES[name]
     given = dict.fromkeys(str(option).strip() for option in config)
     implied = _KINDS[kind] | {"precision": precision}

@@ -73,7 +73,7 @@ def get_optimizer(
 
 
 def spelt_as(name: str, known: Iterable[str]) -> str | None:
-    """The known name that this one is, but for letter case, spaces, hyphens and underscores."""
+    """The known name that equals `name`, ignoring letter case, spaces, hyphens and underscores."""
     return next((each for each in known if _letters(each) == _letters(name)), None)
 
 

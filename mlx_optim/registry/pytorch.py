@@ -46,12 +46,12 @@ _FIXED: dict[type[Optimizer], dict[str, Any]] = {
 """Options of which only one value has a counterpart."""
 
 _SWITCHES = ("foreach", "fused", "capturable", "differentiable", "use_triton", "fsdp_in_use")
-"""They choose an implementation, and change no result."""
+"""Options that only choose an implementation, and change no result."""
 
 
 @dataclass(frozen=True)
 class maximize(Builtin):
-    """Climb instead of descending."""
+    """Negate the gradients, for gradient ascent."""
 
     def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
         return [-gradient for gradient in gradients]
@@ -102,12 +102,12 @@ def _require_fixed(kind: type[Optimizer], given: Mapping[str, Any]) -> None:
 
 
 def _is_infinity(value: Any) -> bool:
-    """As Python, JSON or YAML spells it."""
+    """Whether the value is infinity, as Python, JSON or YAML spells it."""
     return str(value).strip().lower().lstrip("+.") in ("inf", "infinity")
 
 
 def _adafactor(options: dict[str, Any]) -> dict[str, Any]:
-    """PyTorch's always follows `lr`, and takes None for the first `eps`."""
+    """PyTorch's Adafactor always uses a given `lr`, and accepts None as the first `eps`."""
     eps = options.get("eps")
     if isinstance(eps, list | tuple) and len(eps) == 2 and eps[0] is None:
         options = options | {"eps": (ours.Adafactor.DEFAULT_EPS[0], eps[1])}

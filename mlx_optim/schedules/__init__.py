@@ -5,7 +5,7 @@ optimizer. A scheduler keeps state on the host, and you call its `step()` once a
 """
 
 from mlx_optim.options.scalars import Schedule
-from mlx_optim.schedules import huggingface  # noqa: F401  (its schedules are for use as data)
+from mlx_optim.schedules import huggingface  # noqa: F401  (registers its schedules by name)
 from mlx_optim.schedules.base import Curve
 from mlx_optim.schedules.combinators import join_schedules, piecewise, with_warmup
 from mlx_optim.schedules.cycles import cosine_restarts, cyclic, one_cycle

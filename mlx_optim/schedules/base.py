@@ -1,4 +1,4 @@
-"""What a schedule is, and how a formula becomes one that compares, pickles and prints."""
+"""`Curve`, which turns a formula into a schedule that can be compared, pickled and printed."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ P = ParamSpec("P")
 
 
 class Curve:
-    """A built-in schedule. It is known by the call that made it, and never changes.
+    """An immutable built-in schedule, identified by the function and arguments that made it.
 
     Called with a step (a Python number or an array), it returns a lazy float32 array of the
     step's shape.
@@ -50,7 +50,7 @@ class Curve:
 
 
 def curve(**checks: Check) -> Callable[[Callable[P, Schedule]], Callable[P, Curve]]:
-    """Makes a function that returns a formula check its arguments and return a `Curve`."""
+    """Decorate a function that returns a formula: check its arguments, and return a `Curve`."""
 
     def decorate(make_formula: Callable[P, Schedule]) -> Callable[P, Curve]:
         signature = inspect.signature(make_formula)

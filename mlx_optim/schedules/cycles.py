@@ -1,4 +1,4 @@
-"""Schedules that go up and down. They give the numbers of their PyTorch namesakes."""
+"""Schedules that go up and down. They give the same values as their PyTorch counterparts."""
 
 import mlx.core as mx
 
@@ -23,7 +23,7 @@ __all__ = ["cosine_restarts", "cyclic", "one_cycle"]
 def cosine_restarts(init: float, period: int, end: float = 0.0, period_mult: int = 1) -> Schedule:
     """Half a cosine from `init` towards `end`, again and again (arXiv 1608.03983).
 
-    The first takes `period` steps, and each later one `period_mult` times as many as the last.
+    The first cycle takes `period` steps. Each later cycle is `period_mult` times as long.
     """
     if period_mult == 1:
         return lambda step: fall(step % period, init, end, 0, period, cosine)

@@ -16,8 +16,8 @@ __all__ = ["EpochScheduler"]
 class EpochScheduler(Stateful, ABC):
     """Drives one option of an optimizer. Call `step` after each epoch, outside `mx.compile`.
 
-    It reads the option's value, so it synchronises with the device. Loading a state also puts
-    back the option's saved value, if the scheduler had assigned it by then.
+    The scheduler reads the option's value, so it synchronises with the device. Loading a state
+    also restores the option's saved value, if the scheduler had assigned it before the save.
     """
 
     _PROGRESS: ClassVar[dict[str, Check]] = {"epoch": count, "value": optional(non_negative)}

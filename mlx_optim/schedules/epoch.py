@@ -30,8 +30,8 @@ class NoScheduler(EpochScheduler):
         self.epoch += 1
 
 
-class _ScaledRate(EpochScheduler):
-    """Sets the rate to `base_rate · _scale(epoch)`, in float64 so that no rounding adds up."""
+class _ScaledLearningRate(EpochScheduler):
+    """Sets the learning rate to `base_rate · _scale(epoch)`, in float64 to avoid rounding drift."""
 
     _PROGRESS: ClassVar[dict[str, Check]] = {**EpochScheduler._PROGRESS, "base_rate": non_negative}
 
@@ -43,11 +43,11 @@ class _ScaledRate(EpochScheduler):
 
     @abstractmethod
     def _scale(self, epoch: int) -> float:
-        """The rate in this epoch, as a multiple of the first."""
+        """The learning rate in this epoch, as a multiple of the initial one."""
 
     def step(self, metric: mx.array | float | None = None) -> None:
         base_rate, scale, rate = self.base_rate, self._scale(self.epoch), self._read()
-        # As in PyTorch, a rate that something else assigned is carried forward.
+        # As in PyTorch, continue from a learning rate that other code assigned.
         if scale and not math.isclose(rate, base_rate * scale, rel_tol=1e-6, abs_tol=1e-37):
             base_rate = rate / scale
         self._rates.warn_of_running_schedules(type(self).__name__)
@@ -56,7 +56,7 @@ class _ScaledRate(EpochScheduler):
         self.epoch += 1
 
 
-class _UpToMaxEpochs(_ScaledRate):
+class _UpToMaxEpochs(_ScaledLearningRate):
     _SETTINGS: ClassVar[dict[str, Check]] = {"max_epochs": positive_count}
     max_epochs: int
 
@@ -65,7 +65,7 @@ class _UpToMaxEpochs(_ScaledRate):
 
 
 class LinearScheduler(_UpToMaxEpochs):
-    """`LinearLR` from the optimizer's rate down to 0, where it stays."""
+    """`LinearLR` from the optimizer's learning rate down to 0, where it stays."""
 
     def _scale(self, epoch: int) -> float:
         return max(1 - epoch / self.max_epochs, 0.0)
@@ -78,7 +78,7 @@ class CosineScheduler(_UpToMaxEpochs):
         return (1 + math.cos(math.pi * epoch / self.max_epochs)) / 2
 
 
-class StepScheduler(_ScaledRate):
+class StepScheduler(_ScaledLearningRate):
     """`StepLR`."""
 
     _SETTINGS: ClassVar[dict[str, Check]] = {"step_size": positive_count, "gamma": non_negative}
@@ -92,7 +92,7 @@ class StepScheduler(_ScaledRate):
         return self.gamma ** (epoch // self.step_size)
 
 
-class ExponentialScheduler(_ScaledRate):
+class ExponentialScheduler(_ScaledLearningRate):
     """`ExponentialLR`."""
 
     _SETTINGS: ClassVar[dict[str, Check]] = {"gamma": non_negative}
@@ -119,9 +119,9 @@ _ALL_SETTINGS = {k: check for kind in _SCHEDULERS.values() for k, check in kind.
 def get_scheduler(
     name: str | None, optimizer: Any, scheduler_config: Mapping[str, Any] | None = None
 ) -> EpochScheduler:
-    """A scheduler whose `step(metric=None)`, once an epoch, sets the rate as PyTorch's does.
+    """A scheduler whose `step(metric=None)`, once an epoch, sets the learning rate as in PyTorch.
 
-    It runs on the host and synchronises. With `e` the epoch, the first rate is multiplied by:
+    It runs on the host and synchronises. In epoch `e`, the initial learning rate is multiplied by:
 
         none         1
         linear       max(1 − e/max_epochs, 0)

@@ -69,7 +69,7 @@ def cosine_with_restarts(
 
     def formula(step: mx.array) -> mx.array | float:
         done = step - warmup_steps
-        within = done.astype(mx.int64) * num_cycles if _is_whole(done) else done * num_cycles
+        within = done.astype(mx.int64) * num_cycles if _is_integer(done) else done * num_cycles
         waves = mx.where(done < span, peak * _wave(within % span, span), 0.0)
         return _after_warmup(step, peak, warmup_steps, waves)
 
@@ -108,7 +108,7 @@ def cosine_with_min_lr(
     min_lr_rate: float | None = None,
 ) -> Schedule:
     """As `cosine`, but down to `min_lr`, or to `min_lr_rate` times `peak`."""
-    least = _least(peak, min_lr, min_lr_rate)
+    least = _min_lr(peak, min_lr, min_lr_rate)
     above = cosine(peak - least, warmup_steps, total_steps, num_cycles)
     return lambda step: _after_warmup(step, peak, warmup_steps, least + above(step))
 
@@ -123,8 +123,8 @@ def cosine_warmup_with_min_lr(
     min_lr_rate: float | None = None,
     warmup_lr_rate: float | None = None,
 ) -> Schedule:
-    """As `cosine_with_min_lr` one step ahead. The warm-up may start at a share of `peak`."""
-    least, span = _least(peak, min_lr, min_lr_rate), max(total_steps - warmup_steps, 1)
+    """As `cosine_with_min_lr`, one step ahead. The warm-up may start at a fraction of `peak`."""
+    least, span = _min_lr(peak, min_lr, min_lr_rate), max(total_steps - warmup_steps, 1)
     start = peak / max(warmup_steps, 1) if warmup_lr_rate is None else peak * warmup_lr_rate
 
     def formula(step: mx.array) -> mx.array | float:
@@ -136,7 +136,7 @@ def cosine_warmup_with_min_lr(
     return formula
 
 
-def _least(peak: float, min_lr: float | None, min_lr_rate: float | None) -> float:
+def _min_lr(peak: float, min_lr: float | None, min_lr_rate: float | None) -> float:
     if (min_lr is None) == (min_lr_rate is None):
         raise BuildError("A cosine with a minimum needs either min_lr or min_lr_rate.")
     return peak * (min_lr_rate or 0.0) if min_lr is None else min_lr
@@ -151,7 +151,7 @@ def _wave(done: mx.array, span: int) -> mx.array:
     return mx.square(mx.sin((span - done) * (math.pi / 2 / span)))
 
 
-def _is_whole(step: mx.array) -> bool:
+def _is_integer(step: mx.array) -> bool:
     return mx.issubdtype(step.dtype, mx.integer)
 
 
@@ -205,10 +205,12 @@ def from_scheduler_type(
     """The schedule that `Trainer` makes of `lr_scheduler_type` and `lr_scheduler_kwargs`."""
     name = checks.Choice(tuple(TYPES))("lr_scheduler_type", name)
     accepted = inspect.signature(TYPES[name]).parameters
-    of_the_run = {"peak": peak, "warmup_steps": warmup_steps, "total_steps": total_steps}
-    own: dict[str, Any] = {key: p.default for key, p in accepted.items() if key not in of_the_run}
+    run_arguments = {"peak": peak, "warmup_steps": warmup_steps, "total_steps": total_steps}
+    own: dict[str, Any] = {
+        key: p.default for key, p in accepted.items() if key not in run_arguments
+    }
     checks.reject_unknown(f"lr_scheduler_type {name!r}", kwargs, own)
     for key, default in own.items():
         if default is inspect.Parameter.empty and key not in kwargs:
             raise BuildError(f"lr_scheduler_type {name!r} needs {key} in lr_scheduler_kwargs.")
-    return TYPES[name](**{key: x for key, x in of_the_run.items() if key in accepted}, **kwargs)
+    return TYPES[name](**{key: x for key, x in run_arguments.items() if key in accepted}, **kwargs)

@@ -19,7 +19,7 @@ _UNEVEN = "uneven_values"
 
 
 def _metric(name: str, value: Any) -> float:
-    """Any number, however large: the loss of a diverging run must not stop the scheduler."""
+    """Accept any number, even NaN or infinity: a diverging loss must not stop the scheduler."""
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError) as error:
@@ -41,7 +41,7 @@ def _table(name: str, value: Any) -> list[list[float]]:
 class ReduceOnPlateau(EpochScheduler):
     """Multiplies an option by `factor` after more than `patience` epochs without improvement.
 
-    It has the numbers of PyTorch's `ReduceLROnPlateau`. It runs on the host and synchronises:
+    The values match PyTorch's `ReduceLROnPlateau`. It runs on the host and synchronises:
     call `step(metric)` once an epoch, outside `mx.compile`.
 
     Args:
@@ -123,7 +123,7 @@ class ReduceOnPlateau(EpochScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and the progress, as values that strict JSON can hold."""
-        # Until a floor stops some parts or groups, `value` tells all of them by proportion.
+        # All parts and groups stay proportional to `value`, until `min_lr` or `eps` stops some.
         return super().state_dict() | ({_UNEVEN: self._rates.values()} if self._is_uneven else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -158,7 +158,7 @@ class ReduceOnPlateau(EpochScheduler):
 
     def _restore(self, fields: dict[str, Any]) -> None:
         if fields["option"] != self.option:
-            raise BuildError(f"it drove {fields['option']!r}, but this one drives {self.option!r}.")
+            raise BuildError(f"the saved option is {fields['option']!r}, not {self.option!r}.")
         if (values := fields.pop(_UNEVEN)) is not None:
             self._rates.restore(values)
         super()._restore(fields)

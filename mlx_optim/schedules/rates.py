@@ -1,4 +1,8 @@
-"""The one way in which schedulers and drivers reach the rate of every group and every part."""
+"""Reads and sets the learning rate of every group and inner optimizer, for all schedulers.
+
+A part is an innermost optimizer. A group is tied once its learning rate scales with its
+optimizer's. The group's anchor records the ratio: see `ANCHORS`.
+"""
 
 import math
 import warnings
@@ -12,20 +16,20 @@ from mlx_optim.options import checks
 from mlx_optim.options.scalars import read
 from mlx_optim.options.settings import ANCHORS, Settings
 
-RATE = "learning_rate"
+LEARNING_RATE = "learning_rate"
 
 
 class Rates:
     """An option of an optimizer, with one value for what PyTorch would call each `param_group`.
 
-    It also drives an optimizer of another library, through the attribute alone.
+    For an optimizer of another library, only the attribute of that name is read and set.
     """
 
-    def __init__(self, optimizer: Any, option: str = RATE) -> None:
+    def __init__(self, optimizer: Any, option: str = LEARNING_RATE) -> None:
         self._optimizer, self._option = optimizer, option
 
     def parts(self) -> list[Any]:
-        """The optimizers inside that have the option. Adafactor may do without a rate."""
+        """The innermost optimizers with the option, except Adafactors with no learning rate."""
         every = self._optimizer._walk() if hasattr(self._optimizer, "_walk") else [self._optimizer]
         leaves = [part for part in every if not (hasattr(part, "_parts") and part._parts())]
         having = [part for part in leaves if hasattr(part, self._option)]
@@ -36,32 +40,32 @@ class Rates:
                 + suggest(self._option, public)
             )
         return [
-            p for p in having if self._option != RATE or getattr(p, "lr", 0) is not None
+            p for p in having if self._option != LEARNING_RATE or getattr(p, "lr", 0) is not None
         ] or having
 
     def first(self) -> float:
         return self._value(self.parts()[0])
 
     def tie(self) -> None:
-        """From now on each group's own rate stays in its present proportion to its optimizer's."""
-        for part in self._untied():
-            _anchor(part, [anchor or float(part.learning_rate) for anchor in _anchors(part)])
+        """Fix the present ratio of each group's learning rate to its optimizer's."""
+        for part in self._parts_with_untied_groups():
+            _set_anchors(part, [anchor or float(part.learning_rate) for anchor in _anchors(part)])
 
     def has_untied_groups(self) -> bool:
-        return bool(self._untied())
+        return bool(self._parts_with_untied_groups())
 
-    def _untied(self) -> list[Any]:
-        parts = self.parts() if self._option == RATE else []
+    def _parts_with_untied_groups(self) -> list[Any]:
+        parts = self.parts() if self._option == LEARNING_RATE else []
         return [p for p in parts if any("lr" in group for group in _groups(p)) and 0 in _anchors(p)]
 
     def tie_unless_scheduled(self) -> None:
-        """Beside a schedule the present rate is a passing one, such as a warm-up's first."""
+        """Tie the groups unless a schedule is running, whose present value is only temporary."""
         if not any(callable(getattr(part, "lr", None)) for part in self.parts()):
             self.tie()
 
     def assign(self, value: float) -> None:
         """Give the first part this value, and keep all other values in proportion."""
-        if self._option == RATE:
+        if self._option == LEARNING_RATE:
             self.tie()
             self._optimizer.learning_rate = value
             return
@@ -74,7 +78,10 @@ class Rates:
     def values(self) -> list[list[float]]:
         """For each part its value, and then the anchors that set its groups' learning rates."""
         return [
-            [self._value(part), *(_anchors(part) if self._option == RATE and _groups(part) else ())]
+            [
+                self._value(part),
+                *(_anchors(part) if self._option == LEARNING_RATE and _groups(part) else ()),
+            ]
             for part in self.parts()
         ]
 
@@ -82,25 +89,25 @@ class Rates:
         """Put back what `values` returned."""
         present = self.values()
         if (saved := [len(x) - 1 for x in values]) != (own := [len(x) - 1 for x in present]):
-            raise BuildError(f"its optimizers had {saved} groups, but these have {own}.")
+            raise BuildError(f"the saved optimizers had {saved} groups, but these have {own}.")
         for part, (value, *anchors), (old, *old_anchors) in zip(self.parts(), values, present):
             if anchors != old_anchors:
-                _anchor(part, anchors)
+                _set_anchors(part, anchors)
             if value != old:
                 setattr(part, self._option, value)
 
     def lower(self, lowered: Callable[[float], float]) -> bool:
-        """Pass each value through a function that may have a floor. Says whether any changed."""
+        """Apply `lowered`, which may have a floor, to each value. Return whether any changed."""
         self.tie()
         changed = False
         for part, old in [(part, self._value(part)) for part in self.parts()]:
             if (new := lowered(old)) != old:
                 setattr(part, self._option, new)
-            if self._option == RATE and old and new and (groups := _groups(part)):
+            if self._option == LEARNING_RATE and old and new and (groups := _groups(part)):
                 before = _anchors(part)
                 after = [_lowered_anchor(*each, old, new, lowered) for each in zip(groups, before)]
                 if after != before:
-                    _anchor(part, after)
+                    _set_anchors(part, after)
                     changed = True
             changed |= new != old
         return changed
@@ -111,8 +118,8 @@ class Rates:
         return checks.non_negative(f"{self._option}, for a scheduler to drive it,", value)
 
     def warn_of_running_schedules(self, driver: str) -> None:
-        """For a driver that is about to assign numbers. A warm-up that is over loses nothing."""
-        for part in self.parts() if self._option == RATE else ():
+        """Warn before a number replaces a schedule, unless the schedule is constant by now."""
+        for part in self.parts() if self._option == LEARNING_RATE else ():
             if callable(schedule := getattr(part, "lr", None)):
                 now, steps = (
                     self._value(part),
@@ -139,7 +146,7 @@ def _anchors(part: Any) -> list[float]:
     return [float("lr" not in x) for x in _groups(part)] if anchors is None else anchors.tolist()
 
 
-def _anchor(part: Any, anchors: list[float]) -> None:
+def _set_anchors(part: Any, anchors: list[float]) -> None:
     part._store.write({ANCHORS: mx.array(anchors)})
 
 
@@ -150,10 +157,13 @@ def _lowered_anchor(
     new: float,
     lowered: Callable[[float], float],
 ) -> float:
-    """With it a group takes its own way down, as its optimizer goes from `old` to `new`."""
+    """Return the group's new anchor, so that its learning rate has its own floor.
+
+    The optimizer's learning rate is going from `old` to `new`.
+    """
     factors = [group[name] for name in ("lr", "lr_scale") if name in group]
     if not (factors and anchor and all(isinstance(x, float) and x for x in factors)):
-        return anchor  # it just follows: no floor can be held under a schedule
+        return anchor  # scale with the optimizer: a scheduled group cannot have its own floor
     following = math.prod(factors) / anchor * new
     wanted = lowered(math.prod(factors) / anchor * old)
     return anchor if math.isclose(wanted, following) else anchor * following / wanted

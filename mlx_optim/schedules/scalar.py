@@ -49,8 +49,8 @@ class ScalarScheduler(Stateful, ABC):
 class _Transition(ScalarScheduler):
     """`start_value + (end_value − start_value)·f(x)`, with x going from 0 to 1 between the epochs.
 
-    It has two uses. `step()` and `get_value()` count epochs on the host. Called with a step, it is
-    a schedule: a pure function of that step, which ignores the count and the hard value.
+    `step()` and `get_value()` count epochs on the host. The object is also a schedule: called with
+    a step, it is a pure function of that step, and ignores the epoch count and the hard value.
     """
 
     _SETTINGS: ClassVar[dict[str, Check]] = {
@@ -95,8 +95,8 @@ class _Transition(ScalarScheduler):
     def set_hard_value(self, value: float | None) -> None:
         """Makes `get_value()` return `value`, until `reset()` or `set_hard_value(None)`.
 
-        An optimizer that uses this object as a schedule does not see it, compiled or not, and a
-        warning says so. To fix an optimizer's option, assign it: `optimizer.lr = value`.
+        An optimizer that uses this object as a schedule ignores the hard value, compiled or not,
+        and a warning says so. To fix an optimizer's option, assign it: `optimizer.lr = value`.
         """
         self.hard_value = optional(finite)("value", value)
         self._warn_of_unseen_hard_value()

@@ -2,7 +2,7 @@
 
 Distances are taken in whole steps and measured from the end where the value is small, so nothing
 cancels; end values are selected, not computed, so they are exact. Divisors are Python floats,
-because MLX spends a launch on casting an int.
+because MLX spends a kernel launch on casting an int.
 """
 
 import math
@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 
 Ease = Callable[[mx.array], mx.array]
-"""A path from (0, 0) to (1, 1)."""
+"""An easing function: a curve from (0, 0) to (1, 1)."""
 
 
 def linear(x: mx.array) -> mx.array:
@@ -55,9 +55,9 @@ def glide(step: mx.array, start: float, end: float, steps: int, ease: Ease) -> m
     return fall(step, start, end, 0, steps, ease)
 
 
-def power_of(rate: float, exponent: mx.array) -> mx.array:
-    """`rate ** exponent`. The logarithm is taken here, in float64: float32 has no 0.9999999."""
-    return mx.power(2.0, exponent * math.log2(max(rate, math.ulp(0.0))))
+def power_of(base: float, exponent: mx.array) -> mx.array:
+    """`base ** exponent`. The logarithm is in float64, as float32 would round a base near 1."""
+    return mx.power(2.0, exponent * math.log2(max(base, math.ulp(0.0))))
 
 
 def phase_of(step: mx.array, boundaries: Sequence[int]) -> mx.array:

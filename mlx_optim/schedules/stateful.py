@@ -1,4 +1,4 @@
-"""What the schedulers that keep state on the host share: saving, and a load that checks first."""
+"""Saving and validated loading, for schedulers that keep their state on the host."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -47,7 +47,7 @@ class Stateful:
         return format_call(type(self).__name__, self._values(self._SETTINGS))
 
     def _restore(self, fields: dict[str, Any]) -> None:
-        """Takes on clean values. An override may raise `BuildError` before it does."""
+        """Assign validated values. An override may raise `BuildError` before assigning any."""
         vars(self).update(fields)
 
     def _values(self, names: Iterable[str]) -> dict[str, Any]:

@@ -34,7 +34,7 @@ _MEAN_WEIGHT = "mean_weight"
 class Accumulate(SlotWrapper[Inner]):
     """Hands `optimizer` the mean of every `steps` micro-batches, summed in float32.
 
-    Transforms, the guard and schedules see only that mean, as they would one large batch. Give
+    Transforms, the guard and schedules see only that mean, as if it were one large batch. Give
     `update` a `weight` if micro-batches differ in size, and `flush` a last batch that is short.
     The micro-batches of one batch need gradients for the same parameters.
 
@@ -47,7 +47,7 @@ class Accumulate(SlotWrapper[Inner]):
     """
 
     _slot = "sum"
-    """The mean of the micro-batches so far, times the share of `steps` that they are."""
+    """The mean of the micro-batches so far, times `position / steps`."""
 
     def __init__(self, optimizer: Inner, steps: int, *, precision: Precision = "float32") -> None:
         self.steps = checks.Integer(1)("steps", steps)
@@ -69,7 +69,7 @@ class Accumulate(SlotWrapper[Inner]):
 
     @contextmanager
     def _saving(self, snapshot: Snapshot) -> Iterator[bool]:
-        """Each rank has its own sums. Given their mean, all will hand over what they would have."""
+        """Save the mean of the ranks' sums. Loaded on every rank, it gives the same update."""
         if self._is_sharded() and snapshot.scalars["position"]:
             paths, scalars = sorted(snapshot.slots, key=dotted), snapshot.scalars
             weight = scalars.get(_MEAN_WEIGHT, mx.array(1.0))
@@ -90,7 +90,7 @@ class Accumulate(SlotWrapper[Inner]):
     def _propose(self, request: Request) -> Proposal:
         if request.flush and self not in request.flush:
             return self.optimizer._propose(request)
-        if request.when_each is not None:  # a tensor that sits out adds nothing to its sum
+        if request.when_each is not None:  # a skipped tensor adds nothing to its sum
             sound = [mx.where(x, g, 0) for x, g in zip(request.when_each, request.gradients)]
             request = replace(
                 request,
@@ -99,18 +99,18 @@ class Accumulate(SlotWrapper[Inner]):
                 when_any=None,
                 key=(request.key, self.KIND),
             )
-        old, position = self._kept(request), self._store.scalars()["position"]
-        # The host knows the position for as long as the state holds the array that it put there.
+        old, position = self._stored_slots(request), self._store.scalars()["position"]
+        # The position cached on the host is valid while the state still holds the cached array.
         known = self._known[1] if position is self._known[0] and request.when is None else None
-        finished = self._finished(request, position)
+        finished = self._dropped_paths(request, position)
         due, following = self._next(request, known)
-        numbers, scalars, weight = self._shares(request, position)
-        sums, means = self._added(request, old, due=due, **numbers)
+        numbers, scalars, weight = self._sum_factors(request, position)
+        sums, means = self._add_micro_batch(request, old, due=due, **numbers)
         if due is False:
             proposal = Proposal(list(request.parameters), applied=mx.array(False))
         else:
             when = None if due is True else due
-            if weight is not None and not self._is_sharded():  # or other ranks may have some
+            if weight is not None and not self._is_sharded():  # other ranks may have weight
                 when = both(when, weight != 0)
             means = self._handed_over(means)
             batch = replace(request, gradients=means, when=when, weight=weight, flush=())
@@ -129,17 +129,17 @@ class Accumulate(SlotWrapper[Inner]):
         return means
 
     def _next(self, request: Request, known: int | None) -> tuple[bool | mx.array, int | mx.array]:
-        """Whether the batch ends here, and the next position: on the host, if it knows this."""
+        """Whether the batch ends here, and the next position. Python values where known."""
         if request.flush:
             position = self._store.scalars()["position"]
             if self._is_sharded():  # the ranks' last batches may differ in length
                 return ~self._on_all_ranks(position == 0, request.parameters), 0
             return (position > 0, position * 0) if known is None else (known > 0, 0)
         if known is None:
-            return self._tick(self.steps, request.when)
+            return self._advance_position(self.steps, request.when)
         return known + 1 == self.steps, (known + 1) % self.steps
 
-    def _shares(
+    def _sum_factors(
         self, request: Request, position: mx.array
     ) -> tuple[Numbers, Slots, mx.array | None]:
         """The factors of the old sum and of the gradient, new scalars, and the batch's weight."""
@@ -160,7 +160,7 @@ class Accumulate(SlotWrapper[Inner]):
         counts = {} if request.when is None else {APPLIED: request.when}
         if request.weight is None and mean_weight is None:
             return {"gain": mx.array(1 / self.steps), **counts}, {}, None
-        # A weight that was not finite must not outlast its batch.
+        # Reset the mean weight for each batch, so that a non-finite weight does not carry over.
         mean_weight = mx.where(position > 0, 1.0 if mean_weight is None else mean_weight, 1.0)
         own = mx.array(1.0) if request.weight is None else request.weight
         total = position * mean_weight + own
@@ -169,20 +169,20 @@ class Accumulate(SlotWrapper[Inner]):
         numbers = {"keep": mean_weight / divisor, "gain": own / divisor / self.steps, **counts}
         return numbers, {_MEAN_WEIGHT: choose(request.when, new_mean, mean_weight)}, total
 
-    def _finished(self, request: Request, position: mx.array) -> set[Path]:
-        """The sums of parameters that no longer get gradients, which must never be applied."""
+    def _dropped_paths(self, request: Request, position: mx.array) -> set[Path]:
+        """The paths that no longer get gradients. Their sums must be dropped, never applied."""
         absent = self._store.entries.keys() - request.paths
         if absent and not request.flush and (is_placeholder(position) or position > 0):
             model = request.model
             trainable = {dotted(p) for at, p in enumerate(model.paths) if at not in model.frozen}
             if missing := trainable.intersection(map(dotted, absent)):
                 raise GradientError(
-                    f"This micro-batch has no gradient for {min(missing)!r}, as earlier ones had. "
+                    f"This micro-batch has no gradient for {min(missing)!r}, but earlier ones did. "
                     "Pass zeros, or freeze the parameter."
                 )
         return absent
 
-    def _added(
+    def _add_micro_batch(
         self, request: Request, old: list[Slots], **numbers: Any
     ) -> tuple[list[Slots], list[mx.array]]:
         numbers |= {"is_low_precision": self._is_low_precision}
@@ -192,7 +192,7 @@ class Accumulate(SlotWrapper[Inner]):
 
 
 def _add(old: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array | None, mx.array | None]:
-    """The sum to keep and the mean to hand over. The host may know that only one is needed."""
+    """Return the sum to store and the mean to apply. If `due` is a bool, one of them is None."""
     added, due = numbers["gain"] * arrays[GRADIENT].astype(mx.float32), numbers["due"]
     if "keep" in numbers:  # a micro-batch of no tokens has no weight, and a gradient of 0/0
         old, added = numbers["keep"] * old, mx.where(numbers["gain"] == 0, 0.0, added)

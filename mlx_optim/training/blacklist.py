@@ -1,4 +1,4 @@
-"""Which parameters an `Updater` spares from weight decay."""
+"""Which parameters an `Updater` excludes from weight decay."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from mlx_optim.tree.paths import dotted
 
 BLACKLIST = "weight_decay_modules_blacklist"
 
-_ELSEWHERE = (
+_LAYERS_NOT_IN_MLX = (
     "CausalSelfAttention",
     "ConformerConvBlock",
     "ConformerEncoderLayer",
@@ -35,7 +35,7 @@ _ELSEWHERE = (
     "RunningMean",
     "SelfAttention",
 )
-"""Layers of PyTorch and RETURNN that MLX lacks. Others have a known layer's name in theirs."""
+"""PyTorch and RETURNN layers that MLX lacks, except those whose name contains a known name."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +46,7 @@ class Undecayed:
 
     @classmethod
     def within(cls, network: ModelIndex, blacklist: Any) -> tuple[Self, list[str]]:
-        """Also returns the blacklist's entries that name nothing known, here or elsewhere."""
+        """Return the selector for `network`, and the blacklist's entries that name no layer."""
         is_default = checks.is_none(blacklist)
         names, unknown = (set(), []) if is_default else _read(blacklist, _known(network))
         paths = set()
@@ -70,7 +70,9 @@ def _known(network: ModelIndex) -> dict[str, str]:
     names = [name for name, value in vars(layers).items() if isinstance(value, type)]
     names += [name for module in network.modules.values() for name in class_names(module)]
     return {
-        layer_name(name): name for name in (*_ELSEWHERE, *names) if name not in ("dict", "object")
+        layer_name(name): name
+        for name in (*_LAYERS_NOT_IN_MLX, *names)
+        if name not in ("dict", "object")
     }
 
 
@@ -85,7 +87,7 @@ def _read(blacklist: Any, known: dict[str, str]) -> tuple[set[str], list[str]]:
             raise BuildError(f"{BLACKLIST} takes classes and their names, not {entry!r}.")
         for given in filter(None, (part.strip("[]()'\" ") for part in entry.split(","))):
             names.add(name := layer_name(given))
-            if name in known or _is_built_on(name, known):
+            if name in known or _contains_known_name(name, known):
                 continue
             if meant := get_close_matches(name, known, n=1, cutoff=0.8):
                 raise BuildError(
@@ -95,6 +97,9 @@ def _read(blacklist: Any, known: dict[str, str]) -> tuple[set[str], list[str]]:
     return names, unknown
 
 
-def _is_built_on(name: str, known: Collection[str]) -> bool:
-    """As `EmbeddingBag` is on `Embedding`. One letter more is a slip, and three can be chance."""
+def _contains_known_name(name: str, known: Collection[str]) -> bool:
+    """Whether `name` contains a known name, as `EmbeddingBag` contains `Embedding`.
+
+    One extra letter counts as a typo. Known names of up to three letters could match by chance.
+    """
     return any(len(base) > 3 and base in name and len(name) > len(base) + 1 for base in known)

@@ -15,7 +15,7 @@ from mlx_optim.errors import GradientError
 
 __all__ = ["chunked_cross_entropy"]
 
-_MOST_CHUNKS = 32
+_MAX_CHUNKS = 32
 WHOLE_WEIGHTS = "_with_whole_weights"
 """A method that `shard_weights` gives a head, so that one gather serves all the chunks."""
 
@@ -61,7 +61,7 @@ def _chunked(
     trained = trainable(head)
     logits_of = _Logits(head, list(trained), transform)
 
-    # One token's logits tell the vocabulary, and whether anything else in them wants a gradient.
+    # One token's logits give the vocabulary size, and detect other arrays that need a gradient.
     sample = logits_of(*map(mx.stop_gradient, (hidden[:1], *trained.values())))
     (sample,) = _without_gradient(
         [sample],
@@ -71,15 +71,15 @@ def _chunked(
     classes = mx.clip(targets.astype(mx.int32), 0, sample.shape[-1] - 1)
     factors = weights * mx.where((classes == targets) | (weights == 0), 1.0, math.nan)
 
-    summed = _weighted_sum(logits_of, are_gradients_due=head.training and _is_tracing())
+    summed = _weighted_sum(logits_of, expects_gradients=head.training and _is_tracing())
     total: mx.array = summed(hidden, classes, factors, sample, *trained.values())[0]
     return total / weights.sum() if reduction == "mean" else total
 
 
 def chunk_count(tokens: int, width: int, is_head_trained: bool) -> int:
-    """Each chunk reads the head, and adds to a trained head's gradient, so none may be tiny."""
+    """The number of chunks. Tiny ones are slow: each reads the head, and adds to its gradient."""
     fewest_tokens = math.ceil(width / (4 if is_head_trained else 16))
-    return max(1, min(_MOST_CHUNKS, tokens // fewest_tokens))
+    return max(1, min(_MAX_CHUNKS, tokens // fewest_tokens))
 
 
 def trainable(module: Any) -> dict[str, mx.array]:
@@ -88,7 +88,7 @@ def trainable(module: Any) -> dict[str, mx.array]:
 
 @contextmanager
 def using_parameters(module: Any, parameters: dict[str, mx.array]) -> Iterator[None]:
-    """Within this, the module has these arrays in place of its trainable ones of those names."""
+    """Temporarily replace the module's trainable parameters of these names with these arrays."""
     if not parameters:
         yield
         return
@@ -121,16 +121,16 @@ class _Logits:
         return logits
 
 
-def _weighted_sum(logits_of: _Logits, are_gradients_due: bool) -> Callable[..., Any]:
+def _weighted_sum(logits_of: _Logits, expects_gradients: bool) -> Callable[..., Any]:
     """A function whose first output is the sum, and whose backward pass needs no saved logits.
 
-    If gradients are due, they are computed with the loss, which saves making the logits twice.
+    If gradients are expected, they are computed with the loss, to avoid making the logits twice.
     """
 
     @mx.custom_function
     def forward(*primals: mx.array) -> list[mx.array]:
         hidden, targets, weights, _, *parameters = primals
-        if are_gradients_due:
+        if expects_gradients:
             losses, saved = _with_gradients(logits_of, hidden, targets, weights, parameters)
         else:
             losses, saved = _losses(logits_of, hidden, targets, parameters), []
@@ -140,7 +140,7 @@ def _weighted_sum(logits_of: _Logits, are_gradients_due: bool) -> Callable[..., 
     def backward(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
         hidden, targets, weights, sample, *parameters = primals
         _, losses, *saved = outputs
-        if not are_gradients_due:
+        if not expects_gradients:
             (after_loss,) = mx.depends([hidden], [losses])
             _, saved = _with_gradients(logits_of, after_loss, targets, weights, parameters)
         losses, *saved = _without_gradient(
@@ -151,7 +151,7 @@ def _weighted_sum(logits_of: _Logits, are_gradients_due: bool) -> Callable[..., 
             (scale * gradient).astype(primal.dtype)
             for gradient, primal in zip(saved, (hidden, *parameters))
         )
-        # Or the float32 sums would be held until the end of the backward pass.
+        # Cast the parameters' gradients first, so that their float32 sums are freed early.
         (for_hidden,) = _after([for_hidden], for_parameters)
         unused = mx.zeros_like(targets), mx.zeros_like(sample)
         return [for_hidden, unused[0], cotangents[0] * losses, unused[1], *for_parameters]
@@ -178,7 +178,8 @@ def _with_gradients(
 ) -> tuple[mx.array, list[mx.array]]:
     """Each token's loss, and the gradients for `hidden` and the parameters.
 
-    These are for weights of at most 1: a loss scale comes too late to keep float16 from underflow.
+    The gradients are for `weights` scaled to a maximum of 1, to keep float16 from underflowing.
+    A loss scale cannot do that, because it is only applied afterwards.
     """
     weights = weights / _largest(weights)
     losses, for_hidden = [], []
@@ -210,7 +211,7 @@ def _token_losses(logits: mx.array, targets: mx.array) -> mx.array:
 
     @forward.vjp
     def backward(primals: Any, cotangents: Any, outputs: Any) -> tuple[mx.array, mx.array]:
-        """Elementwise, so that it fuses. MLX's own makes five float32 arrays like the logits."""
+        """Elementwise, so that it fuses. MLX's VJP makes five float32 arrays of logits' size."""
         (logits, targets), (_, log_sums) = primals, outputs
         is_target = mx.arange(logits.shape[-1]) == targets
         gradient = (mx.exp(logits - log_sums) - is_target) * cotangents[0][:, None]
@@ -227,7 +228,7 @@ def _chunks(hidden: mx.array, is_head_trained: bool) -> list[slice]:
 
 
 def _after(arrays: list[mx.array], previous: list[mx.array]) -> list[mx.array]:
-    """The same arrays, once `previous` exist. MLX would evaluate the chunks side by side."""
+    """Make `arrays` depend on `previous`, so that MLX evaluates one chunk at a time."""
     return list(mx.depends(arrays, previous)) if previous else arrays
 
 
@@ -260,7 +261,7 @@ def _is_tracing() -> bool:
 
     mx.grad(leak)(mx.array(0.0))
     try:
-        # This is refused for any tracer, for as long as any transformation runs.
+        # MLX refuses to evaluate a tracer this way while any transformation is running.
         mx.async_eval(tracers)  # type: ignore[no-untyped-call]
     except ValueError:
         return True

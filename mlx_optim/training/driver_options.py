@@ -1,4 +1,4 @@
-"""What the drivers do to an optimizer that is already built, whichever wrappers it has."""
+"""Helpers for the drivers, `Updater` and `ScheduledOptimizer`, that work through any wrapper."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -24,7 +24,7 @@ def averaged(optimizer: Updatable, model: Tree) -> AbstractContextManager[None]:
 def add_driver_options(
     driver: str, optimizer: Updatable, transforms: Sequence[Transform], guard: bool = False
 ) -> None:
-    """Assign these, in place of what another driver of this kind has added.
+    """Add the transforms and the guard, replacing those added by a driver of the same kind.
 
     Call it before each step, since two drivers may take turns with one optimizer.
     """

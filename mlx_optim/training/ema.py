@@ -34,9 +34,9 @@ class Ema(SlotWrapper[Inner]):
     schedule. Evaluate it with `with ema.averaged(model):`.
 
     Args:
-        precision: How the average is stored. Rounding it would undo the averaging, so any but
-            "float32" stores its `lag`, `average − weights`. Weights that are changed from outside
-            then take the average along.
+        precision: How the average is stored. Rounding the average would undo the averaging, so
+            any precision but "float32" stores `lag = average − weights` instead. Changing the
+            weights from outside then also shifts the average.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Ema(SlotWrapper[Inner]):
     ) -> None:
         self.decay = BETA("decay", decay)
         self._unstarted: frozenset[Path] = frozenset()
-        """Made by `init`. The weights may yet be replaced, so their first update starts them."""
+        """Paths whose average `init` made. The first update resets it, as weights may change."""
         super().__init__(optimizer, precision)
 
     def _settings(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Ema(SlotWrapper[Inner]):
     def _slot(self) -> str:
         return _LAG if self._is_low_precision else _AVERAGE
 
-    def _held_name(self, stored: Slots) -> str:
+    def _stored_name(self, stored: Slots) -> str:
         return _LAG if _LAG in map(slot_of, stored) else _AVERAGE
 
     def _value(self, stored: Slots, parameter: mx.array) -> mx.array | None:
@@ -93,7 +93,7 @@ class Ema(SlotWrapper[Inner]):
         return [*super()._prepare(snapshot), partial(setattr, self, "_unstarted", unstarted)]
 
     def _propose(self, request: Request) -> Proposal:
-        kept = self._kept(request)
+        kept = self._stored_slots(request)
         if starting := self._unstarted.intersection(request.paths):
             for at, path in enumerate(request.paths):
                 if path in starting:
@@ -114,7 +114,7 @@ class Ema(SlotWrapper[Inner]):
             if self._is_low_precision:
                 arrays[PARAMETER] = old
         numbers[COUNT] = signed(self.step)
-        formula = _shorten_lag if self._is_low_precision else _approach
+        formula = _update_lag if self._is_low_precision else _update_average
         return self._add_to(
             proposal, request, self._run_formula(formula, request, kept, given, numbers)[0]
         )
@@ -127,15 +127,15 @@ def _average(stored: Slots, parameter: mx.array) -> mx.array:
     return weight + decode(stored, _LAG, parameter.shape) if stored else weight
 
 
-# What an average follows, as a slot follows the gradient, is the new weight.
+# In these formulas, `arrays[GRADIENT]` holds the new weight, which is the value being averaged.
 
 
-def _approach(average: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array, None]:
+def _update_average(average: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array, None]:
     weight = finite_part(exact_weight(arrays[GRADIENT], arrays.get(RESIDUAL)))
     return average + numbers["rate"] * (weight - average), None
 
 
-def _shorten_lag(lag: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array, None]:
+def _update_lag(lag: mx.array, arrays: Slots, numbers: Numbers) -> tuple[mx.array, None]:
     new, old = arrays[GRADIENT], arrays[PARAMETER]
     lag = lag + (finite_part(old.astype(mx.float32)) - finite_part(new.astype(mx.float32)))
     owed = remainder(new, arrays[RESIDUAL]) if RESIDUAL in arrays else 0.0

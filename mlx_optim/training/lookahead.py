@@ -23,8 +23,8 @@ _Weight = tuple[mx.array, mx.array | None]
 class Lookahead(SlotWrapper[Inner]):
     """Every `steps` updates, `slow += alpha·(weights − slow)` and the weights return to `slow`.
 
-    Zhang et al. 2019, arXiv 1907.08610. Skipped steps do not count. Only the `lead`, `weights −
-    slow`, is stored, so weights that are changed from outside take the slow ones along.
+    Zhang et al. 2019, arXiv 1907.08610. Skipped steps do not count. Only `lead = weights − slow`
+    is stored, so changing the weights from outside also shifts the slow weights.
     """
 
     _slot = "lead"
@@ -35,7 +35,7 @@ class Lookahead(SlotWrapper[Inner]):
         super().__init__(optimizer)
         if any(isinstance(p, Ema) and p.precision != "float32" for p in optimizer._walk()):
             raise BuildError(
-                "Lookahead moves the weights, which would take a compact Ema's average along. "
+                "Lookahead moves the weights, which would shift a low-precision Ema's average. "
                 "Put the Ema outside: Ema(Lookahead(...), precision=...)."
             )
 
@@ -46,15 +46,15 @@ class Lookahead(SlotWrapper[Inner]):
         return {"position": mx.array(0, mx.int32)}
 
     def _propose(self, request: Request) -> Proposal:
-        leads = [stored["lead"] for stored in self._kept(request)]
+        leads = [stored["lead"] for stored in self._stored_slots(request)]
         proposal = self.optimizer._propose(request)
-        due, following = self._tick(self.steps, proposal.applied)
+        due, following = self._advance_position(self.steps, proposal.applied)
         given_back, step = mx.array(1 - self.alpha), self.step
         for i, (path, tag) in enumerate(zip(request.paths, request.tags)):
             before = (request.parameters[i], proposal.residual(path, old=True))
             after = (proposal.parameters[i], proposal.residual(path))
             moves = due & ~tag["mask"] if tag and "mask" in tag else due
-            lead = _lengthened(leads[i], before, after)
+            lead = _updated_lead(leads[i], before, after)
             proposal.parameters[i], residual = _moved(after, -given_back, lead, moves, step)
             leads[i] = mx.where(due, 0.0, lead)
             if residual is not None:
@@ -63,7 +63,7 @@ class Lookahead(SlotWrapper[Inner]):
 
 
 @mx.compile
-def _lengthened(lead: mx.array, before: _Weight, after: _Weight) -> mx.array:
+def _updated_lead(lead: mx.array, before: _Weight, after: _Weight) -> mx.array:
     return lead + (finite_part(exact_weight(*after)) - finite_part(exact_weight(*before)))
 
 
@@ -73,7 +73,7 @@ def _moved(
 ) -> _Weight:
     parameter, residual = weight
     change = factor * lead + (0.0 if residual is None else remainder(parameter, residual))
-    # Not the noise that the optimizer has just used.
+    # `~step` gives other rounding noise than the optimizer has just used.
     moved, rest = shifted(parameter, change, Dither(~step) if residual is None else None)
     if rest is not None and residual is not None:
         residual = mx.where(moves, rest, residual)

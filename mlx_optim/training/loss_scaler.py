@@ -24,12 +24,14 @@ _LARGEST_SCALE = 2.0**64
 
 
 class _Loss(NamedTuple):
-    """The latest loss that was scaled. It may feed several optimizers, and the first one's step
-    may move the scale."""
+    """The scale that the latest loss was multiplied by.
+
+    One loss may feed several optimizers, and the first optimizer's step may change the scale.
+    """
 
     scale: mx.array
     counter: mx.array
-    """While the state holds this very array, no compiled call has begun or ended since."""
+    """The `finite_steps` array. If the state holds another, a compiled call has begun or ended."""
     served: frozenset[int]
 
 
@@ -41,7 +43,7 @@ class LossScaler(Stateful):
     Args:
         init_scale: The first scale. It stays between 2⁻¹⁴ and 2⁶⁴.
         growth_factor: Multiplies the scale after `growth_interval` finite steps in a row.
-        backoff_factor: Multiplies it after an overflow, whose step is left out.
+        backoff_factor: Multiplies the scale after an overflow, whose step is skipped.
     """
 
     _SETTINGS: ClassVar[dict[str, checks.Check]] = {
@@ -69,7 +71,7 @@ class LossScaler(Stateful):
 
     @property
     def state(self) -> dict[str, mx.array]:
-        """The scale, its counter and the settings, in one dict for life."""
+        """The scale, its counter and the settings. Always the same dict object."""
         return self._state
 
     def get_scale(self) -> float:
@@ -84,8 +86,8 @@ class LossScaler(Stateful):
     def step(self, optimizer: Updatable, model: Tree, gradients: Tree) -> mx.array:
         """Unscale the gradients, update unless they overflowed, and adjust the scale.
 
-        Returns whether they were finite. An overflow reaches the optimizer's `skip_nonfinite`, and
-        so counts among its skipped steps, only once the scale can shrink no further.
+        Returns whether the gradients were finite. An overflow counts as a step skipped by the
+        optimizer's `skip_nonfinite` only once the scale is at its minimum.
         """
         state, leaves = self._state, flatten(gradients)
         loss = self._loss
@@ -96,7 +98,7 @@ class LossScaler(Stateful):
         ):
             loss = None
         scale, scaled = loss.scale if loss else state["loss_scale"], floating(leaves)
-        # The counter is the one to ask: `mx.grad` clears the mark of the arrays that it has seen.
+        # Test the counter, not the scale: `mx.grad` clears the tracer flag of arrays it has seen.
         inputs = [optimizer.step, *list(scaled.values())[:1]]
         if not is_traced(state["finite_steps"]) and any(map(is_placeholder, inputs)):
             raise RuntimeError(
@@ -105,7 +107,7 @@ class LossScaler(Stateful):
             )
         unscaled = {path: _divided(gradient, scale) for path, gradient in scaled.items()}
         if not optimizer._shardings and index_model(model).has_shards:
-            optimizer._init_lazily(model)  # which tells it of the shards
+            optimizer._init_lazily(model)  # so that the optimizer knows the shards
         finite = optimizer._on_all_ranks(global_norm(list(unscaled.values())) < mx.inf)
         when = finite | (scale <= _SMALLEST_SCALE) if optimizer._guard() else finite
         gradients = replace_leaves(gradients, (unscaled.get(path, g) for path, g in leaves))

@@ -29,7 +29,7 @@ __all__ = ["ScheduledOptimizer"]
 
 @dataclass(frozen=True)
 class _Window:
-    """A schedule that begins at the optimizer's step `start`, and stays at its last rate."""
+    """A schedule that begins at optimizer step `start`, and is constant after `period` steps."""
 
     schedule: Schedule
     start: int = field(repr=False)
@@ -40,21 +40,21 @@ class _Window:
         return self.schedule(mx.clip(step - self.start, 0, last))
 
 
-def _is_window(rate: Any) -> bool:
-    """Whether a ScheduledOptimizer, perhaps an earlier one, has assigned this."""
-    return _is_window(rate.schedule) if is_scaled(rate) else isinstance(rate, _Window)
+def _is_window(lr: Any) -> bool:
+    """Whether a ScheduledOptimizer, perhaps an earlier one, assigned this learning rate."""
+    return _is_window(lr.schedule) if is_scaled(lr) else isinstance(lr, _Window)
 
 
 class ScheduledOptimizer(Stateful):
     """Clips, updates and advances a scheduler in one `step`.
 
     Args:
-        optim: The optimizer. It is changed in place, and is `optimizer` from here on.
+        optim: The optimizer. It is changed in place, and available as the attribute `optimizer`.
         scheduler: A schedule, which runs on the device and counts the updates made from now on.
             Or one of `get_scheduler`'s, which `step` advances on the host, outside `mx.compile`.
             A `ReduceOnPlateau` is left for you to advance with your metric.
-        scheduler_period: After this many updates the scheduler is dropped and its last rate
-            stays. None or 0 keeps it.
+        scheduler_period: After this many updates the scheduler is dropped and its last learning
+            rate stays. None or 0 keeps the scheduler.
         max_grad_norm: Above 0, the limit of the gradients' global norm.
     """
 
@@ -132,21 +132,21 @@ class ScheduledOptimizer(Stateful):
     def set_scheduler(
         self, scheduler: Schedule | EpochScheduler | None, scheduler_period: int | None = None
     ) -> None:
-        """Start another scheduler from its beginning. With None, the present rate stays."""
+        """Start another scheduler from its beginning. With None, the learning rate stays."""
         scheduler = as_schedule("scheduler", scheduler)
         period, start = _checked_period(scheduler, scheduler_period), int(self.optimizer.step)
         if callable(scheduler):
-            self._follow(_Window(scheduler, start, period))
+            self._start_schedule(_Window(scheduler, start, period))
         elif callable(self._scheduler) or _is_window(getattr(self._rates.parts()[0], "lr", None)):
             self.optimizer.learning_rate = self.get_lr()
         self._scheduler, self._start, self._period = scheduler, start, period
 
     def get_lr(self) -> float:
-        """The optimizer's rate: under a schedule, that of the latest update. This synchronises."""
+        """The learning rate: under a schedule, that of the latest update. This synchronises."""
         return float(self.optimizer.learning_rate)
 
     def set_lr(self, lr: float) -> None:
-        """Assign the rate. That ends a schedule; a host-side scheduler goes on from it."""
+        """Assign the learning rate. A schedule ends; a host-side scheduler continues from `lr`."""
         self._rates.assign(lr)
         if callable(self._scheduler):
             self._scheduler = None
@@ -163,7 +163,7 @@ class ScheduledOptimizer(Stateful):
         return dict(zip(names, values))
 
     def _restore(self, fields: dict[str, Any]) -> None:
-        """If a scheduler was running when the state was saved, this must have it too."""
+        """A state that was saved with a running scheduler needs the same kind to be set here."""
         (saved, start, period, lr), scheduler = itemgetter(*self._PROGRESS)(fields), self._scheduler
         if saved is None:
             if callable(scheduler):
@@ -171,7 +171,7 @@ class ScheduledOptimizer(Stateful):
             self._scheduler = None
         elif saved == "schedule" and callable(scheduler):
             if (start, period) != (self._start, self._period):
-                self._follow(_Window(scheduler, start, period))
+                self._start_schedule(_Window(scheduler, start, period))
         elif saved != "schedule" and isinstance(scheduler, EpochScheduler):
             scheduler.load_state_dict(saved)
         else:
@@ -181,7 +181,7 @@ class ScheduledOptimizer(Stateful):
             )
         self._start, self._period = start, period
 
-    def _follow(self, window: _Window) -> None:
+    def _start_schedule(self, window: _Window) -> None:
         if len({int(part.step) for part in self._rates.parts()}) > 1:
             warnings.warn(
                 "The optimizer's parts have made different numbers of updates, so those that are "

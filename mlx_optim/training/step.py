@@ -39,7 +39,7 @@ def compile_step(
             if len(compilations) == _KEPT_COMPILATIONS:
                 del compilations[next(iter(compilations))]
             optimizer.init(model)  # a state that grew in the first call would be traced twice
-            # The modules are held, so that no other can take one's id.
+            # Keep the modules alive, because the key holds their ids, which Python could reuse.
             compilations[key] = (_compiled(model, optimizer, loss_fn), index.modules)
         rollback = Rollback([model, optimizer.state])
         try:
@@ -52,10 +52,11 @@ def compile_step(
         except BaseException:
             rollback()
             compilations.pop(key, None)
-            with suppress(CheckpointError):  # a state that cannot be saved has no counters to mend
+            # Reload the state to repair its counters. A state that cannot be saved has none.
+            with suppress(CheckpointError):
                 commit(optimizer._prepare(optimizer._snapshot()))
             raise
-        del rollback, index  # or the old arrays could not be reused
+        del rollback, index  # lets MLX reuse the old arrays' memory
         optimizer._launch()
         return result
 
@@ -87,7 +88,7 @@ def _compiled(model: Tree, optimizer: Updatable, loss_fn: Callable[..., Any]) ->
 
 
 def _guard_statistics(before: ModelIndex, applied: mx.array) -> None:
-    """The forward pass has already put a bad batch into frozen arrays such as BatchNorm's."""
+    """Undo skipped or non-finite changes to frozen arrays, such as BatchNorm's statistics."""
     for position in before.frozen:
         (container, key), old = before.places[position], before.arrays[position]
         if (new := container[key]) is not old and new.shape == old.shape:

@@ -1,7 +1,7 @@
-"""Recognises the keys of a config that ask for something of the update, which `Updater` omits.
+"""Finds the config keys that would affect the update, but that `Updater` does not apply.
 
-They are known by their words, since every trainer spells them differently. Keys about the data,
-the model, the loss and the length of the run are the training loop's.
+Keys are matched by the words in them, since every trainer spells them differently. Keys about the
+data, the model, the loss and the length of the run are left to the training loop.
 """
 
 import re
@@ -18,7 +18,7 @@ _ABBREVIATIONS = {
     "optim": "optimizer",
     "wd": "weight_decay",
 }
-_NOT_THE_UPDATE = re.compile(
+_UNRELATED = re.compile(
     r"(^|_)(log|logging|debug|eval|file|dir|path|save|cleanup|check|checkpoint(ing)?"
     r"|(batch|layer|rms)_?norm|bn)(_|$)"
 )
@@ -29,7 +29,7 @@ _OPTIMIZER = (
     r"|^beta_?[12]$|^eps(ilon)?$|decay|^l2(_reg[a-z]*)?$|decouple_constraints|param_groups|updater"
 )
 _GRADIENTS = r"gradients?|clip_?(norm|value)|global_norm|loss_scal[a-z]+|ema"
-_OF_THE_UPDATE = re.compile(rf"(^|_)({_ACCUMULATION}|{_SCHEDULE}|{_OPTIMIZER}|{_GRADIENTS})(_|$)")
+_AFFECTS_UPDATE = re.compile(rf"(^|_)({_ACCUMULATION}|{_SCHEDULE}|{_OPTIMIZER}|{_GRADIENTS})(_|$)")
 _OFTEN_MISSPELT = (
     "accum_gradient_multiple_step",
     "learning_rate",
@@ -42,8 +42,8 @@ _COMMON_WORDS = ("alpha", "delta", "groups", "max_iter", "precision", "r", "tran
 """Options of optimizers that at a config's top level mostly mean something else."""
 
 
-def spelt_out(key: Any) -> str:
-    """A key in lower case, with `_` between its words, and those in full."""
+def normalised_key(key: Any) -> str:
+    """The key in snake_case, with abbreviations such as `lr` expanded."""
     words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)).lower())
     return "_".join(_ABBREVIATIONS.get(word, word) for word in words)
 
@@ -52,21 +52,21 @@ def unapplied_keys(config: Mapping[Any, Any], optimizer: Any) -> Iterator[str]:
     """Of keys that `Updater` does not read, those that would change this optimizer's updates."""
     options = getattr(optimizer, "_options", {})
     for key, value in config.items():
-        name = spelt_out(key)
-        if str(key).startswith("_") or checks.is_none(value) or _NOT_THE_UPDATE.search(name):
+        name = normalised_key(key)
+        if str(key).startswith("_") or checks.is_none(value) or _UNRELATED.search(name):
             continue
         if name not in _COMMON_WORDS and (option := canonical(name, options)):
-            # `weight_decay: 0` is no harmless key beside an optimizer that decays.
+            # Report even `weight_decay: 0` if the optimizer's weight decay is not 0.
             if not (_is_off(name, value) and not getattr(optimizer, option, None)):
                 yield str(key)
         elif not _is_off(name, value) and (
-            _OF_THE_UPDATE.search(name) or get_close_matches(name, _OFTEN_MISSPELT, cutoff=0.88)
+            _AFFECTS_UPDATE.search(name) or get_close_matches(name, _OFTEN_MISSPELT, cutoff=0.88)
         ):
             yield str(key)
 
 
 def _is_off(name: str, value: Any) -> bool:
-    """Whether the value asks for nothing, as the defaults in a trainer's full config do."""
+    """Whether the value turns the feature off, like the defaults in a trainer's full config."""
     if not isinstance(value, str | int | float):
         return isinstance(value, list | tuple | dict) and not value
     word = re.sub(r"\.0*$", "", str(value).strip().lower())

@@ -1,4 +1,4 @@
-"""RETURNN's `Updater`: an optimizer, its rate and its gradient treatment, all from one config."""
+"""RETURNN's `Updater`: an optimizer, its learning rate and gradient transforms from one config."""
 
 import math
 import os
@@ -31,22 +31,22 @@ __all__ = ["Updater", "gradient_noise_"]
 
 
 class Updater(Stateful):
-    """Trains `network` as a RETURNN config says. Its optimizer is `optimizer`, from the start.
+    """Trains `network` as a RETURNN config says. The constructor builds `optimizer`.
 
     Args:
         config: A mapping, of which these keys are read:
             `optimizer`: an instance, or for `get_optimizer` a name, a class or
             `{"class": name, **options}`. Unless it is an instance, biases and the layers of
             `weight_decay_modules_blacklist` (norms and embeddings) get no weight decay.
-            `learning_rate`: the rate, unless `initial_learning_rate` or `optimizer` gives one.
-            `dynamic_learning_rate`: gives the effective rate from the keywords
+            `learning_rate`: used unless `initial_learning_rate` or `optimizer` gives one.
+            `dynamic_learning_rate`: gives the effective learning rate from the keywords
             `global_train_step`, `epoch`, `epoch_continuous` and `learning_rate`.
             `gradient_noise`, `gradient_clip`, `gradient_clip_global_norm`: applied in this order.
             `num_allowed_consec_invalid_gradient_steps`: skip non-finite steps, and raise
             `RuntimeError` after more than this many in a row. Counting them synchronises.
-            One warning names the other keys that ask for something of the update.
+            One warning lists the other keys that would affect the update but are not applied.
         device: Ignored, since MLX's arrays belong to no device.
-        initial_learning_rate: Left at 1.0, it gives way to a rate in the config.
+        initial_learning_rate: If left at 1.0, a learning rate in the config takes precedence.
     """
 
     _PROGRESS: ClassVar[dict[str, checks.Check]] = {
@@ -90,16 +90,16 @@ class Updater(Stateful):
             )
 
     def _unapplied(self, config: Mapping[str, Any]) -> list[str]:
-        """Each key that bears on the update and has had no effect on it."""
+        """The config keys that concern the update but were not applied."""
         entry, blacklist = self._config.optimizer, self._config.blacklist
         first = self._rates.parts()[0]
         in_use = first.lr if callable(getattr(first, "lr", None)) else self.learning_rate
         found = [repr(key) for key in unapplied_keys(other_keys(config), first)]
         found += self._config.bad_rates
         found += [
-            f"{key!r} (the rate is {in_use!r})"
+            f"{key!r} (the learning rate is {in_use!r})"
             for key, rate in self._config.rates.items()
-            if not _is_same_rate(rate, in_use)
+            if not _is_same_lr(rate, in_use)
         ]
         if blacklist is not None and (
             isinstance(entry, Updatable)
@@ -111,16 +111,16 @@ class Updater(Stateful):
         ]
 
     def create_optimizer(self) -> None:
-        """Build the optimizer anew, at the present rate. An instance in the config is kept."""
+        """Rebuild the optimizer at the present learning rate. An instance in the config is kept."""
         config = self._config
         self._has_placeholder_rate = False
         built = config.optimizer if isinstance(config.optimizer, Updatable) else self._build()
-        rate = self.learning_rate if self._has_rate else _rate_of(built)
+        rate = self.learning_rate if self._has_rate else _learning_rate_of(built)
         effective = self._effective(learning_rate=rate)
         self._add_options(built)
         self.optimizer, self._rates = built, Rates(built)
         self.learning_rate = rate
-        if self._has_rate or config.dynamic_learning_rate:  # or a schedule would be replaced
+        if self._has_rate or config.dynamic_learning_rate:  # otherwise keep any schedule
             self._assign(effective)
         self.updates, self.skipped_before_last_update = self._counts()
 
@@ -151,8 +151,8 @@ class Updater(Stateful):
         return self.optimizer
 
     def set_learning_rate(self, value: float) -> None:
-        """Set the rate that `dynamic_learning_rate` starts from, usually once an epoch."""
-        self._move(learning_rate=value)
+        """Set the base learning rate that `dynamic_learning_rate` gets, usually once an epoch."""
+        self._set_progress(learning_rate=value)
         self._has_rate = True
 
     def set_current_train_step(
@@ -160,13 +160,13 @@ class Updater(Stateful):
     ) -> None:
         """Tell `dynamic_learning_rate` where training stands. Call it outside `mx.compile`."""
         self._check_invalid_steps()
-        self._move(
+        self._set_progress(
             global_train_step=global_train_step, epoch=epoch, epoch_continuous=epoch_continuous
         )
 
     def get_effective_learning_rate(self) -> float:
-        """The rate that the optimizer is using."""
-        return _rate_of(self.optimizer)
+        """The learning rate that the optimizer is using."""
+        return _learning_rate_of(self.optimizer)
 
     effective_learning_rate = property(get_effective_learning_rate)
 
@@ -202,20 +202,20 @@ class Updater(Stateful):
         checkpoint.save(filename, optimizer=self)
 
     def load_optimizer(self, filename: str | os.PathLike[str]) -> None:
-        """Go on from a file that `save_optimizer` wrote."""
+        """Resume from a file that `save_optimizer` wrote."""
         checkpoint.load(filename, optimizer=self)
 
     def __repr__(self) -> str:
         return f"Updater({self.optimizer!r})"
 
-    def _move(self, **progress: Any) -> None:
+    def _set_progress(self, **progress: Any) -> None:
         progress = checked(progress, self._PROGRESS)
         if "learning_rate" in progress or self._config.dynamic_learning_rate:
             self._assign(self._effective(**progress), base=progress.get("learning_rate"))
         vars(self).update(progress)
 
     def _assign(self, rate: float, base: float | None = None) -> None:
-        """A group's rate bears no proportion to the 1.0 that stands in until a `base` is given."""
+        """Set the learning rate. Groups are not tied to the placeholder 1.0, but await a `base`."""
         if self._has_placeholder_rate and base:
             self.optimizer.learning_rate, self._has_placeholder_rate = base, False
         if not self._has_placeholder_rate:
@@ -235,7 +235,7 @@ class Updater(Stateful):
             is_based = self._config.rates and self._config.dynamic_learning_rate
             if is_based and self._rates.has_untied_groups():  # as in an earlier release's file
                 self.optimizer.learning_rate = fields["learning_rate"]
-            if rate != _rate_of(self.optimizer):
+            if rate != _learning_rate_of(self.optimizer):
                 self._assign(rate)
         self._has_placeholder_rate &= fields["learning_rate"] == 1.0
         super()._restore(fields)
@@ -257,15 +257,15 @@ class Updater(Stateful):
             )
 
 
-def _is_same_rate(one: Any, other: Any) -> bool:
-    """A wrapper reports its rate in float32."""
+def _is_same_lr(one: Any, other: Any) -> bool:
+    """Compare with a tolerance, because a wrapper reports its learning rate in float32."""
     if callable(one) or callable(other):
         return bool(one == other)
     return math.isclose(one, other, rel_tol=1e-6)
 
 
-def _rate_of(optimizer: Updatable) -> float:
-    """As it was assigned, if that is known: `learning_rate` has been rounded to float32."""
+def _learning_rate_of(optimizer: Updatable) -> float:
+    """The learning rate as assigned, if known: `learning_rate` is rounded to float32."""
     lr = getattr(optimizer, "lr", None)
     return lr if isinstance(lr, float) else float(optimizer.learning_rate)
 

@@ -1,4 +1,4 @@
-"""The base of the optimizers that wrap one other."""
+"""The base class of wrappers that keep a slot for each parameter."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -36,7 +36,7 @@ from mlx_optim.tree.paths import Path
 
 
 class SlotWrapper(Composite[Inner]):
-    """Adds to what one optimizer does, and keeps one array for each parameter."""
+    """Wraps one optimizer, and keeps one array for each parameter."""
 
     def __init__(self, optimizer: Inner, precision: Precision = "float32") -> None:
         self.optimizer = check_optimizer(optimizer)
@@ -59,20 +59,20 @@ class SlotWrapper(Composite[Inner]):
     @property
     @abstractmethod
     def _slot(self) -> str:
-        """The name of the array."""
+        """The name of the wrapper's slot."""
 
     def _value(self, stored: Slots, parameter: mx.array) -> mx.array | None:
         """The array in float32, from an entry of any precision. None stands for zeros."""
         return decode(stored, self._slot, parameter.shape) if stored else None
 
-    def _held_name(self, stored: Slots) -> str:
+    def _stored_name(self, stored: Slots) -> str:
         return self._slot
 
     def _initialize(self, request: Request) -> list[Commit]:
-        keep = self._keep(request, self._kept(request), Change())
+        keep = self._commit_slots(request, self._stored_slots(request), Change())
         return [*self.optimizer._initialize(request), keep]
 
-    def _kept(self, request: Request) -> list[Slots]:
+    def _stored_slots(self, request: Request) -> list[Slots]:
         """The stored arrays for each of the request's parameters, at this wrapper's precision."""
         store = self._store
         request.require_whole(f"{self.KIND} counts whole steps")
@@ -81,21 +81,21 @@ class SlotWrapper(Composite[Inner]):
         if not store.is_intact(request.paths):  # `state` was edited from outside
             commit([store.prepare(store.read(store.tree), store.scalars())])
         store.align(request.paths, request.index, is_single=False)
-        return list(map(self._conformed, request.paths, request.parameters))
+        return list(map(self._entry_at_precision, request.paths, request.parameters))
 
-    def _conformed(self, path: Path, parameter: mx.array) -> Slots:
+    def _entry_at_precision(self, path: Path, parameter: mx.array) -> Slots:
         stored, shape = self._store.entries.get(path, {}), parameter.shape
         storage = storage_of(Slot.signed(shape), self.precision)
         if has_layout(stored, layout_of(self._slot, shape, storage)):
             return stored
-        if stored and misfit_of(stored, name := self._held_name(stored), shape):
+        if stored and misfit_of(stored, name := self._stored_name(stored), shape):
             raise self._store.misfit(path, f"it has no {name} of shape {shape}")
         if (value := self._value(stored, parameter)) is None:
             return self._zeros(shape)
         return converted(value, self._slot, storage)
 
     def _zeros(self, shape: Shape) -> Slots:
-        """They take no memory."""
+        """A slot of zeros, broadcast so that they take no memory."""
         layout = layout_of(self._slot, shape, storage_of(Slot.signed(shape), self.precision))
         return {
             key: blank(key, layout, shape)
@@ -112,7 +112,7 @@ class SlotWrapper(Composite[Inner]):
         given: Iterable[Slots],
         numbers: Numbers,
     ) -> tuple[list[Slots], list[mx.array]]:
-        """The new stored arrays and the results of a formula, given more arrays for each tensor."""
+        """Run `formula` on each slot and its `given` arrays. Return the new slots and results."""
         tensors = [
             {key: x for key, x in stored.items() if not is_fixed(key)} | more
             for stored, more in zip(kept, given)
@@ -133,7 +133,7 @@ class SlotWrapper(Composite[Inner]):
         results = [arrays.pop(RESULT) for arrays in new if RESULT in arrays]
         return [stored | arrays for stored, arrays in zip(kept, new)], results
 
-    def _keep(self, request: Request, entries: list[Slots], change: Change) -> Commit:
+    def _commit_slots(self, request: Request, entries: list[Slots], change: Change) -> Commit:
         store = self._store
         for path, entry in zip(request.paths, entries):
             if path in store.entries and store.entries[path].keys() == entry.keys():
@@ -145,11 +145,11 @@ class SlotWrapper(Composite[Inner]):
     def _add_to(
         self, proposal: Proposal, request: Request, entries: list[Slots], **scalars: mx.array
     ) -> Proposal:
-        proposal.commits.append(self._keep(request, entries, Change(scalars)))
+        proposal.commits.append(self._commit_slots(request, entries, Change(scalars)))
         proposal.also_evaluate += [array for each in (*entries, scalars) for array in each.values()]
         return proposal
 
-    def _tick(self, steps: int, counts: mx.array | None) -> tuple[mx.array, mx.array]:
-        """For one that acts once in `steps` calls: whether it is due, and its next `position`."""
+    def _advance_position(self, steps: int, counts: mx.array | None) -> tuple[mx.array, mx.array]:
+        """For a wrapper that acts every `steps` calls: whether it is due, and its next position."""
         position = self._store.scalars()["position"]
         return both(position == steps - 1, counts), choose(counts, (position + 1) % steps, position)  # type: ignore[return-value]

@@ -89,7 +89,7 @@ def test_numbers_attributes_and_state_are_mlx_s(name, args, kwargs):
         if not attribute.startswith("_"):
             assert getattr(ours, attribute) == (tuple(value) if type(value) is list else value)
     state = dict(tree_flatten(ours.state))
-    if not args:  # Adafactor reports its own rate, where MLX has none
+    if not args:  # Adafactor reports its own learning rate, where MLX has none
         del state["learning_rate"]
     assert_close(state, dict(tree_flatten(theirs.state)), atol=1e-6)
     assert layout(theirs).items() <= layout(ours).items()

@@ -80,7 +80,7 @@ def test_such_options_assigned(build, name, value, either_path):
     assert_alike(program)
 
 
-def test_a_negative_rate_reaches_a_step_that_only_reads_the_state(compiled, either_path):
+def test_a_negative_learning_rate_reaches_a_step_that_only_reads_the_state(compiled, either_path):
     optimizer, ones = compat.SGD(-1.0), {"w": mx.ones(5)}
     step = mx.compile(
         lambda g: optimizer.apply_gradients(g, {"w": mx.ones(5)}), inputs=optimizer.state
@@ -91,7 +91,7 @@ def test_a_negative_rate_reaches_a_step_that_only_reads_the_state(compiled, eith
         assert_close(step(ones), {"w": np.full(5, 3)})
 
 
-def test_a_negative_rate_is_saved_and_keeps_its_ratios(tmp_path):
+def test_a_negative_learning_rate_is_saved_and_keeps_its_ratios(tmp_path):
     saved = compat.MultiOptimizer([compat.SGD(-0.5), compat.SGD(-0.25)], ["vector"])
     saved.learning_rate = -1.0
     saved.save(tmp_path / "state")
@@ -100,7 +100,7 @@ def test_a_negative_rate_is_saved_and_keeps_its_ratios(tmp_path):
     assert [part.lr for part in loaded.optimizers] == [-1.0, -0.5]
 
 
-def test_a_main_class_inside_still_refuses_a_negative_rate():
+def test_a_main_class_inside_still_refuses_a_negative_learning_rate():
     mixed = compat.MultiOptimizer([compat.SGD(0.5), optim.Sgd(0.25)], ["vector"])
     with pytest.raises(optim.BuildError, match="learning_rate"):
         mixed.learning_rate = -1.0

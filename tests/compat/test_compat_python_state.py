@@ -18,12 +18,12 @@ class Counting(compat.Optimizer):
 
 
 ONES = {"w": mx.ones(3)}
-HOLDERS = {"bare": lambda x: x, "multi": lambda x: compat.MultiOptimizer([x]), "ema": Ema}
+WRAPPERS = {"bare": lambda x: x, "multi": lambda x: compat.MultiOptimizer([x]), "ema": Ema}
 
 
-@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
-def test_the_arrays_are_counted_and_replaced_and_the_rest_stays(hold):
-    optimizer, model = hold(inner := Counting()), {"w": mx.zeros(3)}
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_the_arrays_are_counted_and_replaced_and_the_rest_stays(wrap):
+    optimizer, model = wrap(inner := Counting()), {"w": mx.zeros(3)}
     expected = optimizer.memory(model)
     optimizer.update(model, ONES)
     arrays = optimizer.updatable_states()

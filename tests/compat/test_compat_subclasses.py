@@ -84,7 +84,7 @@ def third_party(base):
             base.AdamW.__init__(self, learning_rate, weight_decay=0.7)
 
     class ByShape(Preset):
-        """Vectors skip the decay and take ten times the rate; an option becomes an array."""
+        """Vectors get no decay and ten times the learning rate; an option becomes an array."""
 
         def apply_single(self, gradient, parameter, state):
             if parameter.ndim > 1:

@@ -40,7 +40,7 @@ def expected(steps, optimizer=None):
 
 
 @every_adamw
-def test_keywords_counters_and_the_rate(cls):
+def test_keywords_counters_and_the_learning_rate(cls):
     def script(cls):
         model = network()
         optimizer = cls(learning_rate=0.01, betas=[0.8, 0.9], bias_correction=True)

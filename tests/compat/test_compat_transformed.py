@@ -91,7 +91,7 @@ def test_built_and_used_inside(make, transformed, traced, compiled, either_path,
         lambda: optim.Sgd(0.1, momentum=0.9, precision="bfloat16", skip_nonfinite=True),
         lambda: Ema(optim.Sgd(0.1, momentum=0.9), precision="bfloat16"),
     ],
-    ids=["compact", "wrapped"],
+    ids=["low-precision", "wrapped"],
 )
 def test_updates_that_take_turns_can_be_mapped(make, compiled, either_path):
     def stepped(scale):

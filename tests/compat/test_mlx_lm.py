@@ -46,7 +46,7 @@ class Reports(list):
 
 
 def trained(optimizer, folder, build=tiny_llama, **options):
-    """Each step's loss and rate, and the final weights."""
+    """Each step's loss and learning rate, and the final weights."""
     mx.random.seed(0)
     model, reports = build(), Reports()
     np.random.seed(0)

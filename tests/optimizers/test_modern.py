@@ -194,7 +194,7 @@ def test_soap_descends_from_a_first_gradient_of_rank_one():
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 @pytest.mark.parametrize("distance", [0.1, 100.0])
-def test_prodigy_finds_its_rate_at_any_distance(distance, dtype):
+def test_prodigy_finds_its_learning_rate_at_any_distance(distance, dtype):
     shapes = {"w": (16,)}
     model = {"w": (distance * tensors(0, shapes)["w"]).astype(dtype)}
     step = stepper(optim.Prodigy(d0=1e-4), model)
@@ -203,7 +203,7 @@ def test_prodigy_finds_its_rate_at_any_distance(distance, dtype):
     assert mx.abs(model["w"]).max() < 0.02 * distance
 
 
-def test_prodigy_waits_through_a_rate_of_zero():
+def test_prodigy_waits_through_a_learning_rate_of_zero():
     optimizer = optim.Prodigy(lr=0.0)
     assert_identical(train(optimizer, tensors(0), STEPS[:3]), tensors(0))
     assert optimizer.state["matrix"]["d"].item() == pytest.approx(1e-6)

@@ -20,7 +20,7 @@ from support import as_numpy, assert_close, assert_identical, tensors
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
 RECORDS = json.loads((Path(__file__).parents[1] / "data" / "torch_state.json").read_text())
-NAMESAKES = [name for name in RECORDS if name != "torch"]
+TORCH_NAMES = [name for name in RECORDS if name != "torch"]
 LEG = 4
 TO_MLX = {"conv.weight": (0, 2, 1), "transposed.weight": (1, 2, 0)}
 NAMES = [["linear.bias", "conv.weight", "transposed.weight"], ["linear.weight"]]
@@ -88,7 +88,7 @@ def arrays(name, state):
     }
 
 
-@pytest.mark.parametrize("name", NAMESAKES)
+@pytest.mark.parametrize("name", TORCH_NAMES)
 def test_a_run_goes_on_as_in_pytorch_and_hands_back_its_state(name):
     (start, weights), (end, last_weights) = recorded(name), recorded(name, 1)
     model, optimizer = model_with(weights), fresh(name)
@@ -104,7 +104,7 @@ def test_a_run_goes_on_as_in_pytorch_and_hands_back_its_state(name):
         assert all(own[key] == theirs[key] for key in theirs.keys() - switches), (own, theirs)
 
 
-@pytest.mark.parametrize("name", NAMESAKES)
+@pytest.mark.parametrize("name", TORCH_NAMES)
 def test_a_run_from_live_pytorch_and_back_matches_one_that_never_left(name):
     torch = pytest.importorskip("torch")
     from tools import record_torch_state as live
@@ -246,7 +246,7 @@ def test_what_pytorch_cannot_take_is_named(monkeypatch):
     grouped = optim.Sgd(0.1, groups={"a": {"lr_scale": 2}})
     grouped.update(model, model)
     for arguments, message in [
-        ((model, optim.NorMuon(0.1)), "namesakes in PyTorch, but got .*NorMuon"),
+        ((model, optim.NorMuon(0.1)), "counterparts in PyTorch, but got .*NorMuon"),
         ((model, optim.MultiOptimizer([optim.Sgd(0.1)])), "each of its `optimizers`"),
         ((model, grouped, [["a", "b"]]), "'a' and 'b' differ in lr"),
         ((model, grouped, "a"), "a list of names"),

@@ -1,4 +1,4 @@
-"""Every driver of the rate reaches every group and every part, as PyTorch's do `param_groups`."""
+"""Every scheduler sets the learning rate of all groups and parts, as with `param_groups`."""
 
 import warnings
 
@@ -62,7 +62,7 @@ def test_each_stops_at_the_floor_of_a_plateau(make):
         assert rates(optimizer.update) == expected
 
 
-def test_a_plateau_never_raises_a_rate_to_its_floor():
+def test_a_plateau_never_raises_a_learning_rate_to_its_floor():
     optimizer = SETUPS["groups"]()
     scheduler = schedules.ReduceOnPlateau(optimizer, factor=0.5, patience=0, min_lr=0.3)
     scheduler.step(1.0), scheduler.step(1.0)
@@ -77,14 +77,14 @@ def test_a_plateau_reaches_another_option_in_every_part():
     assert (parts[0].weight_decay, parts[2].weight_decay) == (0.2, 0.1)
 
 
-def test_a_wrapped_part_without_a_rate_is_passed_over():
+def test_a_wrapped_part_without_a_learning_rate_is_passed_over():
     optimizer = optim.MultiOptimizer([Ema(optim.Adafactor()), sgd := optim.Sgd(1.0)], ["a"])
     schedules.get_scheduler("exponential", optimizer, {"gamma": 0.5}).step()
     assert sgd.lr == 0.5
 
 
 @every_setup
-def test_proportions_outlast_a_rate_of_zero_and_the_scheduler_that_led_there(make):
+def test_proportions_outlast_a_learning_rate_of_zero_and_the_scheduler_that_led_there(make):
     schedules.get_scheduler("linear", first := make(), {"max_epochs": 1}).step()
     (second := make()).state = first.state
     for optimizer in (first, second):
@@ -117,7 +117,7 @@ def test_a_group_that_is_stated_anew_starts_from_there():
     assert rates(optimizer.update) == {"body": 0.25, "head": 0.125, "tail": 1.5}
 
 
-def test_an_updater_without_a_rate_ties_groups_to_the_first_that_it_is_given():
+def test_an_updater_without_a_learning_rate_ties_groups_to_the_first_that_it_is_given():
     config = {"optimizer": {"class": "sgd", "groups": {"head": {"lr": 0.05}}}}
     updater = Updater(config=config, network={})
     for rate in (0.1, 0.2):
@@ -174,7 +174,7 @@ def test_parts_at_different_steps_are_warned_of_and_keep_their_proportion():
 
 
 @every_setup
-def test_driven_rates_survive_a_checkpoint(make, tmp_path):
+def test_driven_learning_rates_survive_a_checkpoint(make, tmp_path):
     optimizer = make()
     scheduler = schedules.ReduceOnPlateau(optimizer, factor=0.5, patience=0, min_lr=0.15)
     scheduler.step(1.0), scheduler.step(1.0)

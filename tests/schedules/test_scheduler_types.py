@@ -1,4 +1,4 @@
-"""Hugging Face's `lr_scheduler_type`, against rates that were recorded from transformers."""
+"""Hugging Face's `lr_scheduler_type`, against learning rates recorded from transformers."""
 
 import json
 import pickle
@@ -15,7 +15,7 @@ CASES = json.loads((Path(__file__).parents[1] / "data/huggingface.json").read_te
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: str(case["arguments"]))
-def test_the_rates_are_those_of_transformers(case):
+def test_the_learning_rates_are_those_of_transformers(case):
     schedule = pickle.loads(pickle.dumps(from_scheduler_type(*case["arguments"])))
     for dtype in (mx.int32, mx.float32):
         rates = schedule(mx.arange(len(case["rates"]), dtype=dtype))
@@ -33,7 +33,7 @@ def test_every_type_is_recorded():
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine", "cosine_with_restarts"])
-def test_the_rate_stays_down_after_the_run(name):
+def test_the_learning_rate_stays_down_after_the_run(name):
     assert from_scheduler_type(name, 1.0, 2, 10, {})(mx.arange(10, 40)).tolist() == [0] * 30
 
 

@@ -53,7 +53,7 @@ def test_matches_pytorch(case):
     rates = run(scheduler, range(len(METRICS)), case["assignments"])
     expected = case["rates"][1:]
     if case["name"] == "cosine" and case["assignments"]:
-        # After its minimum PyTorch forgets an assigned rate, and climbs back to the first one.
+        # After its minimum PyTorch forgets an assigned learning rate, and returns to the first.
         rates, expected = rates[:20], expected[:20]
     np.testing.assert_allclose(rates, expected, rtol=1e-6)
 

@@ -21,7 +21,7 @@ from support import assert_close, assert_identical, build, gradient_stream, tens
 
 pytestmark = pytest.mark.usefixtures("either_path")
 
-HOLDERS = {
+WRAPPERS = {
     "Accumulate": lambda inner: Accumulate(inner, 1),
     "Lookahead": lambda inner: Lookahead(inner, 2, alpha=1.0),
     "Sharded": Sharded,
@@ -38,13 +38,13 @@ def gradient(value):
     return {"w": mx.array(float(value))}
 
 
-@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
-def test_the_average_reaches_through_anything(hold):
-    optimizer, model = hold(optim.ScheduleFreeSgd(0.1)), scalar()
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_the_average_reaches_through_anything(wrap):
+    optimizer, model = wrap(optim.ScheduleFreeSgd(0.1)), scalar()
     train(optimizer, model, [gradient(1)] * 4)
     with optimizer.averaged(model):
         assert model["w"].item() == pytest.approx(-0.25)  # the mean of −0.1, ..., −0.4
-    assert_identical(hold(optim.Sgd(0.1)).averaged_parameters(model), model)
+    assert_identical(wrap(optim.Sgd(0.1)).averaged_parameters(model), model)
 
 
 def test_a_parameter_that_changes_parts_leaves_its_average_behind():
@@ -232,9 +232,9 @@ def test_a_second_loss_has_the_scale_that_the_first_left(way, compiled):
     assert model["w"].item() == -1
 
 
-@pytest.mark.parametrize("hold", [lambda x: x, *HOLDERS.values()], ids=["bare", *HOLDERS])
-def test_two_drivers_of_one_optimizer_each_have_their_own_clipping(hold):
-    optimizer = hold(optim.Sgd(1.0, transforms=[optim.transforms.clip_by_value(50)]))
+@pytest.mark.parametrize("wrap", [lambda x: x, *WRAPPERS.values()], ids=["bare", *WRAPPERS])
+def test_two_drivers_of_one_optimizer_each_have_their_own_clipping(wrap):
+    optimizer = wrap(optim.Sgd(1.0, transforms=[optim.transforms.clip_by_value(50)]))
     drivers = {limit: ScheduledOptimizer(optimizer, max_grad_norm=limit) for limit in (1, 5, 0)}
     for limit in (0, 5, 1, 0):
         drivers[limit].step(model := scalar(), gradient(20))

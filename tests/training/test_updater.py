@@ -97,7 +97,7 @@ def test_biases_and_blacklisted_layers_are_not_decayed(extra, decayed):
     assert changed == {f"layers.{index}.weight" for index in decayed}
 
 
-def test_the_dynamic_rate_sees_the_position_and_the_base_rate():
+def test_the_dynamic_learning_rate_sees_the_position_and_the_base_learning_rate():
     seen = []
     updater = make(rate=0.5, dynamic_learning_rate=lambda **now: seen.append(now) or by_step(**now))
     updater.set_current_train_step(global_train_step=4, epoch=2, epoch_continuous=1.5)
@@ -117,7 +117,7 @@ def test_the_dynamic_rate_sees_the_position_and_the_base_rate():
 
 
 @pytest.mark.parametrize(("initial", "expected"), [(1.0, 0.25), (0.5, 0.5)])
-def test_the_optimizers_own_rate_holds_unless_an_initial_one_is_given(initial, expected):
+def test_the_optimizers_own_learning_rate_holds_unless_an_initial_one_is_given(initial, expected):
     for entry in ({"class": "sgd", "learning_rate": "0.25"}, optim.Sgd(0.25)):
         assert make(rate=initial, optimizer=entry).get_effective_learning_rate() == expected
 
@@ -256,7 +256,7 @@ def moves(step, model, count, gradient=1.0):
 
 
 @both_ways
-def test_a_schedule_runs_for_its_period_and_its_last_rate_stays(compile_it):
+def test_a_schedule_runs_for_its_period_and_its_last_learning_rate_stays(compile_it):
     ramp, model = schedules.linear_schedule(1.0, 11.0, 10), weight()
     wrapper = ScheduledOptimizer(optim.Sgd(0.0), ramp, 3, max_grad_norm=1)
     step = maybe_compiled(

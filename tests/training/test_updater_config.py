@@ -34,23 +34,23 @@ def named(config, **arguments):
     return updater, set(re.findall(r"'([^']+)'", re.sub(r"\(.*?\)", "", str(warning.message))))
 
 
-# The rate
+# The learning rate
 
 
-def test_a_hugging_face_config_trains_at_its_rate_and_the_rest_is_named(either_path):
+def test_a_hugging_face_config_trains_at_its_learning_rate_and_the_rest_is_named(either_path):
     config = {"optimizer": "adamw", "learning_rate": 5e-5, "weight_decay": 0.1, "warmup_ratio": 0.1}
     updater, keys = named(config)
     assert keys == {"weight_decay", "warmup_ratio"}
-    assert moved(updater) == 5e-5  # Adam's first corrected step is its rate
+    assert moved(updater) == 5e-5  # Adam's first corrected step is its learning rate
 
 
 @pytest.mark.parametrize("key", ["learning_rate", "lr", "Learning-Rate", "learningRate", " LR "])
 @pytest.mark.parametrize("value", [0.25, "2.5e-1", " 0.25 "])
-def test_the_rate_as_people_type_it(key, value):
+def test_the_learning_rate_as_people_type_it(key, value):
     assert make({key: value}).get_effective_learning_rate() == 0.25
 
 
-def test_the_rate_feeds_the_dynamic_one_until_another_is_set(either_path):
+def test_the_learning_rate_feeds_the_dynamic_one_until_another_is_set(either_path):
     half = {"dynamic_learning_rate": lambda learning_rate, **_: learning_rate / 2}
     updater = make({"learning_rate": 0.5} | half)
     assert moved(updater) == 0.25
@@ -59,7 +59,7 @@ def test_the_rate_feeds_the_dynamic_one_until_another_is_set(either_path):
     assert moved(updater) == 2
 
 
-def test_the_rate_may_be_a_schedule(either_path):
+def test_the_learning_rate_may_be_a_schedule(either_path):
     updater = make({"learning_rate": {"name": "exponential_decay", "init": 4, "decay_rate": 0.5}})
     assert [moved(updater) for _ in range(3)] == [4, 2, 1]
 
@@ -73,7 +73,7 @@ def test_the_rate_may_be_a_schedule(either_path):
         ({"optimizer": Ema(optim.Sgd(0.1))}, {}),
     ],
 )
-def test_a_rate_that_gives_way_is_named_unless_it_agrees(config, arguments):
+def test_a_learning_rate_that_gives_way_is_named_unless_it_agrees(config, arguments):
     make(config | {"learning_rate": 0.1}, **arguments)
     updater, keys = named(config | {"learning_rate": 0.5}, **arguments)
     assert keys == {"learning_rate"}
@@ -86,7 +86,7 @@ def test_of_two_spellings_the_full_one_holds():
 
 
 @pytest.mark.parametrize("value", ["0,1", -1, [0.1, 0.01], lambda epoch, loss: 0.1])
-def test_what_is_no_rate_is_named_and_left_to_the_loop(value):
+def test_what_is_no_learning_rate_is_named_and_left_to_the_loop(value):
     with pytest.warns(UserWarning, match=r"'learning_rate' \(.*(must be a number|missing 1)"):
         make({"learning_rate": value}).set_learning_rate(0.1)
 

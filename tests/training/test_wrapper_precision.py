@@ -12,7 +12,7 @@ SHAPES = {"w": (33, 35), "b": (5,)}
 STEPS = gradient_stream(12, SHAPES)
 # The error of one rounding, as a share of a typical value, with room for a few.
 ERRORS = {"bfloat16": 0.01, "int8": 0.04, "int4": 0.4}
-compact = pytest.mark.parametrize("precision", ERRORS)
+each_low_precision = pytest.mark.parametrize("precision", ERRORS)
 WRAPPERS = {
     "Accumulate": lambda inner, precision: Accumulate(inner, 4, precision=precision),
     "Ema": lambda inner, precision: Ema(inner, 0.8, precision=precision),
@@ -24,7 +24,7 @@ def error(actual, expected, start):
     return np.linalg.norm(actual["w"] - expected) / np.linalg.norm(expected - start["w"])
 
 
-@compact
+@each_low_precision
 @pytest.mark.parametrize("on_device", [False, True], ids=["on the host", "on the device"])
 def test_accumulate_hands_over_the_mean(precision, on_device, either_path):
     start, optimizer = tensors(0, SHAPES), Accumulate(optim.Sgd(0.5), 4, precision=precision)
@@ -39,9 +39,9 @@ def test_accumulate_hands_over_the_mean(precision, on_device, either_path):
     assert 0 < error(as_numpy(model), expected, as_numpy(start)) < ERRORS[precision]
 
 
-@compact
+@each_low_precision
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
-def test_a_compact_average_errs_by_a_share_of_its_lag_and_not_of_the_weight(
+def test_a_low_precision_average_errs_by_a_share_of_its_lag_and_not_of_the_weight(
     precision, dtype, either_path
 ):
     model = {key: (100 + weight).astype(dtype) for key, weight in tensors(0, SHAPES).items()}
@@ -106,7 +106,7 @@ def test_a_bad_precision_is_named(wrap):
         wrap(optim.Sgd(0.1), "int8").precision = "int4"
 
 
-def test_lookahead_refuses_to_drag_a_compact_average():
+def test_lookahead_refuses_to_drag_a_low_precision_average():
     with pytest.raises(optim.BuildError, match="Put the Ema outside"):
         Lookahead(Accumulate(Ema(optim.Sgd(0.1), precision="int8"), 2))
     optimizer, model = Ema(Lookahead(optim.Sgd(0.1), 2), 0.5, precision="int8"), [mx.ones(1)]

@@ -23,7 +23,7 @@ class Trial(NamedTuple):
 class StrongWolfe:
     """Looks for a point that is clearly lower than `origin`, and clearly less steep.
 
-    It gives up, with the best point so far, on lengths that are closer than `resolution`.
+    The search returns the best point so far once its interval is no wider than `resolution`.
     """
 
     probe: Callable[[float], Trial]
@@ -47,17 +47,17 @@ class StrongWolfe:
     def _zoom(self, one: Trial, other: Trial, retries: int) -> Trial:
         """Narrow an interval that holds a minimum."""
         best, far = _by_loss(one, other)
-        crept = False
+        near_end = False
         for _ in range(retries):
             low, high = sorted((best.length, far.length))
             if high - low <= self.resolution:
                 break
             length = _cubic_minimum(best, far, low, high)
-            # A try close to an end teaches little, so it is never allowed twice in a row.
+            # A trial near an end barely narrows the interval, so never allow two in a row.
             margin = 0.1 * (high - low)
             inner = min(max(length, low + margin), high - margin)
-            crept = inner != length and low < length < high and not crept
-            trial = self.probe(length if crept else inner)
+            near_end = inner != length and low < length < high and not near_end
+            trial = self.probe(length if near_end else inner)
             if not self._is_lower(trial) or trial.loss >= best.loss:
                 best, far = _by_loss(best, trial)
             elif self._is_flatter(trial):
@@ -78,7 +78,7 @@ def _by_loss(one: Trial, other: Trial) -> tuple[Trial, Trial]:
 
 
 def _cubic_minimum(a: Trial, b: Trial, low: float, high: float) -> float:
-    """The minimum of the cubic that fits two trials, held in [low, high]; else the middle."""
+    """The minimum of the cubic that fits two trials, clamped to [low, high]; else the midpoint."""
     span = b.length - a.length
     try:
         bend = a.slope + b.slope - 3 * (b.loss - a.loss) / span

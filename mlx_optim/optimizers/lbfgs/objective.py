@@ -18,7 +18,7 @@ Closure = Callable[[], tuple[Any, Tree]]
 
 
 class Objective:
-    """Calls the closure once when made. Its gradients decide which parameters the vector holds."""
+    """The constructor calls the closure. The vector holds the parameters that get gradients."""
 
     def __init__(self, index: ModelIndex, closure: Closure) -> None:
         if shardings_of(index):
@@ -26,10 +26,10 @@ class Objective:
         self._index, self._closure = index, closure
         self.first_loss, self.request, self._positions = self._call()
         index.require_writable(self._positions)
-        self._masks = list(map(_fixed, self.request.parameters, self.request.tags))
+        self._masks = list(map(_fixed_mask, self.request.parameters, self.request.tags))
 
     def __call__(self, x: mx.array) -> tuple[float, mx.array]:
-        """The loss and the gradient at `x`, where the model is left."""
+        """Move the model to `x`, and return the loss and the gradient there."""
         self.move_to(x)
         loss, request, positions = self._call()
         if positions != self._positions:
@@ -46,7 +46,7 @@ class Objective:
         self._index.write(self._positions, moved)
 
     def join(self, arrays: Iterable[mx.array], leading: int = 0) -> mx.array:
-        """An array for each parameter as one, with zeros for the frozen elements."""
+        """Flatten and concatenate one array per parameter, with zeros for frozen elements."""
         free = (a if mask is None else mx.where(mask, 0, a) for a, mask in zip(arrays, self._masks))
         flat = [a.reshape(*a.shape[:leading], -1).astype(mx.float32) for a in free]
         return mx.concatenate(flat, axis=-1)
@@ -77,7 +77,7 @@ class Objective:
         return loss, request, positions
 
 
-def _fixed(parameter: mx.array, tag: Tag | None) -> mx.array | None:
+def _fixed_mask(parameter: mx.array, tag: Tag | None) -> mx.array | None:
     """The elements that must not move: those that are frozen, or infinite."""
     mask, infinite = (tag or {}).get("mask"), mx.isinf(parameter)
     if is_placeholder(infinite) or not infinite.any():

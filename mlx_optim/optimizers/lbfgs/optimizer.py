@@ -1,4 +1,4 @@
-"""L-BFGS. It is no rule: it moves the model itself, and restores its new history as a snapshot."""
+"""L-BFGS. It has no rule: it writes to the model itself, and loads its history as a snapshot."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -82,9 +82,9 @@ class LBFGS(Optimizer):
     def minimize(self, model: Tree, closure: Closure) -> Any:
         """Iterate on `closure() -> (loss, gradients)`, and return the first loss.
 
-        The closure must read the model anew at each call. If it raises, nothing has changed. Nor
-        has it after a NaN or an infinity that no line search could back away from: that is a
-        `GradientError`, or a skipped step with `skip_nonfinite`.
+        The closure must read the model anew at each call. If it raises, the model and the state
+        are unchanged. The same holds after a NaN or an infinity that the line search cannot avoid,
+        which raises `GradientError`, or counts as a skipped step with `skip_nonfinite`.
         """
         self._store.require()
         index = index_model(model)
@@ -103,12 +103,12 @@ class LBFGS(Optimizer):
         return objective.first_loss
 
     def diagnose(self, model: Tree, gradients: Tree) -> dict[str, Diagnosis]:
-        """As any optimizer's. The update is the first step that `minimize` would try."""
+        """Like any optimizer's `diagnose`, for the first step that `minimize` would try."""
         self._store.require()
         objective = Objective(index_model(model), lambda: (0.0, gradients))
         if not (request := objective.request).paths:
             return {}
-        history = self._history(objective, self._kept(request))
+        history = self._history(objective, self._stored_slots(request))
         lr = float(self._next_learning_rate())
         length, direction = history.first_trial(objective.join(request.gradients), lr)
         return report(request, rms, [[step] for step in objective.split(length * direction)])
@@ -122,7 +122,7 @@ class LBFGS(Optimizer):
 
     def _descend(self, objective: Objective) -> list[Commit]:
         request, scalars = objective.request, self._store.scalars()
-        kept = self._kept(request)
+        kept = self._stored_slots(request)
         history = self._history(objective, kept)
         weights = map(residual.exact_weight, request.parameters, (s.get(RESIDUAL) for s in kept))
         gradient = objective.join(request.gradients)
@@ -146,8 +146,8 @@ class LBFGS(Optimizer):
         restore = restoring(type(self), self._settings, self._store, snapshot)
         return [lambda: objective.move_to(end), restore]
 
-    def _kept(self, request: Request) -> list[Slots]:
-        """Each parameter's slots. A history of another set of parameters is of no use."""
+    def _stored_slots(self, request: Request) -> list[Slots]:
+        """Each parameter's slots. The history is reset if the set of parameters has changed."""
         store = self._store
         store.align(request.paths, request.index, is_single=False)
         same_parameters = set(request.paths) == set(store.entries)

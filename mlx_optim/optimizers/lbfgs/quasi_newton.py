@@ -13,7 +13,7 @@ _LEAST_CURVATURE = 1e-10
 
 
 class NotFinite(ArithmeticError):
-    """The search stands on a point where the function is NaN or infinite."""
+    """The function is NaN or infinite at the current point."""
 
 
 class Pair(NamedTuple):
@@ -26,13 +26,13 @@ class Pair(NamedTuple):
 
 @dataclass
 class History:
-    """The latest pairs, oldest first, and the step whose end has not been looked at yet."""
+    """The latest pairs, oldest first, and the last step, which is not yet part of a pair."""
 
     size: int
     pairs: list[Pair]
     last_step: mx.array
     last_gradient: mx.array
-    """The gradient before `last_step`. It is zero until there has been one."""
+    """The gradient before `last_step`. Zero before the first step."""
 
     @classmethod
     def from_arrays(cls, size: int, arrays: dict[str, mx.array]) -> "History":
@@ -42,7 +42,7 @@ class History:
         return cls(size, pairs[-size:], arrays["last_step"], arrays["last_gradient"])
 
     def arrays(self) -> dict[str, mx.array]:
-        """Rows of zeros keep `s` and `y` at one shape. Having no curvature, they are no pairs."""
+        """Pad `s` and `y` to a fixed shape with rows of zeros, which `from_arrays` drops."""
         unused = [mx.zeros((self.size - len(self.pairs), self.last_step.size))]
         return {
             "s": mx.concatenate(unused + [pair.s[None] for pair in self.pairs]),
@@ -56,7 +56,7 @@ class History:
             self.pairs = [*self.pairs, Pair(s, y, curvature)][-self.size :]
 
     def first_trial(self, gradient: mx.array, lr: float) -> tuple[float, mx.array]:
-        """Learn from the last step. Returns the length and the direction to try next."""
+        """Add the last step to the history. Return the length and the direction to try next."""
         is_first = _largest(self.last_gradient) == 0
         self.remember(self.last_step, gradient - self.last_gradient)
         length = lr / max(1, float(mx.sum(mx.abs(gradient)))) if is_first else lr
@@ -85,7 +85,7 @@ class Descent:
     evaluations: int = 1
 
     def run(self, x: mx.array, loss: float, gradient: mx.array, lr: float) -> mx.array:
-        """Go down from `x`, where the function has this loss and gradient. Returns the end."""
+        """Descend from `x`, given the loss and gradient there. Return the final point."""
         o, history = self.o, self.history
         budget = o.max_eval or o.max_iter * 5 // 4
         for left in reversed(range(o.max_iter)):

@@ -58,12 +58,12 @@ def is_table(coefficients: Any) -> bool:
 
 
 def for_each_step(coefficients: Any, steps: int) -> list[Triple]:
-    """A table's last triple serves for the steps beyond it."""
+    """One triple per step. If the table is too short, its last triple repeats."""
     table: Any = _POLAR_EXPRESS if isinstance(coefficients, str) else coefficients
     table = table if is_table(table) else (table,)
     return [table[min(step, len(table) - 1)] for step in range(steps)]
 
 
 def margin(coefficients: Any) -> float:
-    """A factor on the norm. Polar Express diverges from a singular value a little over 1."""
+    """A safety factor on the norm: Polar Express diverges if a singular value is just over 1."""
     return 1.01 if isinstance(coefficients, str) else 1.0

@@ -11,9 +11,10 @@ from mlx_optim.quirks.fusion import boundary
 
 MATRIX = (-2, -1)
 
-# An idle momentum decays until it sticks at float32's smallest numbers, which must give no step.
+# Without gradients, momentum decays until it sticks at float32's smallest numbers. This floor
+# keeps normalisation from scaling those up to a full step.
 _SMALLEST_PEAK = 1e-30
-# How much small singular values may grow before the Gram matrix, with its errors, is made anew.
+# How much small singular values may grow before the Gram matrix is recomputed to drop its errors.
 _LARGEST_GAIN = 50
 
 
@@ -34,8 +35,8 @@ def iterate(x: mx.array, quintics: Sequence[Triple]) -> mx.array:
         for run in _runs(quintics):
             x = _product_of(run, x @ _transposed(x)) @ x
         return x
-    # Where a product rounds its factors, `a·x` must stay out of it, and the Gram matrix, whose
-    # condition number is squared, must be made anew in every step.
+    # If matmul rounds its inputs, `a·x` must be added outside the product. The Gram matrix must
+    # also be recomputed in every step, because its condition number is the square of `x`'s.
     for a, b, c in quintics:
         gram = x @ _transposed(x)
         x = mx.addmm(x, mx.addmm(gram, gram, gram, alpha=c, beta=b), x, beta=a)
@@ -43,7 +44,7 @@ def iterate(x: mx.array, quintics: Sequence[Triple]) -> mx.array:
 
 
 def _product_of(run: Sequence[Triple], gram: mx.array) -> mx.array:
-    """Several steps as one factor of a wide matrix, from its small Gram matrix alone."""
+    """The left factor that applies several steps to a wide matrix, from its small Gram matrix."""
     (a, b, c), *later = run
     factor = mx.addmm(a * mx.eye(gram.shape[-1]) + b * gram, gram, gram, alpha=c)
     return _product_of(later, factor @ gram @ factor) @ factor if later else factor
@@ -62,7 +63,7 @@ def _runs(quintics: Sequence[Triple]) -> list[list[Triple]]:
 def _products_are_exact() -> bool:
     """Whether a float32 product keeps all of its factors' bits. TF32 keeps 11 of the 24."""
     if mx.default_device().type == mx.gpu and os.environ.get("MLX_ENABLE_TF32") != "0":
-        return False  # it may depend on the shapes, so no trial would tell
+        return False  # the use of TF32 may depend on the shapes, so a test product proves nothing
     # MLX reads that variable only once, and a BLAS may have such a mode of its own.
     trial = mx.full((32, 32), 1 + 2.0**-20)
     return bool(mx.array_equal(trial @ mx.eye(32), trial))

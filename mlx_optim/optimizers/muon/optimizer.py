@@ -40,13 +40,13 @@ class Muon(DecoupledDecay, MomentumOptimizer):
         decoupled_weight_decay: If false, the decay is an L2 penalty in the gradient, as in MLX.
         scale_by: Whether rows and columns are those of the "matrix", or as in MLX the
             "last_axes" of the tensor; they differ for convolutions. With "adamw_rms" the factor
-            is `0.2·√max(rows, columns)` instead, so that AdamW's rate carries over.
-        batch_axes: So many leading axes index separate matrices, as in stacked experts. Two axes
-            are always left for the matrix.
+            is `0.2·√max(rows, columns)` instead, so that AdamW's learning rate carries over.
+        batch_axes: The number of leading axes that index separate matrices, as in stacked experts.
+            Two axes are always left for the matrix.
         ns_coefficients: The iteration's `(a, b, c)`, a list with one for each step, or
             "polar_express".
         ns_dtype: The dtype of the iterations: "float32", or for a GPU "bfloat16" or "float16".
-        eps: The least that `u` is divided by. At 0 the gradient's scale does not matter.
+        eps: The smallest divisor of `u`. At 0 the gradient's scale does not matter.
     """
 
     DEFAULT_MOMENTUM = 0.95

@@ -1,4 +1,4 @@
-"""An optimizer's state from and to the `state_dict()` of its namesake in `torch.optim`."""
+"""Converts an optimizer's state from and to the `state_dict()` of its `torch.optim` counterpart."""
 
 from mlx_optim.registry.torch_state.transfer import from_torch, to_torch
 

@@ -24,11 +24,11 @@ class TorchClass:
     name: str
     kind: type[Optimizer]
     options: str
-    """Those that change its results, separated by spaces."""
+    """The names of the options that affect results, separated by spaces."""
     keys: Mapping[str, str]
     """PyTorch's name for each slot."""
     implied: Options = field(default_factory=dict)
-    """The values at which options of ours do what PyTorch always does."""
+    """Options that only our class has, with the values that match PyTorch's behaviour."""
     has_step: bool = True
     has_state_at_start: bool = False
 
@@ -123,8 +123,8 @@ def _second_moment(row: mx.array, column: mx.array) -> mx.array:
 
 def _factors(second_moment: mx.array) -> tuple[mx.array, mx.array]:
     warnings.warn(
-        "Adafactor factors the last two axes, which for a convolution are others in PyTorch than "
-        "in MLX. Its second moment is factored anew, so its steps will differ.",
+        "Adafactor factors the last two axes, which for a convolution differ between PyTorch "
+        "and MLX. Its second moment is factored anew, so its steps will differ.",
         stacklevel=2,
     )
     return mx.mean(second_moment, -1, keepdims=True), mx.mean(second_moment, -2, keepdims=True)

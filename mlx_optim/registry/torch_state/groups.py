@@ -1,4 +1,4 @@
-"""Options between PyTorch's `param_groups`, which list parameters, and our `groups`."""
+"""Converts options between PyTorch's `param_groups`, which list parameters, and our `groups`."""
 
 import glob
 import math
@@ -27,7 +27,7 @@ _IS_DECOUPLED = {"Adam": False, "AdamW": True, "RAdam": True}
 _ANY_OPTION = {name for each in BY_KIND.values() for name in each.options.split()} - {DECOUPLED}
 _OFF_IN_PYTORCH = {"cautious": False, "cautious_decay": False}
 _RELATIVE_STEP_LR = 0.01
-"""At this `lr`, PyTorch's Adafactor takes our `relative_step`."""
+"""At this `lr`, PyTorch's Adafactor matches ours with `relative_step`."""
 
 
 def option_ids(optimizer: Optimizer, parameter: Parameter) -> OptionIds:
@@ -55,25 +55,27 @@ def _maximizes(optimizer: Optimizer) -> bool:
 
 
 def param_group(
-    namesake: TorchClass, optimizer: Optimizer, ids: OptionIds, step: int
+    torch_class: TorchClass, optimizer: Optimizer, ids: OptionIds, step: int
 ) -> dict[str, Any]:
-    """PyTorch's options for parameters with these of ours. Schedules are read at `step`."""
-    own, spellings = optimizer._settings.merged(ids), SPELLINGS.get(namesake.kind, {})
+    """PyTorch's options for the parameters with option sets `ids`. Schedules are read at `step`."""
+    own, spellings = optimizer._settings.merged(ids), SPELLINGS.get(torch_class.kind, {})
     group = {
         name: _at_step(own[spellings.get(name) or canonical(name, own) or name], step)
-        for name in namesake.options.split()
+        for name in torch_class.options.split()
     }
     group |= {"lr": _learning_rate(optimizer, ids, step)[0], "maximize": _maximizes(optimizer)}
-    lost = [n for n, x in (_OFF_IN_PYTORCH | dict(namesake.implied)).items() if own.get(n, x) != x]
-    if namesake.name in _IS_DECOUPLED:
-        group[DECOUPLED] = _IS_DECOUPLED[namesake.name]
-    elif namesake.kind is ours.LBFGS:
+    lost = [
+        n for n, x in (_OFF_IN_PYTORCH | dict(torch_class.implied)).items() if own.get(n, x) != x
+    ]
+    if torch_class.name in _IS_DECOUPLED:
+        group[DECOUPLED] = _IS_DECOUPLED[torch_class.name]
+    elif torch_class.kind is ours.LBFGS:
         group["max_eval"] = own["max_eval"] or own["max_iter"] * 5 // 4
-    elif namesake.kind is ours.Adafactor:
+    elif torch_class.kind is ours.Adafactor:
         first, second = group["eps"]
         group["eps"] = (None if first == ours.Adafactor.DEFAULT_EPS[0] else first, second)
         group["foreach"] = None  # the one switch that PyTorch does not fill in when it loads
-    elif namesake.kind is ours.Muon:
+    elif torch_class.kind is ours.Muon:
         group["adjust_lr_fn"] = "match_rms_adamw" if own["scale_by"] == "adamw_rms" else None
         group["eps"] = group["eps"] or 1e-7  # at 0, PyTorch's would make NaN of a zero gradient
         if isinstance(own["ns_coefficients"], str) or is_table(own["ns_coefficients"]):
@@ -81,7 +83,7 @@ def param_group(
     if lost:
         listed = ", ".join(f"{name}={own[name]!r}" for name in lost)
         warnings.warn(
-            f"PyTorch's {namesake.name} has no {listed}, so its steps will differ.", stacklevel=2
+            f"PyTorch's {torch_class.name} has no {listed}, so its steps will differ.", stacklevel=2
         )
     return group
 
@@ -95,35 +97,35 @@ def _at_step(value: Any, step: int) -> Any:
 # From PyTorch
 
 
-def checked_group(namesake: TorchClass, optimizer: Optimizer, group: Options) -> dict[str, Any]:
-    """The options in one of PyTorch's groups, if it is this optimizer's namesake's."""
-    names = namesake.options.split()
+def checked_group(torch_class: TorchClass, optimizer: Optimizer, group: Options) -> dict[str, Any]:
+    """Check that a PyTorch param group fits this optimizer, and return the group's options."""
+    names = torch_class.options.split()
     if odd := sorted(set(names) ^ (group.keys() & {*_ANY_OPTION, *names})):
         raise CheckpointError(
-            f"The state dict is not that of PyTorch's {namesake.name}: a group "
+            f"The state dict is not that of PyTorch's {torch_class.name}: a group "
             f"{'has' if odd[0] in group else 'lacks'} the option {odd[0]!r}."
         )
-    is_decoupled = _IS_DECOUPLED.get(namesake.name)
+    is_decoupled = _IS_DECOUPLED.get(torch_class.name)
     if is_decoupled not in (None, group.get(DECOUPLED, is_decoupled)) and group["weight_decay"]:
         raise CheckpointError(
             f"The state dict has {DECOUPLED}={group[DECOUPLED]}, but {optimizer.KIND}'s weight "
             f"decay is {'decoupled' if is_decoupled else 'an L2 penalty. Load it into an AdamW'}."
         )
-    if (climbs := bool(group.get("maximize"))) != _maximizes(optimizer):
+    if (maximizes := bool(group.get("maximize"))) != _maximizes(optimizer):
         raise CheckpointError(
-            f"The state dict has maximize={climbs}, and this optimizer does not. Build it with "
-            f"get_optimizer({namesake.name!r}, None, {{'maximize': {climbs}}})."
+            f"The state dict has maximize={maximizes}, and this optimizer does not. Build it with "
+            f"get_optimizer({torch_class.name!r}, None, {{'maximize': {maximizes}}})."
         )
     return {name: as_python(group[name]) for name in [*names, "initial_lr"] if name in group}
 
 
 def adopted(
-    namesake: TorchClass, optimizer: Optimizer, theirs: Mapping[Parameter, Options], step: int
+    torch_class: TorchClass, optimizer: Optimizer, theirs: Mapping[Parameter, Options], step: int
 ) -> dict[str, Any]:
     """What to pass to `configure` so that each parameter has these options. Schedules stay."""
     settings, trial = optimizer._settings, optimizer.clone()
     ids = {parameter: option_ids(optimizer, parameter) for parameter in theirs}
-    wanted = {p: _our_options(namesake, settings, group) for p, group in theirs.items()}
+    wanted = {p: _our_options(torch_class, settings, group) for p, group in theirs.items()}
     rates = {group["lr"] for group in theirs.values()}
     if settings.values.get("relative_step") and rates == {_RELATIVE_STEP_LR}:
         wanted = {p: own | {"lr": None, "relative_step": True} for p, own in wanted.items()}
@@ -158,9 +160,11 @@ def adopted(
     return changes
 
 
-def _our_options(namesake: TorchClass, settings: Settings, group: Options) -> dict[str, Any]:
-    _, options = from_pytorch(namesake.kind, {n: group[n] for n in namesake.options.split()})
-    return {n: settings.declared[n].clean(n, x) for n, x in {**options, **namesake.implied}.items()}
+def _our_options(torch_class: TorchClass, settings: Settings, group: Options) -> dict[str, Any]:
+    _, options = from_pytorch(torch_class.kind, {n: group[n] for n in torch_class.options.split()})
+    return {
+        n: settings.declared[n].clean(n, x) for n, x in {**options, **torch_class.implied}.items()
+    }
 
 
 def _is_set_by_group(settings: Settings, ids: OptionIds, name: str) -> bool:

@@ -16,7 +16,7 @@ from mlx_optim.tree.paths import Path
 
 
 def slots_from(state: State, parameters: Sequence[Parameter], size: int) -> dict[Path, Slots]:
-    """`size` is the `history_size`."""
+    """Split PyTorch's flat history into slots for each parameter. `size` is `history_size`."""
     if state.get("d") is None:
         return {}
     if lacking := {"t", "old_stps", "old_dirs", "prev_flat_grad"} - state.keys():
@@ -50,7 +50,7 @@ def slots_from(state: State, parameters: Sequence[Parameter], size: int) -> dict
 
 
 def state_from(slots: Mapping[Parameter, Slots], size: int, step: int) -> dict[str, Any]:
-    """Every parameter has slots, if only zeros."""
+    """Join the slots into PyTorch's flat history. Every parameter needs slots, even if zeros."""
 
     def joined(arrays: Sequence[mx.array]) -> mx.array:
         return mx.concatenate([p.in_torch_order(x) for p, x in zip(slots, arrays)], axis=None)

@@ -1,4 +1,4 @@
-"""Which parameter of the model each of PyTorch's is, and how its axes are ordered there."""
+"""Matches PyTorch's parameters to the model's, and converts between their axis orders."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from mlx_optim.tree.model import ModelIndex, spellings
 from mlx_optim.tree.paths import Path, dotted
 
 Names = Sequence[str] | Sequence[Sequence[str]] | Mapping[str, str] | None
-"""Ours in PyTorch's order, flat or with a list for each group; or a dict from PyTorch's to ours."""
+"""Our names in PyTorch's order, flat or one list per group; or a dict from its names to ours."""
 
 _TORCH_AXES = {
     convolution.Conv1d: (0, 2, 1),

@@ -13,7 +13,7 @@ def as_array(value: Any, what: str) -> mx.array:
     """A tensor, an array or a number, as a float32 copy."""
     try:
         if hasattr(value, "detach"):
-            # PyTorch goes on writing to its own tensor.
+            # Clone, because PyTorch keeps updating its tensor in place.
             value = value.detach().cpu().to_dense().float().contiguous().clone()
         return mx.array(value).astype(mx.float32)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -21,7 +21,7 @@ def as_array(value: Any, what: str) -> mx.array:
 
 
 def as_python(value: Any) -> Any:
-    """An option or a step, which PyTorch may keep as a tensor."""
+    """Convert an option or a step, which PyTorch may keep as a tensor, to Python values."""
     if isinstance(value, list | tuple):
         return tuple(map(as_python, value))
     return value.item() if hasattr(value, "item") else value

@@ -29,7 +29,7 @@ from mlx_optim.tree.paths import Path, Tree, dotted
 def from_torch(
     state_dict: Mapping[str, Any], model: Tree, optimizer: Any, names: Names = None
 ) -> None:
-    """Continue from the `state_dict()` of the optimizer's namesake in `torch.optim`.
+    """Continue from the `state_dict()` of the optimizer's counterpart in `torch.optim`.
 
     The optimizer takes the state, the step counts and each group's options, and keeps its
     schedules. If anything does not fit, this raises `CheckpointError` and nothing has changed.
@@ -40,19 +40,19 @@ def from_torch(
         names: The model's names in PyTorch's order, or a dict from PyTorch's `param_names` to the
             model's. It is needed if there are no `param_names`, or they differ.
     """
-    optimizer, namesake = _unwrapped(optimizer, model)
+    optimizer, torch_class = _unwrapped(optimizer, model)
     param_groups = _param_groups(state_dict)
     parameters = look_up(_indexed(model), names_in(param_groups, names))
-    checked = [groups.checked_group(namesake, optimizer, group) for group in param_groups]
+    checked = [groups.checked_group(torch_class, optimizer, group) for group in param_groups]
     listed = [(key, own) for group, own in zip(param_groups, checked) for key in group["params"]]
     options = {p: own for p, (_, own) in zip(parameters, listed)}
     states = {p: state_dict["state"].get(key, {}) for p, (key, _) in zip(parameters, listed)}
 
     old = optimizer._snapshot()
-    counts = {p: _count(namesake, p, state) for p, state in states.items()}
-    step = max(counts.values(), default=0) if namesake.has_step else int(old.scalars["step"])
+    counts = {p: _count(torch_class, p, state) for p, state in states.items()}
+    step = max(counts.values(), default=0) if torch_class.has_step else int(old.scalars["step"])
     try:
-        changes = groups.adopted(namesake, optimizer, options, step)
+        changes = groups.adopted(torch_class, optimizer, options, step)
     except BuildError as error:
         raise CheckpointError(f"The state dict's options are not valid: {error}") from None
     (configured := optimizer.clone()).configure(**changes)
@@ -63,15 +63,15 @@ def from_torch(
     else:
         for p in filter(counts.get, parameters):
             needed = list(_slot_shapes(configured, p))
-            slots[p.path] = namesake.slots_from(states[p], needed, p, options[p])
-            if namesake.has_step and counts[p] != step:
+            slots[p.path] = torch_class.slots_from(states[p], needed, p, options[p])
+            if torch_class.has_step and counts[p] != step:
                 slots[p.path][COUNT] = mx.array(counts[p], mx.int32)
     new = replace(old, options={}, scalars=old.scalars | {"step": mx.array(step)}, slots=slots)
     commit([*optimizer._prepare(new), partial(optimizer.configure, **changes)])
 
 
 def to_torch(model: Tree, optimizer: Any, names: Names = None) -> dict[str, Any]:
-    """A copy of the state and options, for `load_state_dict` of the namesake in `torch.optim`.
+    """A copy of the state and options, for `load_state_dict` of the counterpart in `torch.optim`.
 
     PyTorch pairs parameters by their position. By default these are the model's trainable ones in
     its own order, with a group for each set of options.
@@ -85,7 +85,7 @@ def to_torch(model: Tree, optimizer: Any, names: Names = None) -> dict[str, Any]
 
 def state_dict_of(model: Tree, optimizer: Any, names: Names = None) -> dict[str, Any]:
     """What `to_torch` returns, but with lazy arrays for tensors."""
-    optimizer, namesake = _unwrapped(optimizer, model)
+    optimizer, torch_class = _unwrapped(optimizer, model)
     index, snapshot = _indexed(model), optimizer._snapshot()
     stored = {dotted(path): slots for path, slots in snapshot.slots.items()}
     if strays := stored.keys() - set(map(dotted, index.routes())):
@@ -94,7 +94,7 @@ def state_dict_of(model: Tree, optimizer: Any, names: Names = None) -> dict[str,
         )
     our_names, their_names, sizes = names_out(index, names)
     parameters, step = look_up(index, our_names), int(snapshot.scalars["step"])
-    group_for = cache(lambda ids: groups.param_group(namesake, optimizer, ids, step))
+    group_for = cache(lambda ids: groups.param_group(torch_class, optimizer, ids, step))
     options = {p: group_for(groups.option_ids(optimizer, p)) for p in parameters}
     grouped = _grouped(options, sizes)
     numbers = {p: at for at, p in enumerate(p for members in grouped for p in members)}
@@ -108,8 +108,8 @@ def state_dict_of(model: Tree, optimizer: Any, names: Names = None) -> dict[str,
         for p, number in numbers.items():
             entry = stored.get(p.name, {})
             count = int(entry.get(COUNT, step)) if entry else 0
-            if (count if namesake.has_step else entry) or namesake.has_state_at_start:
-                own = namesake.state_from(_decoded(optimizer, p, entry), count, p, options[p])
+            if (count if torch_class.has_step else entry) or torch_class.has_state_at_start:
+                own = torch_class.state_from(_decoded(optimizer, p, entry), count, p, options[p])
                 state |= {number: own} if own else {}
     spelt = dict(zip(parameters, their_names))
     param_groups = [
@@ -123,7 +123,7 @@ def state_dict_of(model: Tree, optimizer: Any, names: Names = None) -> dict[str,
 
 
 def _unwrapped(optimizer: Any, model: Tree) -> tuple[Optimizer, TorchClass]:
-    """The optimizer inside any wrappers and drivers, and its namesake."""
+    """The optimizer inside any wrappers and drivers, and its PyTorch counterpart."""
     while (inner := getattr(optimizer, "optimizer", None)) is not None:
         if getattr(optimizer, "_is_divided", False):
             raise CheckpointError(
@@ -138,7 +138,7 @@ def _unwrapped(optimizer: Any, model: Tree) -> tuple[Optimizer, TorchClass]:
     # A subclass with its own `apply_single` has no settings, and may keep any state.
     if not (hasattr(optimizer, "_settings") and optimizer.KIND in BY_KIND):
         raise CheckpointError(
-            f"Expected one of this package's {', '.join(BY_KIND)}, which have namesakes in "
+            f"Expected one of this package's {', '.join(BY_KIND)}, which have counterparts in "
             f"PyTorch, but got {type(optimizer).__module__}.{type(optimizer).__name__}."
         )
     return optimizer, BY_KIND[optimizer.KIND]
@@ -170,12 +170,12 @@ def _param_groups(state_dict: Any) -> Sequence[Mapping[str, Any]]:
     return param_groups
 
 
-def _count(namesake: TorchClass, parameter: Parameter, state: State) -> int:
-    """The parameter's updates. Where PyTorch does not count them, 1 stands for any."""
+def _count(torch_class: TorchClass, parameter: Parameter, state: State) -> int:
+    """The parameter's update count. If PyTorch keeps none, 1 if there is state and 0 if not."""
     has_state = any(value is not None for value in state.values())
-    if not (has_state and namesake.has_step):
+    if not (has_state and torch_class.has_step):
         return int(has_state)
-    count = as_python(state.get("n_iter" if namesake.kind is LBFGS else "step"))
+    count = as_python(state.get("n_iter" if torch_class.kind is LBFGS else "step"))
     if not (isinstance(count, int | float) and 0 <= count <= MAX_STEP and count == int(count)):
         raise CheckpointError(f"The step of {parameter.name!r} is {count!r}, not a count.")
     return int(count)
@@ -188,7 +188,7 @@ def _slot_shapes(optimizer: Optimizer, parameter: Parameter) -> dict[str, Shape]
 
 
 def _decoded(optimizer: Optimizer, parameter: Parameter, entry: Slots) -> Slots:
-    """The slots in float32. One that an option has only just asked for is zero."""
+    """The slots in float32. A slot that is not stored yet, as after an option change, is zero."""
     slots, held = {n: entry[n] for n in optimizer.RUNNING if n in entry}, set(map(slot_of, entry))
     for name, shape in _slot_shapes(optimizer, parameter).items():
         if name not in held:
