@@ -78,7 +78,7 @@ def load_sequences(args, tokenizer):
 
 
 def batches(dataset, batch_size, start=0, **_):
-    """The batch for each step from `start` on. It depends on the step alone, so it resumes."""
+    """Yield batches from step `start` on. Each depends only on its step, so a run can resume."""
     spans = mx.array([[0, dataset.shape[1] - 1]] * batch_size)
     for step in itertools.count(start):
         epoch, index = divmod(step, len(dataset) // batch_size)
@@ -145,7 +145,7 @@ def main(argv=None):
         batch_size=args.batch_size,
         iters=max(progress.last - start, 0),
         steps_per_report=1,
-        steps_per_save=args.steps + 1,  # the checkpoint has the adapters, and much more
+        steps_per_save=args.steps + 1,  # the checkpoint already holds the adapters
         adapter_file=args.out / "adapters.safetensors",
     )
     trainer.train(

@@ -28,10 +28,10 @@ def read_config(path):
     return config | {name: check(name, config[name]) for name, check in SETTINGS.items()}
 
 
-def warm_then_cool(warmup_epochs, num_epochs):
+def warmup_then_cosine(warmup_epochs, num_epochs):
     def dynamic_learning_rate(*, learning_rate, epoch_continuous, **_):
-        warmth = min(1, epoch_continuous / warmup_epochs) if warmup_epochs else 1
-        return learning_rate * warmth * (1 + math.cos(math.pi * epoch_continuous / num_epochs)) / 2
+        warmup = min(1, epoch_continuous / warmup_epochs) if warmup_epochs else 1
+        return learning_rate * warmup * (1 + math.cos(math.pi * epoch_continuous / num_epochs)) / 2
 
     return dynamic_learning_rate
 
@@ -39,9 +39,9 @@ def warm_then_cool(warmup_epochs, num_epochs):
 def build_updater(config, model):
     if config["frozen"]:
         optim.parameters.disable_optimization(model, config["frozen"])
-    rate = warm_then_cool(config["warmup_epochs"], config["num_epochs"])
+    schedule = warmup_then_cosine(config["warmup_epochs"], config["num_epochs"])
     rest = {key: value for key, value in config.items() if key != "warmup_epochs"}
-    return optim.training.Updater(config=rest | {"dynamic_learning_rate": rate}, network=model)
+    return optim.training.Updater(config=rest | {"dynamic_learning_rate": schedule}, network=model)
 
 
 def main(argv=None):
@@ -81,8 +81,8 @@ def main(argv=None):
             loss, gradients = loss_and_gradients(model, images[batch], labels[batch])
             updater.step(gradients)
             mx.eval(loss, model.parameters(), updater.optimizer.state)
-        rate = updater.get_effective_learning_rate()
-        print(f"Epoch {epoch + 1}: loss {loss.item():.4f}, rate {rate:.2e}")
+        lr = updater.get_effective_learning_rate()
+        print(f"Epoch {epoch + 1}: loss {loss.item():.4f}, learning rate {lr:.2e}")
 
     score = accuracy(model, test_images, test_labels)
     print(f"Held-out accuracy: {score:.1%}")

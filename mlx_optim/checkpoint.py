@@ -58,7 +58,7 @@ def save(
         helpers: Objects with `state_dict()` and `load_state_dict(state)`, by name.
         trainable_only: Leave out frozen weights, such as the base model under LoRA. Those that
             the optimizer has state for, and BatchNorm's statistics, are still saved.
-        background: Write the state of this moment on another thread, and return its future.
+        background: Capture the state now, write it on another thread, and return a future.
     """
     inner, drivers = _unwrap(optimizer)
     run = Checkpoint(
@@ -73,13 +73,13 @@ def save(
         with _as_checkpoint_errors():
             index = index_model(model)
             index.routes()
-            if inner is not None:  # averaged weights do not go with the optimizer's state
+            if inner is not None:  # averaged weights would not match the optimizer's state
                 require_training_weights(index)
     snapshot = run.optimizer or Snapshot()
     with nullcontext(True) if inner is None else inner._saving(snapshot) as writes:
         if model is not None:
             trained = {dotted(path) for part in snapshot.walk() for path in part.slots}
-            left_out = model_state.untouched(index, trained) if trainable_only else set()
+            left_out = model_state.omittable_frozen(index, trained) if trainable_only else set()
             run.model = model_state.capture(index, left_out)
             run.model.values = host_values.capture(model)
         if not (shardings := _shardings(model, inner)):
@@ -101,12 +101,12 @@ def load(
 ) -> Any:
     """Restore what is passed, in place, and return the `extra` that was saved.
 
-    If anything does not fit, this raises `CheckpointError` and everything is as it was.
+    If anything does not fit, this raises `CheckpointError` and changes nothing.
 
     Args:
-        model: It gets the file's weights in the file's dtypes, and the file's freezing.
+        model: Receives the saved weights, in their saved dtypes, and the saved frozen sets.
         optimizer: As for `save`.
-        helpers: They are restored after the optimizer, since a scheduler assigns to it.
+        helpers: Restored after the optimizer, since a scheduler sets the optimizer's options.
         random_state: Also restore MLX's random state on this thread.
     """
     inner, drivers = _unwrap(optimizer)
@@ -118,7 +118,7 @@ def load(
     if model is not None:
         with _as_checkpoint_errors():
             require_training_weights(index := index_model(model))
-            saved = _held(run.model, "a model")
+            saved = _require_saved(run.model, "a model")
             if shardings:
                 saved = model_state.with_own_marks(saved, index, Cutter(shardings))
             last.append(model_state.Restoration(index, saved))
@@ -131,7 +131,7 @@ def load(
         []
         if inner is None
         else inner._prepare(
-            _held(run.optimizer, "an optimizer").meant_for(inner._snapshot_header())
+            _require_saved(run.optimizer, "an optimizer").meant_for(inner._snapshot_header())
         )
     )
     if pending:
@@ -141,7 +141,7 @@ def load(
 
 
 def _shardings(model: Tree, optimizer: Updatable | None) -> Shardings:
-    """A dict of weights does not show that they are shards, but their optimizer may know."""
+    """Return the model's shardings. A dict of weights records none, so ask its optimizer."""
     with _as_checkpoint_errors():
         if model is not None and (index := index_model(model)).modules:
             return shardings_of(index)
@@ -149,7 +149,7 @@ def _shardings(model: Tree, optimizer: Updatable | None) -> Shardings:
 
 
 def _unwrap(optimizer: Any) -> tuple[Updatable | None, list[Helper]]:
-    """The optimizer itself, and the host-side drivers around it from the inside out."""
+    """Return the optimizer and the drivers around it, such as an `Updater`, innermost first."""
     if optimizer is None or isinstance(optimizer, Updatable):
         return optimizer, []
     if not isinstance(optimizer, Helper) or getattr(optimizer, "optimizer", None) is None:
@@ -193,7 +193,7 @@ def _pair_states(
     return pairs + [(name, helper, run.helpers[name]) for name, helper in helpers.items()]
 
 
-def _held(part: Any, what: str) -> Any:
+def _require_saved(part: Any, what: str) -> Any:
     if part is None:
         raise CheckpointError(f"The file was saved without {what}.")
     return part
@@ -202,10 +202,13 @@ def _held(part: Any, what: str) -> Any:
 def _restore_or_undo(
     optimizer: Updatable | None, commits: list[Commit], helpers: list[tuple[str, Helper, Any]]
 ) -> None:
-    """A helper cannot be asked whether it would accept a state, so each step has its undo."""
+    """Restore the optimizer and the helpers, and roll all of them back if any fails.
+
+    A helper cannot validate a state without loading it, so each step registers an undo.
+    """
     with ExitStack() as undo:
         if optimizer is not None:
-            undo.callback(commit, _way_back(optimizer))
+            undo.callback(commit, _rollback_commits(optimizer))
         for _, helper, _ in helpers:
             undo.callback(helper.load_state_dict, copy.deepcopy(helper.state_dict()))
         commit(commits)
@@ -217,7 +220,7 @@ def _restore_or_undo(
         undo.pop_all()
 
 
-def _way_back(optimizer: Updatable) -> list[Commit]:
+def _rollback_commits(optimizer: Updatable) -> list[Commit]:
     try:
         snapshot = optimizer._snapshot()
     except CheckpointError:  # its state was released

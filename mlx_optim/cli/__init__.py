@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> int:
-    if words[:1] == ["lora"]:  # its parser is mlx-lm's, which takes seconds to import
+    if words[:1] == ["lora"]:  # lora uses mlx-lm's parser, which takes seconds to import
         return lora.run(words[1:])
     parser = argparse.ArgumentParser(prog="mlx_optim", description="Optimizers for MLX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -44,5 +44,5 @@ def _run(words: list[str]) -> int:
 
 
 def _format_warning(message: Any, *_: Any, **__: Any) -> str:
-    """The line of our source that warned means nothing to someone at a terminal."""
+    """Format a warning without the file and source line, which mean nothing to a CLI user."""
     return f"Warning: {message}\n"

@@ -20,7 +20,7 @@ _Stored = Mapping[str, mx.array]
 
 
 def averages_in(model: ModelState, optimizer: Snapshot | None) -> dict[Path, mx.array]:
-    """What `averaged_parameters` gave when the file was saved, for the weights that have one."""
+    """Compute what `averaged_parameters` returned at save time, for each averaged weight."""
     if optimizer is None:
         raise CheckpointError("The file was saved without an optimizer, so it has no average.")
     kinds = [str(part.kind) for part in optimizer.walk()]
@@ -36,14 +36,14 @@ def averages_in(model: ModelState, optimizer: Snapshot | None) -> dict[Path, mx.
             formula = _AVERAGES[str(part.snapshot.kind)]
             average = formula(part.snapshot, name, weight, part.slots[name]).astype(weight.dtype)
             is_own_average = mx.isinf(weight)
-            if "mask" in tag and formula is not _ema:  # a rule's slots go on under a mask
+            if "mask" in tag and formula is not _ema:  # a rule's slots keep changing under a mask
                 is_own_average |= tag["mask"]
             averages[path] = mx.where(is_own_average, weight, average)
     return averages
 
 
 class _State:
-    """A snapshot by dotted names, since state that came in flat is not nested like the model."""
+    """A snapshot keyed by dotted names, since state loaded flat is not nested like the model."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
@@ -57,14 +57,14 @@ class _State:
         """The outermost optimizer that averages this parameter."""
         if self.snapshot.kind in _AVERAGES and self.slots.get(name):
             return self
-        holders = [part for part in self.parts if part.holds(name)]
-        if len(holders) > 1:  # it was moved to another optimizer, and the first kept its slots
-            holders = self.parts[optimizer_id:]
-        return holders[0].averaging(name, optimizer_id) if holders else None
+        candidates = [part for part in self.parts if part.holds(name)]
+        if len(candidates) > 1:  # the parameter changed optimizers, and the old one kept its slots
+            candidates = self.parts[optimizer_id:]
+        return candidates[0].averaging(name, optimizer_id) if candidates else None
 
 
 def _tag(model: ModelState, path: Path) -> dict[str, Any]:
-    """A weight's mask and optimizer id, which the nearest module around it keeps."""
+    """Return a weight's mask and optimizer id, which its nearest enclosing module stores."""
     for depth in reversed(range(len(path))):
         if marks := model.modules.get(path[:depth]):
             return marks.tags.get(dotted(path[depth:]), {})
@@ -112,7 +112,7 @@ def _beta(part: Snapshot, name: str, weight: mx.array) -> float:
 
 def _needs_code(part: Snapshot, reason: str) -> CheckpointError:
     return CheckpointError(
-        f"{part.kind}'s average cannot be had from the file alone, since {reason}. "
+        f"{part.kind}'s average cannot be computed from the file alone, since {reason}. "
         "Build the optimizer, load the checkpoint, and save `averaged_parameters(model)`."
     )
 

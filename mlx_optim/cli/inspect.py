@@ -38,7 +38,7 @@ def run(file: Path, magnitudes: bool = False) -> int:
         lines = list(_describe(contents))
     else:
         verdict, arrays = "plain tensors, which have no checksum", contents
-        lines = [f"Tensors: {_census(contents.values())}"]
+        lines = [f"Tensors: {_size_summary(contents.values())}"]
     if magnitudes:
         lines += _magnitudes(contents)
     faults = [f"  {name}: {fault}" for name, x in arrays.items() if (fault := _nonfinite(x))]
@@ -64,7 +64,7 @@ def _describe(run: native.Checkpoint) -> Iterator[str]:
     if run.model is None:
         yield "Model: none"
     else:
-        yield f"Model: {_census(run.model.weights.values())}"
+        yield f"Model: {_size_summary(run.model.weights.values())}"
         if run.model.left_out:
             yield f"  left out as frozen: {tensors_text(len(run.model.left_out))}"
     yield from _optimizer(run.optimizer) if run.optimizer else ["Optimizer: none"]
@@ -96,21 +96,21 @@ def _optimizer(snapshot: Snapshot) -> Iterator[str]:
 
 
 def _shown(value: Any) -> str:
-    return textwrap.shorten(_spelt(value), _WIDEST_VALUE, placeholder=" ...")
+    return textwrap.shorten(_as_text(value), _WIDEST_VALUE, placeholder=" ...")
 
 
-def _spelt(value: Any) -> str:
-    """As JSON, but code by its description."""
+def _as_text(value: Any) -> str:
+    """Format as JSON, but show code, such as a schedule, by its description."""
     if isinstance(value, list):
-        return f"[{', '.join(map(_spelt, value))}]"
+        return f"[{', '.join(map(_as_text, value))}]"
     if isinstance(value, Mapping):
         if value.keys() == {"code"}:
             return json.dumps(value["code"])[1:-1]
-        return f"{{{', '.join(f'{json.dumps(key)}: {_spelt(x)}' for key, x in value.items())}}}"
+        return f"{{{', '.join(f'{json.dumps(key)}: {_as_text(x)}' for key, x in value.items())}}}"
     return json.dumps(value)
 
 
-def _census(arrays: Collection[mx.array]) -> str:
+def _size_summary(arrays: Collection[mx.array]) -> str:
     values = sum(array.size for array in arrays)
     return f"{values:,} values in {tensors_text(len(arrays))}; {_by_dtype(arrays) or '0 B'}"
 
@@ -127,7 +127,7 @@ def _arrays(run: native.Checkpoint, decoded: bool = False) -> Iterator[tuple[str
         yield f"weight {dotted(path)}", weight
     for number, part in enumerate(run.optimizer.walk() if run.optimizer else (), start=1):
         owner = f"{part.kind} (optimizer {number})"
-        # The norm of a skipped step's gradients is a record of that step, and harms no other.
+        # A non-finite `grad_norm` only records a skipped step, and does not affect later steps.
         scalars = {} if decoded else {n: x for n, x in part.scalars.items() if n != "grad_norm"}
         yield from ((f"{name} of {owner}", x) for name, x in scalars.items())
         for path, stored in part.slots.items():
@@ -136,7 +136,7 @@ def _arrays(run: native.Checkpoint, decoded: bool = False) -> Iterator[tuple[str
 
 
 def _dequantized(stored: Mapping[str, mx.array]) -> dict[str, mx.array]:
-    """A subclass's own slot may only be named like a part of a quantized one."""
+    """Decode the quantized slots. Check dtypes too, as a custom slot may have a similar name."""
     quantized = {slot_of(key) for key, x in stored.items() if x.dtype in (mx.int8, mx.uint8)}
     quantized = {name for name in quantized - stored.keys() if f"{name}_scale" in stored}
     plain = {key: x for key, x in stored.items() if slot_of(key) not in quantized}

@@ -32,7 +32,7 @@ def bytes_of(arrays: Iterable[mx.array]) -> int:
 
 
 def save_weights(location: Location, weights: Mapping[str, mx.array]) -> None:
-    """Atomically. A lazy array is computed when its turn comes."""
+    """Write the weights atomically. Each lazy array is evaluated just before it is written."""
     writer = Writer(weights, {"format": "mlx"})
     with replacing(destination(location)) as file:
         writer.write(file)

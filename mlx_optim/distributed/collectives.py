@@ -35,7 +35,7 @@ class Collectives:
 
     Args:
         is_traced: A transformation is tracing, so nothing can be evaluated.
-        is_chained: It may write to `ORDER`, which a trace must have captured for that.
+        is_chained: Chain the collectives through `ORDER`. A trace must have captured `ORDER`.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Collectives:
     def agree(self, call: list[str], options: list[str]) -> mx.array | None:
         """Check that every rank is making this call. A trace gets the answer as an array."""
         own = mx.array([_digest(call), _digest(options)], mx.uint32)
-        if self.is_traced:  # and may be older than the options
+        if self.is_traced:  # a trace may outlive the options, so compare only the call
             agreed = mx.all(self._run(mx.distributed.all_gather, own[None])[:, 0] == own[0])
             if self._is_chained:
                 ORDER["agreed"] = ORDER["agreed"] & agreed
@@ -89,7 +89,7 @@ class Collectives:
         return None
 
     def _wait(self, collective: Any, array: mx.array) -> mx.array:
-        """A rank may be long in coming, and Metal gives up on a command buffer that waits."""
+        """Run a collective and evaluate it now, since Metal times out waiting for a late rank."""
         mx.eval(result := self._run(collective, array))
         return result
 
@@ -111,10 +111,10 @@ class Collectives:
         return self._in_buckets(arrays, [0] * len(arrays), lambda x: {0: self._mean(x[0], divisor)})
 
     def _mean(self, array: mx.array, divisor: mx.array | int) -> mx.array:
-        # A sum in float32 sends 8/ranks bytes to each other rank, and a gather the item's size.
+        # Per element and other rank, a float32 sum sends 8/ranks bytes, and a gather `itemsize`.
         if isinstance(divisor, int) and array.itemsize * self.group.size() < 8:
-            return mx.sum(_part(self.of_all_ranks(array), divisor), axis=0)
-        return self.total(_part(array, divisor))
+            return mx.sum(_mean_term(self.of_all_ranks(array), divisor), axis=0)
+        return self.total(_mean_term(array, divisor))
 
     def average_for_owners(
         self,
@@ -132,9 +132,12 @@ class Collectives:
         def reduce(rows: list[mx.array]) -> dict[int, mx.array]:
             if ranks == 2:  # each sends only what the other owns
                 mine, sent = _padded(rows)[rank], _padded(rows)[1 - rank]
-                return {rank: _part(mine, own) + _part(self.of_all_ranks(sent)[1 - rank], other)}
+                return {
+                    rank: _mean_term(mine, own)
+                    + _mean_term(self.of_all_ranks(sent)[1 - rank], other)
+                }
             if can_scatter:
-                parts = _part(mx.concatenate(_padded(rows)), own)
+                parts = _mean_term(mx.concatenate(_padded(rows)), own)
                 return {rank: self._run(mx.distributed.sum_scatter, parts)}
             return {rank: _separate(self._mean(mx.concatenate(rows), own), rows)[rank]}
 
@@ -153,7 +156,7 @@ class Collectives:
         return mean
 
     def gather(self, arrays: Sequence[mx.array], owners: Sequence[int]) -> list[mx.array]:
-        """Each array as its owner has it."""
+        """Return the owner's copy of each array, on every rank."""
         rank = self.group.rank()
 
         def others(rows: list[mx.array]) -> dict[int, mx.array]:
@@ -172,7 +175,7 @@ class Collectives:
         """`exchange` gets a row of each owner's elements, and returns new rows for some owners.
 
         The last arrays go first, as in the backward pass. Each result is copied out before the next
-        exchange, so that no bucket outlives its turn.
+        exchange, so that each bucket can be freed by then.
         """
         results, parts = list(arrays), defaultdict[int, list[mx.array]](list)
         in_a_bucket = max(sum(x.size for x in arrays) // _BUCKETS, _FEWEST_IN_A_BUCKET)
@@ -223,8 +226,8 @@ def _digest(lines: list[str]) -> int:
     return zlib.crc32(ascii(lines).encode())
 
 
-def _part(array: mx.array, divisor: mx.array | int) -> mx.array:
-    """A rank with no tokens has no part in a mean, and a gradient of 0/0."""
+def _mean_term(array: mx.array, divisor: mx.array | int) -> mx.array:
+    """Return this rank's term of a mean, or 0 if it has no tokens and so a gradient of 0/0."""
     part = array.astype(mx.float32) / divisor
     return part if isinstance(divisor, int) else mx.where(divisor == mx.inf, 0.0, part)
 

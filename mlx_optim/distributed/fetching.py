@@ -14,7 +14,7 @@ _DONE = (-1, -1)
 
 
 class Fetcher:
-    """Making one is a collective call. Rank 0 then asks for pieces, and the others `serve`."""
+    """Every rank must construct this together. Rank 0 then requests pieces; the others `serve`."""
 
     def __init__(self, snapshot: Snapshot, collectives: Collectives) -> None:
         """On rank 0, each part of the snapshot gains a `Remote` for every array that it lacks."""
@@ -26,7 +26,7 @@ class Fetcher:
             for path, slots in part.slots.items()
         ]
         self._arrays: list[tuple[int, mx.array]] = []
-        """Each one's owner, with the array there and unevaluated zeros elsewhere."""
+        """Each array's owning rank, with the array on that rank and lazy zeros on the others."""
         for owner, entries in list(enumerate(collectives.exchange(contents)))[1:]:
             for at, path, forms in entries:
                 slots: Any = (
@@ -64,6 +64,6 @@ class Fetcher:
 
 
 def _as_rows(shape: tuple[int, ...]) -> tuple[int, int]:
-    """Flattened, an array could have more elements than an axis may."""
+    """Return a 2-D shape, since a flattened array could exceed MLX's limit on an axis."""
     columns = shape[-1] if len(shape) > 1 and shape[-1] else 1
     return math.prod(shape) // columns, columns

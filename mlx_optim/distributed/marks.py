@@ -1,4 +1,4 @@
-"""Declares a split that MLX leaves no trace of."""
+"""Marks a module as sharded, where MLX's own sharding functions do not record it."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def mark_sharded(
 ) -> None:
     """Say that MLX's `shard_inplace` or `shard_linear` has divided a module, with these arguments.
 
-    The first leaves no mark, and neither records its `segments`.
+    This is needed because `shard_inplace` leaves no mark, and neither function records `segments`.
     """
     by_output = checks.Choice(("all-to-sharded", "sharded-to-all"))("sharding", sharding)[0] == "a"
     group, index = mx.distributed.init() if group is None else group, index_model(module)

@@ -16,7 +16,7 @@ ORDER = Captured(last=mx.array(0), agreed=mx.array(True))
 
 
 def require_agreement() -> None:
-    """A compiled step can only skip an update on which the ranks disagree, so it is raised here."""
+    """Raise if the ranks disagreed in a compiled step, which could only skip its update."""
     if not ORDER["agreed"]:
         ORDER["agreed"] = mx.array(True)
         raise GradientError(
@@ -40,5 +40,5 @@ def catch_up_at_exit() -> None:
 
 
 def launch() -> None:
-    """Begin the collectives now, so that they also keep their place among the program's own."""
+    """Start the pending collectives, so that they run before the caller's later collectives."""
     mx.async_eval(ORDER)  # type: ignore[no-untyped-call]

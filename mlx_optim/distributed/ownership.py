@@ -12,13 +12,13 @@ from mlx_optim.tree.paths import Path, dotted
 
 @dataclass(frozen=True)
 class Ownership:
-    """Who owns which parameter. Every rank works out the same, and an owner never changes."""
+    """Each parameter's owning rank. All ranks compute the same owners, which never change."""
 
     ranks: dict[str, int]
     loads: list[int]
 
     def including(self, sizes: Mapping[str, int]) -> "Ownership":
-        """New parameters go, the largest first, to the rank that has the least."""
+        """Assign new parameters, largest first, each to the rank that owns the fewest elements."""
         new = sorted(sizes.keys() - self.ranks.keys(), key=lambda name: (-sizes[name], name))
         if not new:
             return self

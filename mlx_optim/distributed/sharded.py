@@ -23,7 +23,7 @@ from mlx_optim.options import checks
 from mlx_optim.quirks.fusion import both
 from mlx_optim.quirks.tracing import is_transforming
 from mlx_optim.state.store import Commit, commit
-from mlx_optim.storage.background import settle
+from mlx_optim.storage.background import wait_for_saves
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Builtin, steps_of
 from mlx_optim.tree.model import ModelIndex
@@ -75,7 +75,7 @@ class Sharded(Wrapper[Inner]):
             self._has_sum_scatter = has_sum_scatter(self.group)
             for scalars, key in zip(keyed, keys):
                 scalars["key"] = key
-            commit(self._prepare(snapshot))  # also lets go of other ranks' shares
+            commit(self._prepare(snapshot))  # also drops the other ranks' shares
         self._is_built = True
 
     def _join_the_order(self) -> None:
@@ -160,7 +160,7 @@ class Sharded(Wrapper[Inner]):
             return self.optimizer._propose(request)
         ownership, keep_ownership = self._owners(request)
         names = list(map(dotted, request.paths))
-        by_path = sorted(range(len(names)), key=lambda at: _in_order(request.paths[at]))
+        by_path = sorted(range(len(names)), key=lambda at: _sort_key(request.paths[at]))
         whole = Proposal(list(request.parameters))
         request, names = request.subset(by_path), pick(names, by_path)
         collectives, agreed = self._begin(
@@ -195,7 +195,11 @@ class Sharded(Wrapper[Inner]):
         return whole
 
     def _require_own_state(self, ownership: Ownership, collectives: Collectives) -> None:
-        """Owners follow from the order in which parameters came, which `state` does not record."""
+        """Raise if an assigned `state` has a parameter on a rank that does not own it.
+
+        Owners depend on the order in which parameters were first seen, which `state` does not
+        record.
+        """
         held = {dotted(path) for part in self.optimizer._walk() for path in part._store.entries}
         rank = self.group.rank()
         strays = sorted(name for name in held if ownership.ranks.get(name, rank) != rank)
@@ -206,7 +210,10 @@ class Sharded(Wrapper[Inner]):
             )
 
     def _can_scatter(self) -> bool:
-        """A user's transform may look at any gradient. Ours need no more than their norms."""
+        """Whether each rank needs only the gradients that it owns.
+
+        A custom transform may read any gradient. The built-in ones need only the others' norms.
+        """
         steps = steps_of(x for part in self.optimizer._walk() for x in vars(part)["transforms"])
         return all(isinstance(step, Builtin) for step in steps)
 
@@ -289,13 +296,13 @@ class Sharded(Wrapper[Inner]):
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
-        settle()  # so that no rank reads before rank 0 has written
+        wait_for_saves()  # so that no rank reads before rank 0 has written
         with self._together("load", "read") if self._is_divided else nullcontext():
             yield
 
     @contextmanager
     def _together(self, call: str, verb: str) -> Iterator[Collectives]:
-        """All ranks begin at once, and if one fails they all do."""
+        """Run a block on all ranks together. If it fails on one rank, every rank raises."""
         collectives, failure = self._begin(call)[0], None
         try:
             yield collectives
@@ -309,7 +316,7 @@ class Sharded(Wrapper[Inner]):
                 raise CheckpointError(f"Rank {rank} could not {verb} the file: {failure}")
 
 
-def _in_order(path: Path) -> tuple[list[str], str]:
-    """An order that no rank's dicts affect, in which layer 10 comes after layer 9."""
+def _sort_key(path: Path) -> tuple[list[str], str]:
+    """Return a sort key that ignores dict order, and puts layer 10 after layer 9."""
     parts = [f"{part:0>9}" if part.isdecimal() else part for part in dotted(path).split(".")]
     return parts, repr(path)

@@ -25,8 +25,8 @@ Model = TypeVar("Model", bound=Module)
 
 _UNIT = "_optim_unit"
 _GATHERS = count()
-_SMALL_SHARE = 50
-"""A tensor that is this many times smaller than its layer's largest is not worth an exchange."""
+_SMALL_TENSOR_RATIO = 50
+"""A tensor over this many times smaller than its layer's largest is not worth sharding."""
 
 
 def shard_weights(model: Model, group: mx.distributed.Group | None = None) -> Model:
@@ -46,28 +46,29 @@ def shard_weights(model: Model, group: mx.distributed.Group | None = None) -> Mo
 
 
 def divide(model: Module, group: Any, can_scatter: bool) -> Iterator[mx.array]:
-    """Shard the model lazily. It yields each new array, before it reads the next weight."""
+    """Shard the model lazily, yielding each new array before the next weight is read."""
     if not isinstance(model, Module):
         raise BuildError(f"shard_weights takes an nn.Module, not {type(model).__name__}.")
     if index_model(model).has_shards:
         raise BuildError("This model's weights are sharded already.")
-    for module, is_layer, is_alone in _units(model):
+    for module, is_layer, is_leaf in _units(model):
         index = index_model(module)
-        owned = [at for at, owner in enumerate(index.owners) if is_alone or owner[0] is module]  # type: ignore[index]
-        vars(module)[_UNIT] = _Unit(pick(index.paths, owned), is_alone, group, can_scatter)
+        owned = [at for at, owner in enumerate(index.owners) if is_leaf or owner[0] is module]  # type: ignore[index]
+        vars(module)[_UNIT] = _Unit(pick(index.paths, owned), is_leaf, group, can_scatter)
         kind: Any = type(module)
         object.__setattr__(module, "__class__", _gathering(kind, is_layer))
         largest = max(index.arrays[at].size for at in owned)
         for at in owned:
-            if is_alone and index.arrays[at].size * _SMALL_SHARE >= largest:
+            if is_leaf and index.arrays[at].size * _SMALL_TENSOR_RATIO >= largest:
                 _shard(index, at, group)
             yield index.arrays[at]
 
 
 def _units(model: Module) -> list[tuple[Module, bool, bool]]:
-    """The modules that gather for a call: whether each is a layer, and holds no other such module.
+    """List the modules that gather weights when called, as `(module, is_layer, is_leaf)`.
 
-    A layer is an element of a list. Outside layers, each module with arrays of its own is one.
+    These are the layers, which are the elements of lists, and each module outside the layers that
+    has arrays of its own. A leaf contains no other such module.
     """
     index, units = index_model(model), list[tuple[Module, bool, bool]]()
     layers = [p for p, m in index.modules.items() if p and isinstance(p[-1], int) and callable(m)]
@@ -78,9 +79,9 @@ def _units(model: Module) -> list[tuple[Module, bool, bool]]:
             continue
         if not callable(module):
             raise BuildError(f"{dotted(path)!r} holds weights, but has no call to gather them for.")
-        is_alone = is_layer or not any(layer[: len(path)] == path for layer in layers)
-        units.append((module, is_layer, is_alone))
-        covered += [path] * is_alone
+        is_leaf = is_layer or not any(layer[: len(path)] == path for layer in layers)
+        units.append((module, is_layer, is_leaf))
+        covered += [path] * is_leaf
     return units
 
 
@@ -102,19 +103,19 @@ class _Unit:
     """What one module gathers when it is called."""
 
     paths: list[Path]
-    is_alone: bool
+    is_leaf: bool
     group: Any
     can_scatter: bool
     is_gathered: bool = False
     last_gather: int = -1
 
     def __deepcopy__(self, _: Any) -> "_Unit":
-        return _Unit(self.paths, self.is_alone, self.group, self.can_scatter)
+        return _Unit(self.paths, self.is_leaf, self.group, self.can_scatter)
 
 
 @cache
 def _gathering(base: type[Module], is_layer: bool) -> type[Module]:
-    """Python looks for `__call__` on the class."""
+    """Return a subclass whose calls gather the weights, as Python finds `__call__` on the class."""
 
     def method(name: str) -> Callable[..., Any]:
         def gathered(module: Module, *arguments: Any, **options: Any) -> Any:
@@ -136,10 +137,11 @@ def _gathering(base: type[Module], is_layer: bool) -> type[Module]:
 
 @contextmanager
 def whole_weights(modules: Sequence[Module], *inputs: mx.array) -> Iterator[list[mx.array]]:
-    """Within this, those of the modules that `shard_weights` divided have whole weights.
+    """Within this context, the modules that `shard_weights` divided have their whole weights.
 
-    Go on from the `inputs` that it yields. Exchanges come after them, and in the backward pass
-    before their gradients, so all ranks keep one order, whatever else differs between them.
+    Continue the computation from the yielded `inputs`. Collectives run after those, and in the
+    backward pass before their gradients, so all ranks run them in the same order even if their
+    graphs differ.
     """
     with ExitStack() as stack:
         passed = list(inputs)
@@ -150,7 +152,7 @@ def whole_weights(modules: Sequence[Module], *inputs: mx.array) -> Iterator[list
 
 
 def modules_gathered_by(model: Module, run: Callable[[], object]) -> tuple[Module, ...]:
-    """In the order of their calls."""
+    """Return the modules that gather their weights during `run()`, in call order."""
     start = next(_GATHERS)
     run()
     turns = {vars(x)[_UNIT].last_gather: x for x in model.modules() if _UNIT in vars(x)}  # type: ignore[no-untyped-call]
@@ -161,7 +163,7 @@ def _gather(module: Module, unit: _Unit, inputs: list[mx.array], undo: ExitStack
     index = index_model(module)
     routes, marks = index.routes(), shardings_of(index)
     if any(p not in routes for p in unit.paths) or (
-        unit.is_alone and index.paths[len(unit.paths) :]
+        unit.is_leaf and index.paths[len(unit.paths) :]
     ):
         raise GradientError(
             f"A {type(module).__name__} has other parameters than when shard_weights divided it. "
@@ -172,10 +174,11 @@ def _gather(module: Module, unit: _Unit, inputs: list[mx.array], undo: ExitStack
     shardings = {at: x for at, x in shardings.items() if not x or x.shape == index.arrays[at].shape}
     frozen = [at for at in shardings if at in index.frozen and shardings[at]]
     trained = [at for at in shardings if at not in index.frozen]
-    whole = _in_order([shardings[at] for at in frozen], pick(index.arrays, frozen), inputs)
+    whole = _gather_in_order([shardings[at] for at in frozen], pick(index.arrays, frozen), inputs)
     if trained:
         gather = _with_mean_gradients([shardings[at] for at in trained], unit, inputs + whole[-1:])
-        is_floating = all(mx.issubdtype(x.dtype, mx.floating) for x in inputs)  # or they are tokens
+        # else they are token ids
+        is_floating = all(mx.issubdtype(x.dtype, mx.floating) for x in inputs)
         results = list(gather(*pick(index.arrays, trained), *inputs * is_floating))
         whole, inputs = whole + results[: len(trained)], results[len(trained) :] or inputs
     undo.callback(index.write, frozen + trained, pick(index.arrays, frozen + trained))
@@ -185,7 +188,7 @@ def _gather(module: Module, unit: _Unit, inputs: list[mx.array], undo: ExitStack
     return inputs
 
 
-def _in_order(
+def _gather_in_order(
     shardings: Sequence[Sharding | None], arrays: Sequence[mx.array], earlier: list[mx.array]
 ) -> list[mx.array]:
     whole = []
@@ -199,12 +202,15 @@ def _in_order(
 def _with_mean_gradients(
     shardings: list[Sharding | None], unit: _Unit, earlier: list[mx.array]
 ) -> Callable[..., Any]:
-    """A function of shards and inputs, which gives whole weights and the same inputs."""
+    """Return a function that gathers shards and passes its other inputs through.
+
+    Its backward pass averages the weights' gradients over the ranks.
+    """
     size = len(shardings)
 
     @mx.custom_function
     def gather(*arrays: mx.array) -> list[mx.array]:
-        return [*_in_order(shardings, arrays[:size], earlier), *arrays[size:]]
+        return [*_gather_in_order(shardings, arrays[:size], earlier), *arrays[size:]]
 
     @gather.vjp
     def _(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:

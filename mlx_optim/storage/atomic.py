@@ -25,7 +25,7 @@ _STALE_SECONDS = 24 * 60 * 60
 
 
 def destination(location: Location) -> Path:
-    """The file to replace, whatever the working folder is later. A link is written through."""
+    """Return the absolute path of the file to replace, with symbolic links resolved."""
     path = Path(os.path.realpath(location))
     if not path.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
@@ -38,7 +38,7 @@ def destination(location: Location) -> Path:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` once all of it is on the disk."""
     stem = path.name[:48]  # a name may have only 255 bytes
-    _sweep(path.parent, stem)
+    _remove_abandoned_drafts(path.parent, stem)
     draft = path.with_name(f".{stem}.{_machine()}{os.getpid():06x}{secrets.token_hex(8)}.partial")
     try:
         with draft.open("xb") as file:
@@ -56,15 +56,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def _machine() -> str:
-    """Processes that get the same answer can see each other's ids and locks."""
+    """Return an id shared by the processes that can see each other's process ids and locks."""
     name = os.uname().nodename
     with suppress(OSError):
         name += os.readlink("/proc/self/ns/pid")  # containers may share a host's name
     return f"{zlib.crc32(os.fsencode(name)):08x}"
 
 
-def _sweep(folder: Path, stem: str) -> None:
-    """Remove the drafts of killed saves, whichever file they were for."""
+def _remove_abandoned_drafts(folder: Path, stem: str) -> None:
+    """Remove the temporary files that killed saves left, whichever file they were for."""
     for draft in folder.glob(".*.partial"):
         with suppress(OSError):
             if (name := _DRAFT.fullmatch(draft.name)) and _is_abandoned(draft, name, stem):
@@ -84,7 +84,7 @@ def _is_abandoned(draft: Path, name: re.Match[str], stem: str) -> bool:
             is_released = status.st_size > 0  # a save locks its draft before it writes to it
     if is_local:
         return is_released or not _is_running(int(name["pid"], 16))
-    # Another machine's locks may not reach this one, but it has no business saving the same file.
+    # Another machine's locks may be invisible here, but it should not be saving the same file.
     is_stale = time.time() - status.st_mtime > _STALE_SECONDS
     return is_stale or (is_released and name["stem"] == stem)
 

@@ -9,8 +9,8 @@ _WRITER = ThreadPoolExecutor(1, "mlx_optim-save")  # Python lets it finish befor
 _PENDING: set[Future[None]] = set()
 
 
-def settle() -> None:
-    """Wait until every save that has begun is over."""
+def wait_for_saves() -> None:
+    """Block until every background save has finished."""
     wait(_PENDING.copy())
 
 
@@ -18,7 +18,7 @@ def submit(write: Callable[[], None], path: Path) -> Future[None]:
     def write_or_report() -> None:
         try:
             write()
-        except Exception as error:  # nobody may ever ask the future
+        except Exception as error:  # log it, since the caller may never check the future
             logging.getLogger("mlx_optim").error("Could not save %s: %s", path, error)
             raise
 

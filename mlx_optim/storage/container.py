@@ -1,6 +1,6 @@
 """The safetensors container, streamed one tensor at a time, with an optional checksum.
 
-It is the header's length in eight bytes, the header in JSON, and then the tensors' bytes.
+A file is the header's length in eight bytes, the header in JSON, and then the tensors' bytes.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ Tensors = dict[str, mx.array]
 
 CHECKSUM = "mlx_optim.sha256"
 BLANK_CHECKSUM = "0" * 64
-"""What stands in the checksum's place while the file is hashed."""
+"""The placeholder for the checksum while the file is hashed."""
 
 _METADATA = "__metadata__"
 _CHUNK_BYTES = 1 << 20
@@ -52,7 +52,7 @@ _SIGNATURES = {
 
 
 class Writer:
-    """Checks at once, and writes later. It lets go of each array as soon as that is written."""
+    """Validates when created, and writes later. Each array is released once it is written."""
 
     def __init__(
         self, tensors: Mapping[str, mx.array | Remote], metadata: Mapping[str, str]
@@ -122,7 +122,7 @@ class Reader:
             raise CheckpointError(f"It is {fault}: it has {size:,} bytes, not {described:,}.")
 
     def tensors(self, skipping: tuple[str, ...] = ()) -> Tensors:
-        """Read and verify the rest. Names that start with one of `skipping` are not kept."""
+        """Read and verify the tensors. Names that start with one of `skipping` are not kept."""
         checksum = self.metadata.get(CHECKSUM)
         claimed = (checksum or BLANK_CHECKSUM).encode(errors="replace")
         digest = hashlib.sha256(self._head.replace(claimed, BLANK_CHECKSUM.encode(), 1))
@@ -139,7 +139,7 @@ class Reader:
         return tensors
 
     def deferred(self) -> dict[str, Callable[[], mx.array]]:
-        """Verify the rest, and return a function that reads each tensor."""
+        """Verify the tensors' bytes, and return a function for each that reads it."""
         self.tensors(skipping=("",))
         return {entry.name: partial(self._tensor, entry) for entry in self._entries}
 

@@ -1,4 +1,4 @@
-"""Saving and loading by file name: which format, on which thread, and whose error."""
+"""Saves and loads by file name: picks the format and thread, and names the file in errors."""
 
 import os
 import stat
@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx_optim.errors import CheckpointError, suggest
 from mlx_optim.storage import foreign, native
 from mlx_optim.storage.atomic import Location, destination, replacing
-from mlx_optim.storage.background import settle, submit
+from mlx_optim.storage.background import submit, wait_for_saves
 from mlx_optim.storage.container import Reader, Writer
 from mlx_optim.storage.native import Checkpoint
 from mlx_optim.storage.shards import Cutter
@@ -35,7 +35,7 @@ def save_optimizer(
         for slots in part.slots.values():
             slots |= {name: x.whole() for name, x in slots.items() if isinstance(x, Remote)}
     writer = _PACKERS[format](snapshot)
-    if format == "mlx_optim":  # the others decode compact slots, which is best done one at a time
+    if format == "mlx_optim":  # other formats dequantize slots, one at a time as they write
         mx.eval(writer.arrays)
     return _save(location, writer, background)
 
@@ -53,9 +53,9 @@ def _save(location: Location, writer: Writer, background: bool) -> Future[None] 
         with replacing(path) as file:
             writer.write(file)
 
-    settle()  # keeps the order, and keeps a slow disk from piling up old states in memory
+    wait_for_saves()  # keeps saves in order, and old states from piling up on a slow disk
     if background and any(isinstance(array, Remote) for array in writer.arrays):
-        write()  # the other processes are waiting to be asked for theirs
+        write()  # write now, since the other ranks are waiting to send their arrays
         return submit(lambda: None, path)
     if background:
         mx.eval(writer.arrays)  # a lazy array belongs to the thread that made it
@@ -91,7 +91,7 @@ def load_run(
 
 @contextmanager
 def _opened(location: Location) -> Iterator[Reader]:
-    settle()
+    wait_for_saves()
     try:
         if not stat.S_ISREG(os.stat(location).st_mode):
             raise CheckpointError("It is not a regular file.")

@@ -1,4 +1,4 @@
-"""The optimizer state files of MLX's recipe and of mlx-rs. Neither says whose state it holds."""
+"""The optimizer state files of MLX and of mlx-rs. Neither format names its optimizer."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -41,11 +41,11 @@ _RUST_SLOTS = {
 
 def pack_mlx(snapshot: Snapshot) -> Writer:
     """What `tree_flatten(optimizer.state)` gives in `mlx.optimizers`."""
-    losses = _losses(snapshot, keeps_counts=False)
+    dropped = _dropped_state(snapshot, keeps_counts=False)
     paths = [path for part in snapshot.walk() for path in part.slots]
     if odd := next((path for path in paths if undotted(dotted(path)) != path), None):
-        losses.add(f"the nesting of {odd}, as MLX splits keys at dots and reads digits as indices")
-    return _pack("mlx", _mlx_tensors(snapshot), losses)
+        dropped.add(f"the nesting of {odd}, as MLX splits keys at dots and reads digits as indices")
+    return _pack("mlx", _mlx_tensors(snapshot), dropped)
 
 
 def _mlx_tensors(snapshot: Snapshot) -> _Named:
@@ -62,15 +62,15 @@ def _mlx_tensors(snapshot: Snapshot) -> _Named:
 
 def pack_rust(snapshot: Snapshot) -> Writer:
     tensors, kind = rust_tensors(snapshot), _rust_kind(snapshot)
-    losses = _losses(snapshot, keeps_counts=True)
+    dropped = _dropped_state(snapshot, keeps_counts=True)
     if kind != "adafactor" and _reads_step(snapshot):
-        losses.add("the step, which a schedule or bias correction reads")
-    writer = _pack("mlx-rs", tensors, losses)
+        dropped.add("the step, which a schedule or bias correction reads")
+    writer = _pack("mlx-rs", tensors, dropped)
     nested = [name for name in map(dotted, snapshot.slots) if "." in name]
     if kind == "adafactor" and nested:
         warnings.warn(
             f"mlx-rs's Adafactor keeps only the last part of a key such as {nested[0]!r} when it "
-            "loads, so there those parameters start again. Here the file loads whole.",
+            "loads, so those parameters start again in mlx-rs. mlx_optim loads the whole file.",
             stacklevel=4,
         )
     return writer
@@ -101,27 +101,27 @@ def _decoded(stored: Tensors) -> Tensors:
     return {n: decode(stored, n) for n in map(slot_of, stored) if n not in _BOOKKEEPING}
 
 
-def _losses(snapshot: Snapshot, keeps_counts: bool) -> set[str]:
-    losses = {loss for part in snapshot.parts for loss in _losses(part, keeps_counts)}
+def _dropped_state(snapshot: Snapshot, keeps_counts: bool) -> set[str]:
+    dropped = {item for part in snapshot.parts for item in _dropped_state(part, keeps_counts)}
     if "key" in snapshot.scalars:
-        losses.add("the random key")
+        dropped.add("the random key")
     if ANCHORS in snapshot.scalars:
-        losses.add("what a scheduler has done to the rates of groups")
+        dropped.add("a scheduler's changes to the learning rates of groups")
     for stored in snapshot.slots.values():
         if RESIDUAL in stored:
-            losses.add("the residuals of half-precision weights")
+            dropped.add("the residuals of half-precision weights")
         if not keeps_counts and COUNT in stored and stored[COUNT] != snapshot.scalars["step"]:
-            losses.add("the counts of parameters that missed some steps")
-    return losses
+            dropped.add("the counts of parameters that missed some steps")
+    return dropped
 
 
-def _pack(format: str, named: Iterable[tuple[str, mx.array]], losses: set[str]) -> Writer:
+def _pack(format: str, named: Iterable[tuple[str, mx.array]], dropped: set[str]) -> Writer:
     tensors: Tensors = {}
     for name, array in named:
         if tensors.setdefault(name, array) is not array:
             _refuse(format, f"two paths that are both spelt {name!r}")
-    if losses:
-        warnings.warn(f"The format {format!r} drops {'; '.join(sorted(losses))}.", stacklevel=5)
+    if dropped:
+        warnings.warn(f"The format {format!r} drops {'; '.join(sorted(dropped))}.", stacklevel=5)
     return Writer(tensors, {})
 
 
@@ -139,11 +139,11 @@ def unpack(reader: Reader, header: Snapshot, read: Callable[[Tree], Snapshot]) -
         raise CheckpointError("It holds no tensors.")
     tensors = reader.tensors()
     step = "step" if not header.parts else next(filter(_is_step, tensors), None)
-    if step in tensors and not _is_rusts_own(step, tensors, kind):
+    if step in tensors and not _is_rust_slot(step, tensors, kind):
         leaves = [(undotted(name), array) for name, array in tensors.items()]
         check_tree([path for path, _ in leaves])
         return read(nest(leaves))
-    if "states.0.step" in tensors and not _is_rusts_own("states.0.step", tensors, kind):
+    if "states.0.step" in tensors and not _is_rust_slot("states.0.step", tensors, kind):
         raise CheckpointError(f"It holds the state of a MultiOptimizer, not of {header.kind}.")
     if kind is None:
         raise _not_state(header, "it has no 'step'")
@@ -156,17 +156,17 @@ def _is_step(name: str) -> bool:
     return name.rpartition(".")[2] == "step"
 
 
-def _is_rusts_own(name: str, tensors: Tensors, kind: str | None) -> bool:
-    """Whether a key that MLX has for its counter is here mlx-rs's key for a parameter's slot."""
+def _is_rust_slot(name: str, tensors: Tensors, kind: str | None) -> bool:
+    """Whether a key that looks like MLX's step counter is really an mlx-rs parameter's slot."""
     prefix = name.removesuffix("step")
     if kind == "adafactor":
         return bool(prefix) and any(prefix + factor in tensors for factor in _FACTORS)
     slot = _RUST_SLOTS[kind].get("") if kind else None
     if slot is None or not mx.issubdtype(tensors[name].dtype, mx.floating):
         return False
-    # A cast of MLX's whole state has made a float of its counter too.
-    others = tensors.keys() - {name, rate := f"{prefix}learning_rate"}
-    is_cast = rate in tensors and others and all(key.endswith(f".{slot}") for key in others)
+    # Casting MLX's whole state turns its step counter into a float too.
+    others = tensors.keys() - {name, lr_key := f"{prefix}learning_rate"}
+    is_cast = lr_key in tensors and others and all(key.endswith(f".{slot}") for key in others)
     return not is_cast or tensors[name].ndim > 0
 
 

@@ -1,4 +1,4 @@
-"""What a dict or list model holds beside MLX's arrays: NumPy's, numbers, strings."""
+"""Saves the non-MLX values of a dict or list model: NumPy arrays, numbers and strings."""
 
 import copy
 import warnings
@@ -18,7 +18,7 @@ Place = tuple[Any, Any]
 
 
 def capture(model: Tree) -> dict[Path, Any]:
-    """JSON values, and for NumPy's arrays MLX's."""
+    """Return the model's JSON values, and its NumPy arrays converted to MLX arrays."""
     values, lost = {}, []
     for path, (container, key) in _places(model, ()):
         if (array := _from_numpy(leaf := container[key])) is not None:
@@ -33,9 +33,9 @@ def capture(model: Tree) -> dict[Path, Any]:
 
 
 class Restoration:
-    """Creating one checks the values, and calling it cannot fail.
+    """The constructor validates the values, so that the call that restores them cannot fail.
 
-    They may be notes that come and go, so one that only the file or the model has is no error.
+    Such values may come and go, so a value that only the file or the model has is not an error.
     """
 
     def __init__(self, model: Tree, saved: Mapping[Path, Any]) -> None:
@@ -64,8 +64,11 @@ class Restoration:
 
 
 def _places(node: Any, path: Path) -> Iterator[tuple[Path, Place]]:
-    """A list of plain values is one value, so that its length may change. As in MLX, what a
-    module holds beside its arrays is its configuration."""
+    """Yield the path and place of each value that is not an MLX array.
+
+    A list of plain values counts as one value, so that its length may change. Modules are skipped:
+    as in MLX, their non-array attributes are configuration.
+    """
     if isinstance(node, Module):
         return
     for key, child in children(node):
@@ -95,7 +98,7 @@ def _is_numpy(value: Any) -> bool:
 
 
 def _from_numpy(value: Any) -> mx.array | None:
-    """A copy, if MLX has its type."""
+    """Copy a NumPy value to MLX. Return None for other values, and for dtypes that MLX lacks."""
     if not _is_numpy(value):
         return None
     dtype = getattr(mx, value.dtype.name.replace("bool", "bool_"), None)
@@ -106,7 +109,7 @@ def _from_numpy(value: Any) -> mx.array | None:
 
 
 def _like(own: Any, saved: Any, name: str) -> Any:
-    """The saved value, in the container that the model has it in."""
+    """Convert the saved value to the type that the model uses: tuple, list or NumPy."""
     if not isinstance(saved, mx.array):
         if isinstance(saved, list):
             items = own if type(own) in (list, tuple) and len(own) == len(saved) else None

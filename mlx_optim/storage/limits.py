@@ -12,7 +12,7 @@ T = TypeVar("T")
 MAX_HEADER_BYTES = 100_000_000
 MAX_AXES = 32
 MAX_LIST_GAPS = 100_000
-"""The list entries that paths may pass over. `state` fills each of them with a dict."""
+"""How many list indices the paths may skip. `state` fills each gap with a dict."""
 
 
 def expect(value: Any, kind: type[T], what: str) -> T:

@@ -29,7 +29,7 @@ def capture(index: ModelIndex, left_out: Collection[int]) -> ModelState:
 
 
 def gathered(state: ModelState, index: ModelIndex, gatherer: Gatherer) -> ModelState:
-    """The state of a sharded model, as the plain one would have it."""
+    """Convert a sharded model's state to the state of the unsharded model."""
     modules = {
         plain_path(path, index): _with_tags(marks, path, gatherer.weight)
         for path, marks in state.modules.items()
@@ -39,7 +39,7 @@ def gathered(state: ModelState, index: ModelIndex, gatherer: Gatherer) -> ModelS
 
 
 def with_own_marks(state: ModelState, index: ModelIndex, cutter: Cutter) -> ModelState:
-    """The reverse, for the modules' marks. The weights were cut as they were read."""
+    """Reverse `gathered` for the modules' marks. The weights were already cut when read."""
     own = {plain_path(path, index): path for path in index.modules}
     modules = {
         own.get(path, path): _with_tags(marks, path, lambda at, x: cutter.weight(at, x)[1])
@@ -59,8 +59,8 @@ def _with_tags(marks: ModuleMarks, path: Path, move: Callable[[Path, Any], Any])
     return ModuleMarks(marks.frozen, tags)
 
 
-def untouched(index: ModelIndex, trained: Collection[str]) -> set[int]:
-    """The frozen weights, but for those that have been trained and BatchNorm's statistics."""
+def omittable_frozen(index: ModelIndex, trained: Collection[str]) -> set[int]:
+    """Return the frozen weights' positions, except once-trained ones and BatchNorm's."""
     return {
         position
         for position in index.frozen
@@ -70,7 +70,7 @@ def untouched(index: ModelIndex, trained: Collection[str]) -> set[int]:
 
 
 class Restoration:
-    """Creating one checks that the state fits the model, and calling it cannot fail."""
+    """The constructor checks that the state fits the model, so that the call cannot fail."""
 
     def __init__(self, index: ModelIndex, state: ModelState) -> None:
         self._index, self._state, self._modules = index, state, index.modules
@@ -98,7 +98,7 @@ class Restoration:
             frozen_names(module).clear()
             frozen_names(module).update(marks.frozen)
             if marks.tags:
-                _mirror(module.setdefault(TAGS, {}), marks.tags)
+                _assign_in_place(module.setdefault(TAGS, {}), marks.tags)
             else:
                 module.pop(TAGS, None)
 
@@ -134,12 +134,12 @@ def _check_tag(name: str, tag: Tag, parameter: mx.array | None) -> None:
         raise CheckpointError(f"The mask of {name!r} is not boolean.")
 
 
-def _mirror(target: dict[str, Any], source: dict[str, Any]) -> None:
-    """Keys that stay keep their order, since a compiled step matches arrays by position."""
+def _assign_in_place(target: dict[str, Any], source: dict[str, Any]) -> None:
+    """Make `target` equal `source`, keeping key order: compiled steps match arrays by position."""
     for key in target.keys() - source.keys():
         del target[key]
     for key, value in source.items():
         if isinstance(value, dict):
-            _mirror(target.setdefault(key, {}), value)
+            _assign_in_place(target.setdefault(key, {}), value)
         else:
             target[key] = value

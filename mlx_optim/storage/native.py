@@ -18,7 +18,10 @@ from mlx_optim.tree.paths import Path, dotted
 from mlx_optim.tree.shards import Shardings
 
 FORMAT_VERSION = 2
-"""It differs from 1 only in its compact codes. A file without them says 1, for older readers."""
+"""Version 2 changes only how quantized state is encoded.
+
+A file without such state is written as version 1, so that older releases can read it.
+"""
 
 _VERSION, _CONTENTS = "mlx_optim.version", "mlx_optim.contents"
 
@@ -35,7 +38,7 @@ class ModuleMarks:
 class ModelState:
     weights: dict[Path, mx.array]
     left_out: list[Path]
-    """The frozen weights that the file does without."""
+    """The paths of the frozen weights that were not saved."""
     modules: dict[Path, ModuleMarks]
     values: dict[Path, Any] = field(default_factory=dict)
     """What a dict or list holds beside MLX's arrays: JSON values, and copies of NumPy's arrays."""
@@ -54,7 +57,7 @@ class Checkpoint:
 
 
 def is_native(reader: Reader) -> bool:
-    """Any one key will do, so that damage to another does not make the file look foreign."""
+    """Check for any of our keys, so that one damaged key does not make the file look foreign."""
     return any(key in reader.metadata for key in (CHECKSUM, _VERSION, _CONTENTS))
 
 
@@ -122,7 +125,7 @@ class _Packer:
         name = name.encode(errors="backslashreplace").decode()
         while name in self.tensors:
             name += f"#{len(self.tensors)}"
-        self.tensors[name] = copy.copy(array)  # `+=` on the original cannot reach a new handle
+        self.tensors[name] = copy.copy(array)  # a new handle, so `+=` cannot change it
         return name
 
     def named(self, prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,7 +169,7 @@ def _in_model(path: Path) -> str:
 
 
 class _Unpacker:
-    """Trusts nothing: a right checksum shows that a file is whole, not that it is well made."""
+    """Validates every field: a correct checksum shows that a file is intact, not well formed."""
 
     def __init__(self, tensors: dict[str, Any], cutter: Cutter) -> None:
         self._unused, self._cutter = tensors, cutter

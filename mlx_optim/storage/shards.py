@@ -1,4 +1,4 @@
-"""A sharded run as the plain file: tensors are gathered to be written, and cut when read."""
+"""Sharded runs use unsharded files: tensors are gathered to be written, and cut when read."""
 
 import math
 import os
@@ -27,12 +27,13 @@ _SAMPLED, _MOST_DRIFT = 256, 0.05
 
 
 def _moved(entry: Entry, sharding: Sharding, old: Shape, new: Shape, move: Move) -> Entry:
-    """Slots for tensors of the shape `new`, from those for `old`. All other arrays stay."""
+    """Convert a parameter's slots from shape `old` to `new`. Other arrays are left unchanged."""
     moved = dict(entry)
     for name in dict.fromkeys(map(slot_of, entry)):
         keys = [key for key in entry if slot_of(key) == name]
         if name in entry:
-            if entry[name].shape == old and entry[name].dtype != mx.uint32:  # which is a random key
+            # uint32 is a random key
+            if entry[name].shape == old and entry[name].dtype != mx.uint32:
                 moved[name] = move(entry[name], new)
         elif not any(is_scale(k) and entry[k].size == block_count(math.prod(old)) for k in keys):
             continue
@@ -48,7 +49,7 @@ def _moved(entry: Entry, sharding: Sharding, old: Shape, new: Shape, move: Move)
 
 
 class Cutter:
-    """Takes this rank's shards from what a plain file holds. Shards pass through it unchanged."""
+    """Cuts this rank's shards from whole tensors. Tensors that are already shards are unchanged."""
 
     def __init__(self, shardings: Shardings) -> None:
         self._shardings = shardings
@@ -88,7 +89,7 @@ def _cut(entry: Entry, sharding: Sharding) -> Entry:
 
 
 class Gatherer:
-    """Puts a `Remote` in the place of each shard. Every rank makes one, for the same tensors."""
+    """Replaces each shard with a `Remote`. Every rank must create one, for the same tensors."""
 
     def __init__(self, shardings: Shardings) -> None:
         self._shardings, self._any = shardings, next(iter(shardings.values()))
@@ -96,7 +97,7 @@ class Gatherer:
         self._shards: list[mx.array] = []
 
     def weights(self, weights: dict[Path, mx.array]) -> dict[Path, Any]:
-        self._require_alike({p: x for p, x in weights.items() if p not in self._shardings})
+        self._require_replicated({p: x for p, x in weights.items() if p not in self._shardings})
         return {self.path(path): self.weight(path, array) for path, array in weights.items()}
 
     def weight(self, path: Path, array: mx.array) -> mx.array | Remote:
@@ -120,7 +121,7 @@ class Gatherer:
 
     @contextmanager
     def saving(self, location: Location) -> Iterator[bool]:
-        """Says whether this rank writes: it does if no lower one was given the same path.
+        """Yield whether this rank writes, which it does if no lower rank has the same path.
 
         The others serve their shards meanwhile. If one rank fails, they all do.
         """
@@ -148,11 +149,14 @@ class Gatherer:
         yield whole
 
     def _of_all_ranks(self, number: int) -> list[int]:
-        with mx.stream(mx.cpu):  # a rank may be long in coming, and Metal gives up on a wait
+        with mx.stream(mx.cpu):  # a rank may be late, and Metal times out while waiting
             return self._any.of_all_ranks(mx.array(number, mx.int64)).tolist()  # type: ignore[return-value]
 
-    def _require_alike(self, weights: dict[Path, mx.array]) -> None:
-        """The file gets one rank's copy of these. Only BatchNorm's statistics may differ."""
+    def _require_replicated(self, weights: dict[Path, mx.array]) -> None:
+        """Raise if unsharded weights differ between the ranks, since only one copy is saved.
+
+        BatchNorm's running statistics may differ.
+        """
         mx.eval(list(weights.values()))
         for path, weight in weights.items():
             if not str(path[-1]).startswith("running_") and weight.size:

@@ -15,7 +15,7 @@ COUNT, CLOCK = "count", "clock"
 
 @dataclass(frozen=True)
 class Remote:
-    """Stands in a snapshot for an array of another process's, which is fetched as it is written."""
+    """A placeholder for another rank's array, which is fetched when the file is written."""
 
     shape: tuple[int, ...]
     dtype: mx.Dtype
@@ -41,19 +41,23 @@ class Snapshot:
     """What belongs to no one parameter: `step`, `learning_rate`, `key`, the metrics."""
 
     slots: dict[Path, dict[str, mx.array]] = field(default_factory=dict)
-    """Each parameter's arrays. A path whose dotted spelling is right will find its parameter."""
+    """Each parameter's arrays. Paths are matched to parameters by their dotted names."""
 
     parts: list["Snapshot"] = field(default_factory=list)
     """The snapshots of the optimizers inside this one."""
 
     is_share: bool = False
-    """It holds what one rank owns, where a file holds everything."""
+    """Whether this holds only one rank's share of the state. A file holds all of it."""
 
     def as_file(self) -> "Snapshot":
         return replace(self, is_share=False, parts=[part.as_file() for part in self.parts])
 
     def meant_for(self, header: "Snapshot") -> "Snapshot":
-        """Between batches an `Accumulate` holds nothing, so one that is not wanted is left out."""
+        """Adapt this snapshot to the optimizer that `header` describes.
+
+        A saved `Accumulate` that the optimizer lacks is dropped, since it holds nothing between
+        batches.
+        """
         if self.kind == "Accumulate" != header.kind and len(self.parts) == 1:
             if mx.any(self.scalars.get("position", mx.array(0))):
                 raise CheckpointError(

@@ -8,7 +8,7 @@ import mlx_lm
 import pytest
 
 from mlx_optim import ASGD, cli
-from mlx_optim.cli.lora import optimizers, rates
+from mlx_optim.cli.lora import learning_rates, optimizers
 from mlx_optim.cli.lora.keys import KEYS
 from mlx_optim.cli.lora.parsing import given_by
 from mlx_optim.cli.lora.settings import complete
@@ -123,7 +123,7 @@ def test_a_key_that_only_we_read_is_pointed_out(settings_of):
 @pytest.mark.parametrize("typed, updates", [("0.1", 5), ("0.11", 6), ("1.0", 1), ("7", 7)])
 def test_warmup_steps_below_one_are_a_share_of_the_updates(typed, updates, settings_of):
     config = f"{CLEAN}iters: 100\ngrad_accumulation_steps: 2\nwarmup_steps: {typed}"
-    schedule = rates.learning_rate(settings_of(config))
+    schedule = learning_rates.learning_rate(settings_of(config))
     expected = [1e-4 * min(step / updates, 1) for step in range(9)]
     assert [float(schedule(step)) for step in range(9)] == pytest.approx(expected)
 

@@ -60,7 +60,7 @@ def test_options_reach_the_optimizer_and_its_wrappers(train):
         assert any(key.endswith(":nibbles") for stored in part.slots.values() for key in stored)
 
 
-def test_prodigy_s_rate_is_one_unless_it_is_given(home, tmp_path):
+def test_prodigy_s_learning_rate_is_one_unless_it_is_given(home, tmp_path):
     words = [word for word in flags_for(home) if word not in ("--learning-rate", "1e-2")]
     assert ours(*words, "--optimizer", "prodigy", "--iters", 1, "--adapter-path", tmp_path) == 0
     assert saved_optimizer(tmp_path).options["lr"] == 1.0
@@ -70,8 +70,8 @@ def test_adamw_follows_the_schedule_of_muon(train):
     flags = "--optimizer muon_with_adamw --fine-tune-type full --warmup-steps 4 --iters 3"
     with pytest.warns(UserWarning, match="never reaches its peak"):
         parts = saved_optimizer(train("run", *flags.split())).parts
-    rates = [part.scalars["learning_rate"].item() for part in parts]
-    assert rates == pytest.approx([0.01 * 2 / 4, 0.015 * 0.01 * 2 / 4])
+    learning_rates = [part.scalars["learning_rate"].item() for part in parts]
+    assert learning_rates == pytest.approx([0.01 * 2 / 4, 0.015 * 0.01 * 2 / 4])
 
 
 def test_clipping_bounds_the_step(train):
@@ -91,7 +91,7 @@ def test_lora_plus_speeds_up_only_the_b_matrices(train):
     )
 
 
-RATES = {
+LEARNING_RATES = {
     "--lr-schedule '{name: piecewise, values: [3e-3, 1e-3], boundaries: [1]}'": [3, 1, 1, 1],
     "--lr-schedule '{name: linear, peak: 3e-3, warmup_steps: 1, total_steps: 4}'": [0, 3, 2, 1],
     "--lr-schedule '{name: polynomial, arguments: [4e-3, 0, 2, 2]}'": [4, 1, 0, 0],
@@ -103,11 +103,13 @@ RATES = {
 }
 
 
-@pytest.mark.parametrize("words, rates", RATES.items(), ids=list(RATES))
-def test_schedules(words, rates, train):
+@pytest.mark.parametrize("words, learning_rates", LEARNING_RATES.items(), ids=list(LEARNING_RATES))
+def test_schedules(words, learning_rates, train):
     flags = shlex.split(words)
     folder = train("run", "--iters", 4, "--steps-per-report", 1, "--val-batches", 0, *flags)
-    assert column(folder, "learning_rate") == pytest.approx([1e-3 * r for r in rates], abs=1e-8)
+    assert column(folder, "learning_rate") == pytest.approx(
+        [1e-3 * r for r in learning_rates], abs=1e-8
+    )
 
 
 def test_the_adapters_hold_the_average_and_the_checkpoint_both(train, tmp_path):
@@ -170,7 +172,7 @@ def test_a_terminal_gets_a_bar_and_the_folder_a_plot(home, tmp_path, monkeypatch
     monkeypatch.setattr(sys, "stderr", Terminal())
     monkeypatch.setattr(sys, "stdout", sys.stderr)
     assert ours(*flags_for(home), "--adapter-path", tmp_path) == 0
-    bar = r"4/9 [^\r]*loss \d\.\d+, rate 1.00e-02, norm [\d.]+, skipped 0, peak [\d.]+ GB"
+    bar = r"4/9 [^\r]*loss \d\.\d+, lr 1.00e-02, norm [\d.]+, skipped 0, peak [\d.]+ GB"
     assert re.search(bar, sys.stderr.getvalue())
     assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
 

@@ -47,7 +47,7 @@ def _undo_gradient_checkpointing(monkeypatch):
 @pytest.fixture
 def compare(train, home, tmp_path, capsys):
     def run(*flags):
-        # At the usual rate, one rounding error takes even mlx-lm elsewhere within nine steps.
+        # At the usual learning rate, one rounding error derails even mlx-lm within nine steps.
         flags = ("--learning-rate", 1e-3, *flags)
         expected = theirs(*flags_for(home), *flags, "--test", "--adapter-path", tmp_path / "theirs")
         folder = train("ours", *flags, "--test")

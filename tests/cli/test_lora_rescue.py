@@ -15,8 +15,8 @@ from benchmarks.ranks import launch
 from mlx_optim.cli.lora import loop, optimizers, ratios, rescue
 from mlx_optim.cli.lora.folder import Folder
 from mlx_optim.cli.lora.health import Health
+from mlx_optim.cli.lora.learning_rates import learning_rate
 from mlx_optim.cli.lora.parsing import given_by
-from mlx_optim.cli.lora.rates import learning_rate
 from mlx_optim.cli.lora.settings import complete
 from support import assert_identical
 from tiny_lm import ROOT, adapters_of, assert_same_run, log_of, ours

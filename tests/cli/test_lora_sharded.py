@@ -47,21 +47,21 @@ def assert_alike(folder, expected):
 @pytest.mark.slow
 def test_sharded_runs_match_one_process_and_survive_a_kill(on_ranks, train, tmp_path):
     quantized = ["--model", write_model(tmp_path / "4 bits", bits=4), *SGD]
-    compact = [*BY_TOKENS, "--fine-tune-type", "full", "--precision", "int8", "--shard-weights"]
-    compact += ["--model", write_model(tmp_path / "wide", mx.bfloat16, hidden_size=64)]
+    int8 = [*BY_TOKENS, "--fine-tune-type", "full", "--precision", "int8", "--shard-weights"]
+    int8 += ["--model", write_model(tmp_path / "wide", mx.bfloat16, hidden_size=64)]
     kinds = KINDS | {"qlora": quantized}
     runs = {name: [*flags, "--shard-weights"] for name, flags in kinds.items()}
     with pytest.raises(RuntimeError, match="-9"):
-        on_ranks(2, runs | {"whole": compact, "killed": compact}, {"killed": 5})
+        on_ranks(2, runs | {"whole": int8, "killed": int8}, {"killed": 5})
     first = tmp_path / "rank0"
     for name, flags in kinds.items():
         assert_alike(first / name, train(name, *flags))
     assert [file.name for file in (tmp_path / "rank1").iterdir()] == ["sent.txt"]
 
     shutil.copytree(first / "killed", first / "on four")
-    on_ranks(2, {"killed": [*compact, "--resume"]})
+    on_ranks(2, {"killed": [*int8, "--resume"]})
     assert_same_run(first / "killed", first / "whole")
-    on_ranks(4, {"on four": [*compact, "--resume"], "four": runs["full"]})
+    on_ranks(4, {"on four": [*int8, "--resume"], "four": runs["full"]})
     losses = (figures(log_of(first / x), ["train_loss"]) for x in ("on four", "whole"))
     assert next(losses) == pytest.approx(next(losses), rel=0.02)  # bfloat16 sums in another order
     assert_alike(first / "four", tmp_path / "full")

@@ -46,12 +46,12 @@ def scenarios(wrap, ranks, rank, folder):
         optimizer = wrap(build(name, **CLIPPED))
         results[name] = [run(optimizer, tensors(0, SMALL), range(5)), optimizer.metrics]
 
-    compact = optim.training.Ema(wrap(build("Sgd", precision="int4")), 0.5, precision="int4")
+    quantized = optim.training.Ema(wrap(build("Sgd", precision="int4")), 0.5, precision="int4")
     wide = {"a": (40, 32), "b": (33, 35)}
     model = tensors(0, wide, mx.bfloat16)
     for index in (0, 1, 3):
-        compact.update(model, exact_gradients(index, wide))
-    results["compact"] = [model, compact.averaged_parameters(model)]
+        quantized.update(model, exact_gradients(index, wide))
+    results["quantized"] = [model, quantized.averaged_parameters(model)]
 
     recipe = {"batch_axes": 1, "scale_by": "adamw_rms", "ns_coefficients": "polar_express"}
     matrices = {"stack": (2, 8, 3), "wide": (3, 8), "twin": (3, 8)}

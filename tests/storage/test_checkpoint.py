@@ -271,13 +271,13 @@ def test_each_formats_fixture_opens_and_continues(version, either_path):
     samples, following = record_checkpoint.samples(model), expected["after_one_step"]
     if version == 1:
         # Its release drew other noise, so a bfloat16 weight may round the other way. Its moments
-        # move to the new codes, by up to 2⁻⁵, and so does a step of 0.01.
+        # move to the new encoding, by up to 2⁻⁵, and so does a step of 0.01.
         rounded = [each.pop("layers.0.weight") for each in (samples, following)]
         assert_close(*rounded, rtol=2.0**-7, atol=0.01 * 2.0**-5)
     assert_close(samples, tree_map(float, following))
 
 
-def test_format_1_codes_keep_their_meaning(tmp_path):
+def test_format_1_quantized_values_keep_their_meaning(tmp_path):
     stored, run = mx.load(str(DATA / "format1.safetensors")), record_checkpoint.new_run()
     checkpoint.load(DATA / "format1.safetensors", **run)
     with pytest.warns(UserWarning):

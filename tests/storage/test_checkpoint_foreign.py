@@ -161,7 +161,7 @@ def test_a_flattened_state_of_a_wrapper_loads(path):
 
 
 @pytest.mark.parametrize(("format", "key"), [("mlx", "w.m"), ("mlx-rs", "w.0")])
-def test_compact_slots_are_written_as_float32(format, key, path):
+def test_quantized_slots_are_written_as_float32(format, key, path):
     optimizer, gradient = optim.Adam(0.1, precision="int8"), mx.random.uniform(0.5, 1, (64, 32))
     optimizer.update({"w": mx.ones((64, 32))}, {"w": gradient})
     optimizer.save(path, format, background=True).result()

@@ -52,7 +52,7 @@ def test_a_new_optimizer_continues_exactly(name, dtype, path):
 
 @every_rule
 @pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
-def test_compact_state_continues_exactly(name, precision, path):
+def test_low_precision_and_quantized_state_continues_exactly(name, precision, path):
     model, steps = tensors(0, BLOCKED, mx.bfloat16), gradient_stream(8, BLOCKED)
     assert_resumes(lambda: build(name, precision=precision), model, steps, path)
 
@@ -182,7 +182,7 @@ def test_numbers_assigned_during_the_run_come_back(path):
 
 @pytest.mark.parametrize("source", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("target", ["float32", "bfloat16", "int8"])
-def test_a_file_stays_compact_and_loads_into_any_precision(source, target, path):
+def test_a_file_keeps_its_precision_and_loads_into_any_precision(source, target, path):
     shapes = {"w": (128, 128)}
     steps, model = gradient_stream(8, shapes), tensors(0, shapes)
     saved, loaded = (optim.AdamW(0.01, precision=precision) for precision in (source, target))

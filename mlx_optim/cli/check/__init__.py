@@ -1,6 +1,6 @@
-"""Check this device's kernels, and measure whole steps beside mlx.optimizers.
+"""Check this device's kernels, and time whole steps against mlx.optimizers.
 
-The report is Markdown, to be pasted.
+The report is Markdown, so that it can be pasted into a bug report.
 """
 
 import platform
@@ -17,7 +17,7 @@ def run() -> int:
     """Prints the report. Returns 1 if any kernel was wrong, and otherwise 0."""
     _table("mlx_optim check", [_machine()])
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the table says the same
+        warnings.simplefilter("ignore")  # the table already reports these problems
         _table("Kernels", verdicts := agreement.verdicts())
         size, bandwidth = transformer.size_for_device(), costs.bandwidth()
         _table(

@@ -35,8 +35,8 @@ def name_of(dtype: mx.Dtype) -> str:
 
 
 def _verdict(kind: type[Optimizer], dtype: mx.Dtype, precision: str) -> dict[str, str]:
-    """Each step starts from one state on both paths, so that a tipped rounding cannot grow."""
-    # The paths add up a norm in different orders, so it is compared alone, and clips nothing.
+    """Compare kernel and fallback. Each step starts both from one state, so errors cannot grow."""
+    # The paths sum the norm in different orders, so compare it separately and never clip.
     options: Any = {"transforms": [clip_by_global_norm(1e9)], "skip_nonfinite": True}
     optimizer = kind(0.01, precision=precision, **options)
     model = {name: mx.random.normal(shape).astype(dtype) for name, shape in _CHECKED.items()}
@@ -85,7 +85,7 @@ def on_fallback() -> Iterator[None]:
 
 @contextmanager
 def _uncompiled() -> Iterator[None]:
-    """So that the reference owes nothing to any code generator."""
+    """Disable `mx.compile`, so that the reference result uses no generated code."""
     was_on = is_compiling_on()
     mx.disable_compile()
     try:

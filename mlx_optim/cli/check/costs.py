@@ -1,4 +1,4 @@
-"""The time and the peak of updates and of whole steps, ours and MLX's."""
+"""Measures the time and peak memory of updates and whole steps, ours and MLX's."""
 
 import gc
 import statistics
@@ -53,8 +53,11 @@ def bandwidth() -> float:
 
 
 def updates(size: Size, bandwidth: float) -> Iterator[dict[str, str]]:
-    """The share of the bandwidth counts one read of the gradients, and a read and a write of the
-    weights and the state."""
+    """Time the update of each setup.
+
+    The share of the bandwidth assumes one read of the gradients, and one read and one write of the
+    weights and the state.
+    """
     setups: list[tuple[str, mx.Dtype, Callable[[], Any]]] = [
         *((f"precision {x}", dtype, partial(AdamW, 1e-5, precision=x)) for dtype, x in SETUPS),
         *((THEIRS, dtype, CompiledByMlx) for dtype in (mx.float32, mx.bfloat16)),
@@ -139,7 +142,7 @@ def _step_cost(
 
 
 def _seconds(work: Callable[[], Any]) -> float:
-    """The median. Afterwards MLX's peak is that of the last round."""
+    """Return the median time. Afterwards, MLX's peak memory is that of the last round."""
     times = []
     for _ in range(_WARM_UPS + _ROUNDS):
         mx.synchronize()

@@ -12,7 +12,7 @@ from mlx.nn.layers.normalization import RMSNorm
 from mlx.nn.losses import cross_entropy
 
 _HEAD, _RANK = 64, 8
-_MOST_BYTES_PER_PARAMETER = 24  # float32 state, with all that Metal's queue may add
+_MOST_BYTES_PER_PARAMETER = 24  # float32 state, plus the most that Metal's queue retains
 
 
 class Size(NamedTuple):
@@ -26,7 +26,10 @@ class Size(NamedTuple):
 
 
 def size_for_device() -> Size:
-    """On a GPU, 16 layers as wide as fit: a small model lies in the queue whole, and misleads."""
+    """On a GPU, choose the widest 16 layers that fit.
+
+    Metal's queue can retain all of a small model's tensors, which would give a misleading peak.
+    """
     if mx.default_device() == mx.cpu:
         return Size(width=256, layers=16, tokens=8)
     device = mx.device_info()
@@ -66,7 +69,7 @@ class _Layer(Module):
 
 
 class Transformer(Module):
-    """In bfloat16. With adapters, those are in float32 and all else is frozen, as in mlx-lm."""
+    """A bfloat16 model. Adapters, if any, are float32 and the rest is frozen, as in mlx-lm."""
 
     def __init__(self, size: Size, is_adapted: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""The batches of a run, in mlx-lm's order or by length, and a place in them that can be resumed."""
+"""Builds a run's batches, in mlx-lm's order or by length, with a resumable position."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,35 +16,41 @@ _PADDED_TO = 32
 _SAMPLED_BATCHES = 50
 _SAVING_WORTH_A_NOTICE = 0.2
 _BLANK = Example(np.zeros(2, np.int32), [], 2)
-"""Stands in where a rank has no row, since every rank must take every step."""
+"""A filler example for a rank that has no row, since every rank must take every step."""
 
 
 class Batch(NamedTuple):
     """This rank's part of one batch."""
 
     arrays: tuple[mx.array, ...]
-    """What the loss takes after the model."""
+    """The loss function's arguments after the model."""
     rows: list[int]
     """The index of each example in its split."""
     targets: int | None = None
-    """The tokens that it trains on, if batches are weighted by them."""
+    """The number of target tokens, or None unless batches are weighted by it."""
 
 
 def padded_length(tokens: int, settings: Settings) -> int:
-    """The length of a batch whose longest example has so many tokens. Each new one is traced."""
+    """Return the padded length for a batch's longest example. Each new length costs a trace."""
     inputs = tokens if settings.batches == "mlx_lm" else max(tokens - 1, 1)
     return int(min(1 + _PADDED_TO * -(-inputs // _PADDED_TO), settings.max_seq_length))
 
 
 def batch_of(
-    examples: Examples, rows: list[int], settings: Settings, of_all: Sequence[int] = ()
+    examples: Examples, rows: list[int], settings: Settings, all_rows: Sequence[int] = ()
 ) -> Batch:
-    """`of_all` has the rows of all ranks. With sharded weights they must run the same graph."""
-    alike, count = rows, len(rows)
-    if settings.shard_weights and of_all:
-        alike, count = list(of_all), -(-len(of_all) // mx.distributed.init().size())
+    """Build this rank's batch from `rows`.
+
+    `all_rows` holds the rows of all ranks. With sharded weights it sets the batch's shape, since
+    all ranks must run the same graph.
+    """
+    sizing_rows, count = rows, len(rows)
+    if settings.shard_weights and all_rows:
+        sizing_rows, count = list(all_rows), -(-len(all_rows) // mx.distributed.init().size())
     chosen = [examples[row] for row in rows] + [_BLANK] * (max(count, 1) - len(rows))
-    width = padded_length(max((len(examples[row].tokens) for row in alike), default=2), settings)
+    width = padded_length(
+        max((len(examples[row].tokens) for row in sizing_rows), default=2), settings
+    )
     tokens = np.zeros((len(chosen), width), np.int32)
     spans = np.tile(np.array([1, 0], np.int32), (len(chosen), examples.most_spans))  # all empty
     for at, example in enumerate(chosen):
@@ -68,11 +74,16 @@ def _full_batches(rows: list[int], size: int) -> list[list[int]]:
 
 
 def _shuffled_by_length(rows: list[int], examples: Examples, settings: Settings) -> list[list[int]]:
-    """The rows of each update are chosen first, so accumulation does not change them.
+    """Shuffle the rows into batches of similar length.
 
-    Updates differ in size by at most one row, or the last few rows would get a whole step.
+    Rows are assigned to updates first, so accumulation does not change which rows an update sees.
+    Updates differ in size by at most one row, so that a few leftover rows do not get a whole step.
     """
-    rows = [rows[at] for at in np.random.permutation(len(rows)) if rows[at] not in examples.idle]
+    rows = [
+        rows[at]
+        for at in np.random.permutation(len(rows))
+        if rows[at] not in examples.without_targets
+    ]
     if not rows:
         return []
     rows.sort(key=lambda row: padded_length(examples.length(row), settings))
@@ -83,11 +94,12 @@ def _shuffled_by_length(rows: list[int], examples: Examples, settings: Settings)
 
 
 class Batches:
-    """mlx-lm shuffles each epoch, and each validation too, with NumPy's global generator.
+    """A resumable stream of training batches.
 
-    So a place in the data is that generator as the epoch began, the batches taken since, and the
-    generator as it is now. If a resumed run has other sizes, the rows that the epoch has not yet
-    seen are laid out again.
+    mlx-lm shuffles each epoch, and each validation, with NumPy's global generator. So the position
+    in the data consists of that generator's state at the start of the epoch, the number of batches
+    taken since, and the generator's current state. If a run resumes with another batch size or
+    accumulation, the epoch's remaining rows are batched again.
     """
 
     def __init__(self, examples: Examples, settings: Settings, ranks: Ranks) -> None:
@@ -96,8 +108,10 @@ class Batches:
         self._epoch: list[list[int]] = []
         self._taken = 0
         self._earlier: list[tuple[dict[str, int], int]] = []
-        """The sizes that this epoch had before, each with the batches that were taken at it."""
-        if settings.batches == "mlx_lm" and (waste := list(_waste(examples, settings, ranks))):
+        """This epoch's earlier `_sizes()`, each with the number of batches taken with them."""
+        if settings.batches == "mlx_lm" and (
+            waste := list(_inefficiencies(examples, settings, ranks))
+        ):
             ranks.say(f"In mlx-lm's batches, {' and '.join(waste)}. Try --batches by_length.")
 
     def take(self) -> Batch:
@@ -106,7 +120,7 @@ class Batches:
             return batch_of(self._examples, rows[self._ranks.rank :: size], self._settings, rows)
         while not has_targets(self._examples, rows):
             rows = self._next_rows()
-        # Here the ranks count equally, so one with nothing to learn repeats another's rows.
+        # Ranks have equal weight here, so a rank without targets repeats another rank's rows.
         parts = (rows[(self._ranks.rank + ahead) % size :: size] for ahead in range(size))
         part = next(part for part in parts if has_targets(self._examples, part))
         return batch_of(self._examples, part, self._settings, rows)
@@ -114,7 +128,7 @@ class Batches:
     def _next_rows(self) -> list[int]:
         if self._taken >= len(self._epoch):
             self._at_start, self._taken, self._earlier = self._generator, 0, []
-            with self.drawing():
+            with self.using_generator():
                 self._epoch = self._laid_out(self._examples.order, self._settings)
         self._taken += 1
         return self._epoch[self._taken - 1]
@@ -125,11 +139,11 @@ class Batches:
         return _shuffled_by_length(rows, self._examples, settings)
 
     @contextmanager
-    def drawing(self, counts: bool = True) -> Iterator[None]:
-        """Lends the run's generator to NumPy. If the draws do not count, later ones repeat them."""
+    def using_generator(self, advance: bool = True) -> Iterator[None]:
+        """Set NumPy's global generator to the run's state. Keep the new state only if `advance`."""
         _set_generator(self._generator)
         yield
-        if counts:
+        if advance:
             self._generator = _get_generator()
 
     def _sizes(self) -> dict[str, int]:
@@ -156,7 +170,7 @@ class Batches:
             self._epoch = self._laid_out(rows, self._settings)
 
 
-def _waste(examples: Examples, settings: Settings, ranks: Ranks) -> Iterator[str]:
+def _inefficiencies(examples: Examples, settings: Settings, ranks: Ranks) -> Iterator[str]:
     if left_out := len(examples) % settings.batch_size:
         yield f"every epoch leaves out the same {left_out} of the {len(examples):,} examples"
     batches = _full_batches(examples.order, settings.batch_size)

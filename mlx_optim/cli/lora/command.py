@@ -1,4 +1,4 @@
-"""`mlx_optim lora` from start to end. All that can be checked is, before the model loads."""
+"""Runs `mlx_optim lora`. As much as possible is validated before the model loads."""
 
 import math
 import os
@@ -16,13 +16,13 @@ from mlx_optim.cli.lora.examples import Examples
 from mlx_optim.cli.lora.exchange import AccumulateOverRanks
 from mlx_optim.cli.lora.folder import Folder
 from mlx_optim.cli.lora.keys import KEYS
+from mlx_optim.cli.lora.learning_rates import total_updates
 from mlx_optim.cli.lora.loop import Training
 from mlx_optim.cli.lora.memory.fitting import fitted
 from mlx_optim.cli.lora.memory.limit import Limit, kept_within, limit_of, needs_small_buffers
 from mlx_optim.cli.lora.memory.plan import Planner
 from mlx_optim.cli.lora.parsing import given_by
 from mlx_optim.cli.lora.ranks import Ranks
-from mlx_optim.cli.lora.rates import total_updates
 from mlx_optim.cli.lora.resuming import Start, find_start
 from mlx_optim.cli.lora.settings import Settings, changed, complete
 from mlx_optim.cli.lora.validation import mean_loss
@@ -48,7 +48,7 @@ def fine_tune(words: Sequence[str]) -> int:
         examples = data.load_examples(settings, rows, tokenizer)
         limit, peak = limit_of(settings.memory_limit, settings.plan), 0
         if settings.train:
-            fixed = given if earlier is None else KEYS  # a resumed run keeps what was chosen for it
+            fixed = given if earlier is None else KEYS  # a resumed run keeps its fitted settings
             chosen, peak = ranks.on_first(
                 lambda: _fit(settings, model, examples, ranks, limit, fixed)
             )
@@ -70,7 +70,7 @@ def fine_tune(words: Sequence[str]) -> int:
 
 
 def _earlier_settings(given: dict[str, Any], folder: Folder, ranks: Ranks) -> dict[str, Any] | None:
-    """Those of the run to resume. A plan alone may be made for a folder that is in use."""
+    """Return the settings of the run to resume. `--plan` takes no lock on the folder."""
     resume, overwrite = given.get("resume", False), given.get("overwrite", False)
     if not resume and (given.get("plan") or not given.get("train")):
         return None
@@ -89,7 +89,7 @@ def _fit(
     limit: Limit,
     fixed: Collection[str],
 ) -> tuple[dict[str, Any], int]:
-    """The settings that were chosen, and the peak with them."""
+    """Return the settings chosen to fit the memory limit, and the predicted peak with them."""
     longest = {split: each.most_tokens() for split, each in examples.items()}
     chosen, plan = fitted(Planner(model, longest, ranks.size), settings, limit, fixed)
     return chosen, plan.peak
@@ -126,7 +126,7 @@ def _check(settings: Settings, ranks: Ranks, is_resumed: bool) -> None:
     start = settings.resume_adapter_file
     if start is not None and not is_resumed and not os.path.isfile(start):
         raise BuildError(f"resume_adapter_file is {start!r}, which is not a file.")
-    with warnings.catch_warnings(action="ignore"):  # they come again, with the model
+    with warnings.catch_warnings(action="ignore"):  # the real build repeats these warnings
         optimizers.build(settings, {})
     updates = total_updates(settings)
     if settings.iters and not updates:
@@ -141,14 +141,16 @@ def _check(settings: Settings, ranks: Ranks, is_resumed: bool) -> None:
 
 def _prepare(settings: Settings, model: Any, ranks: Ranks) -> optimizers.Built:
     models.adapt(model, settings)
-    sums_alone = ranks.size == 1 or settings.shard_weights
-    built = optimizers.build(settings, model, Accumulate if sums_alone else AccumulateOverRanks)
-    # A resumed run needs this file only if it held frozen weights, which the fingerprint tells.
+    needs_no_exchange = ranks.size == 1 or settings.shard_weights
+    built = optimizers.build(
+        settings, model, Accumulate if needs_no_exchange else AccumulateOverRanks
+    )
+    # A resumed run needs this file only for frozen weights, which the fingerprint verifies.
     if settings.resume_adapter_file is not None and os.path.isfile(settings.resume_adapter_file):
         models.start_from(model, settings.resume_adapter_file)
     if settings.shard_weights:
         shard_weights(model)
-    mx.eval(model.parameters())  # this run may replace the files that they are in
+    mx.eval(model.parameters())  # read them now, since this run may overwrite their files
     return built
 
 

@@ -26,7 +26,7 @@ def read_local(settings: Settings) -> Rows | None:
             cause = "hf_dataset is set" if settings.hf_dataset else f"There is no folder {folder}"
             raise BuildError(f"{cause}, and a dataset on the hub needs `pip install datasets`.")
         if not settings.hf_dataset:
-            Ranks().say(f"There is no folder {folder}, so the data is that dataset on the hub.")
+            Ranks().say(f"There is no folder {folder}, so loading that dataset from the hub.")
         return None
     if not folder.is_dir():
         raise BuildError(f"data must be the folder that holds train.jsonl, but {folder} is a file.")
@@ -52,7 +52,7 @@ def _check_count(where: str, split: str, count: int, settings: Settings) -> None
 
 
 def load_examples(settings: Settings, rows: Rows | None, tokenizer: Any) -> dict[str, Examples]:
-    """The splits that the run needs, but for a validation set that does not exist."""
+    """Return the splits that the run needs. A missing validation set is left out."""
     try:
         if rows is None:
             splits = dict(zip(_SPLITS, datasets.load_dataset(copy.deepcopy(settings), tokenizer)))

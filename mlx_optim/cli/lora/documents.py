@@ -1,4 +1,4 @@
-"""Parses YAML, within limits that keep every later walk over it short."""
+"""Parses YAML with limits on size and depth, so that later traversals stay cheap."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def parsed(source: bytes, where: str) -> Any:
 
 
 class _Loader(yaml_loader):  # type: ignore[misc]
-    """mlx-lm's safe loader. An alias counts as all that it repeats, and a key may not repeat."""
+    """mlx-lm's safe loader, with limits that count aliases expanded, and no duplicate keys."""
 
     def __init__(self, source: bytes, where: str) -> None:
         super().__init__(source)
@@ -45,7 +45,7 @@ class _Loader(yaml_loader):  # type: ignore[misc]
         return node
 
     def _count(self, node: Any, depth: int, with_children: bool) -> None:
-        if depth > DEEPEST or node.end_mark is None:  # an unfinished node holds its own alias
+        if depth > DEEPEST or node.end_mark is None:  # no end mark: the alias is recursive
             raise too_deep(self._where)
         self._values += 1
         if isinstance(node, yaml.ScalarNode):
@@ -62,7 +62,7 @@ class _Loader(yaml_loader):  # type: ignore[misc]
 
 
 def _refuse_repeated_keys(node: Any) -> None:
-    """The first value would be lost."""
+    """Raise on a duplicate key, since YAML would silently drop the first value."""
     seen = set()
     for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
         if key.value in seen:

@@ -25,7 +25,7 @@ class Example(NamedTuple):
     tokens: np.ndarray[Any, Any]
     """Cut to max_seq_length."""
     spans: Spans
-    """The first and the last position of each run of targets. None is empty."""
+    """The first and the last position of each run of targets. No span is empty."""
     uncut_length: int
 
     @property
@@ -34,12 +34,12 @@ class Example(NamedTuple):
 
 
 def is_as_in_mlx_lm(settings: Settings) -> bool:
-    """There a row has one run of targets, which ends with the first token of padding."""
+    """Whether targets follow mlx-lm: one span per row, ending with the first padding token."""
     return settings.batches == "mlx_lm" and not settings.assistant_only
 
 
 class Examples:
-    """Tokenized as they are first used. A bad one is named, and long ones are reported once."""
+    """A split's examples, tokenized on first use. Errors name the example; cuts warn once."""
 
     def __init__(self, dataset: Any, split: str, settings: Settings) -> None:
         self._dataset, self._split, self._settings = dataset, split, settings
@@ -54,10 +54,10 @@ class Examples:
             self._sizes.append(len(repr(texts).encode()) if any(texts) else 0)
         self.fingerprint = digest.hexdigest()
         self.order = sorted(range(len(fields)), key=fields.__getitem__)
-        """mlx-lm's, which means to sort by length and sorts by the number of a row's keys."""
-        self.idle = self._idle_rows()
-        """Those with nothing to learn."""
-        self._report_idle_rows()
+        """mlx-lm's row order. It is meant to be by length, but is by each row's number of keys."""
+        self.without_targets = self._rows_without_targets()
+        """The indices of the rows that have no target tokens."""
+        self._report_rows_without_targets()
         self.most_spans = max([1, *(len(example.spans) for example in self._cache.values())])
 
     def __len__(self) -> int:
@@ -76,13 +76,13 @@ class Examples:
         return example
 
     def length(self, index: int) -> int:
-        """As it is cut, or 0 for a bad example, which is named if the run comes to it."""
+        """Return the truncated length, or 0 for a bad example, which raises only when used."""
         with suppress(BuildError):
             return len(self._example(index).tokens)
         return 0
 
     def most_tokens(self) -> int:
-        """Those of the longest example. Only the largest in bytes are tokenized for this."""
+        """Estimate the longest example's length, tokenizing only the largest rows in bytes."""
         most = max([1, *map(self.length, self._cache)])
         for index in heapq.nlargest(_MEASURED, range(len(self)), key=self._sizes.__getitem__):
             if most >= self._settings.max_seq_length:
@@ -91,7 +91,7 @@ class Examples:
         return most
 
     def _checked_values(self, index: int, row: dict[str, Any]) -> list[Any]:
-        """Those of the row's columns that are trained on."""
+        """Validate the row, and return the values of the columns that are trained on."""
         source, where = self._source_of(row), f"Example {index + 1} of the {self._split} set"
         if self._settings.assistant_only and isinstance(source, datasets.TextDataset):
             raise BuildError(
@@ -111,39 +111,39 @@ class Examples:
                 )
         return [row[column] for column in columns]
 
-    def _idle_rows(self) -> set[int]:
+    def _rows_without_targets(self) -> set[int]:
         rows = range(len(self))
         if not is_as_in_mlx_lm(self._settings):
             return {index for index in rows if not self._example(index).spans}
-        # A short run on a large set must not tokenize it all. Only a blank row or a cut one can be
-        # idle, and a row has no more tokens than its bytes and what the template adds to any row.
+        # A short run on a large set must not tokenize it all. Only a blank or truncated row can
+        # lack targets, and a row has at most one token per byte, plus the template's own tokens.
         room = self._settings.max_seq_length - self.length(min(rows, key=self._sizes.__getitem__))
-        idle = set()
+        found = set()
         for index, size in enumerate(self._sizes):
             is_masked = getattr(self._source_of(self._dataset[index]), "mask_prompt", False)
             with suppress(BuildError):
                 if (not size or (is_masked and size >= room)) and not self._example(index).spans:
-                    idle.add(index)
-        return idle
+                    found.add(index)
+        return found
 
-    def _report_idle_rows(self) -> None:
-        if not self.idle:
+    def _report_rows_without_targets(self) -> None:
+        if not self.without_targets:
             return
-        settings, first = self._settings, min(self.idle)
+        settings, first = self._settings, min(self.without_targets)
         example = self._example(first)
         if example.uncut_length > len(example.tokens):
             cause = f"has no answer within max_seq_length, {settings.max_seq_length} tokens"
         else:
             cause = "has no assistant turn" if settings.assistant_only else "is empty"
         left_out = len(self) % settings.batch_size if settings.batches == "mlx_lm" else 0
-        if self.idle.issuperset(self.order[: len(self) - left_out]):
+        if self.without_targets.issuperset(self.order[: len(self) - left_out]):
             raise BuildError(
                 f"No batch of the {self._split} set has anything to learn: example {first + 1}, "
                 f"for one, {cause}."
             )
         warnings.warn(
-            f"{len(self.idle):,} of the {len(self):,} examples of the {self._split} set have "
-            f"nothing to learn, and add nothing. The first, example {first + 1}, {cause}.",
+            f"{len(self.without_targets):,} of the {len(self):,} examples of the {self._split} set "
+            f"have nothing to learn, and add nothing. The first, example {first + 1}, {cause}.",
             stacklevel=1,
         )
 
@@ -162,7 +162,7 @@ class Examples:
         return self._cache[index]
 
     def _tokenized(self, row: dict[str, Any]) -> tuple[list[int], Spans]:
-        """The tokens, and the start and the stop of each part of them that is to be learnt."""
+        """Return the tokens, and the start and stop of each span of targets."""
         source = self._source_of(row)
         if isinstance(source, datasets.TextDataset):
             if row[source.text_key] == "" and not source.tokenizer.encode(""):
@@ -179,8 +179,8 @@ class Examples:
         if not (chat.is_prompt_a_prefix or self._has_told_of_template):
             self._has_told_of_template = True
             Ranks().say(
-                f"In the {self._split} set, the chat template writes a prompt otherwise once it is "
-                "answered. The whole answer counts, where mlx-lm can mask a part of it."
+                f"In the {self._split} set, the chat template writes a prompt differently once it "
+                "is answered. The whole answer counts here, whereas mlx-lm may mask part of it."
             )
         return chat.tokens, [span]
 

@@ -29,7 +29,7 @@ class AccumulateOverRanks(Accumulate[Any]):
         return bool(self._store.scalars()["position"])
 
     def share_sums(self) -> None:
-        """Give every rank the mean of the sums, since only the first one's are saved."""
+        """Average the accumulated sums over the ranks, since only rank 0's are saved."""
         if not self.is_within_batch:
             return
         for _, entry in sorted(self._store.entries.items(), key=lambda item: dotted(item[0])):
@@ -42,7 +42,7 @@ class AccumulateOverRanks(Accumulate[Any]):
 def with_whole_weights(
     model: Any, ranks: Ranks, write: Callable[[Mapping[str, mx.array]], None]
 ) -> None:
-    """Let the first rank write the trained weights. The others serve it their shards."""
+    """Call `write` on rank 0 with the whole trained weights. Other ranks send their shards."""
     index = index_model(model)
     if not (shardings := shardings_of(index)):
         return ranks.on_first(lambda: write(models.trainable(model)))

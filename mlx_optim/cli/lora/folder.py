@@ -14,28 +14,18 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.cli.lora import merged
+from mlx_optim.cli.lora import merged, run_config
 from mlx_optim.cli.tensors import save_weights
 from mlx_optim.errors import BuildError
 from mlx_optim.storage.atomic import destination, replacing
 
-_MARK, _LAYOUT = "mlx_optim_run", 2
-_IN_LAYOUT_1 = {
-    "chunked_loss": False,
-    "per_tensor": False,
-    "train_embeddings": False,
-    "keep_checkpoints": 1,
-    "batches": "mlx_lm",
-    "assistant_only": False,
-}
-"""The release that wrote layout 1 trains like this, whatever a config says of these keys."""
 _ADAPTERS, _CHECKPOINT = "adapters.safetensors", "checkpoint.safetensors"
 CHANGED = "changed"
 """The field of a line in the log that records changed settings."""
 
 
 class Folder(ExitStack):
-    """Leaving it as a context lets other processes in again."""
+    """A run's folder. Exiting the context releases the lock that keeps other processes out."""
 
     def __init__(self, location: str) -> None:
         super().__init__()
@@ -47,16 +37,16 @@ class Folder(ExitStack):
         self.plot = self.path / "losses.png"
         self._is_locked = False
         self._latest: int | None = None
-        """The iteration of `checkpoint`, once the folder is this run's."""
+        """The iteration saved in `checkpoint`. It is not set before `begin`."""
 
     def earlier_settings(self, resume: bool, overwrite: bool) -> dict[str, Any] | None:
-        """Those of the run to resume, if there is one. Nothing is changed."""
+        """Lock the folder, and return the settings of any run to resume. No file is changed."""
         if self.path.exists():
             self._lock()
         return self.saved_settings(resume, overwrite)
 
     def saved_settings(self, resume: bool, overwrite: bool) -> dict[str, Any] | None:
-        """The same without a lock, for a call that will write nothing."""
+        """Like `earlier_settings` but without the lock, for a caller that writes nothing."""
         if overwrite or not (files := self._files()):
             return None
         if not resume:
@@ -67,11 +57,11 @@ class Folder(ExitStack):
         layout = None
         with suppress(FileNotFoundError, ValueError):
             saved = json.loads(self.config.read_bytes())
-            layout = saved.get(_MARK) if isinstance(saved, dict) else None
-        if layout in (1, _LAYOUT):
+            layout = run_config.layout_of(saved)
+        if layout in run_config.LAYOUTS:
             self._require_checkpoint(saved)
-            return dict(saved | _IN_LAYOUT_1 if layout == 1 else saved)
-        if isinstance(layout, int) and layout > _LAYOUT:
+            return run_config.upgraded(saved)
+        if isinstance(layout, int) and layout > run_config.LATEST_LAYOUT:
             raise BuildError(f"A newer mlx_optim wrote the run in {self.path}. Upgrade mlx_optim.")
         raise BuildError(
             f"{self.path} holds no run of `mlx_optim lora` that can be resumed. To start from its "
@@ -79,7 +69,10 @@ class Folder(ExitStack):
         )
 
     def _require_checkpoint(self, saved: Mapping[str, Any]) -> None:
-        """It is written before any adapters, so adapters without one mean that it was removed."""
+        """Raise if there are adapters but no checkpoint.
+
+        The checkpoint is written before any adapters, so it must have been removed.
+        """
         weights = [file for file in self._files() if file.suffix == ".safetensors"]
         start = saved.get("resume_adapter_file")
         has_any = self.checkpoint.exists() or self.numbered_checkpoints()
@@ -95,13 +88,14 @@ class Folder(ExitStack):
         resumed_at: int | None,
         records: Sequence[Mapping[str, Any]],
     ) -> None:
-        """From here on the folder is this run's, and its log holds just these records."""
+        """Take over the folder for this run, and replace its log with these records."""
         self.path.mkdir(parents=True, exist_ok=True)
-        if not self._is_locked:  # another run may have come while the model was loading
+        if not self._is_locked:  # another run may have started while the model was loading
             self.earlier_settings(resume=False, overwrite=settings["overwrite"])
         self._latest, lines = resumed_at, b"".join(map(_line, records))
-        config = _config_of(settings, has_changes=any(CHANGED in record for record in records))
-        if resumed_at is not None:  # the log first, as it tells what the config had before
+        has_changes = any(CHANGED in record for record in records)
+        config = run_config.serialized(settings, has_changes)
+        if resumed_at is not None:  # the log first, since it records the config's old values
             _replace(self.log, lines)
             _replace(self.config, config)
             return
@@ -116,7 +110,7 @@ class Folder(ExitStack):
         return any(_is_same(own, file) for own in self._files())
 
     def _files(self) -> list[Path]:
-        """Checkpoints are first, so that none is left beside the files of another run."""
+        """List the run's files, checkpoints first, so that a partial deletion leaves none stale."""
         checkpoints = (*self.numbered_checkpoints().values(), self.checkpoint)
         named = (*checkpoints, self.adapters, self.log, self.plot, self.config)
         return [file for file in (*named, *self._numbered(_ADAPTERS).values()) if file.exists()]
@@ -127,7 +121,7 @@ class Folder(ExitStack):
         return {int(number): file for number, file in zip(numbers, files) if number.isdecimal()}
 
     def numbered_checkpoints(self) -> dict[int, Path]:
-        """Those that are kept beside the latest, by iteration."""
+        """Return the checkpoints that are kept beside the latest, by iteration."""
         return self._numbered(_CHECKPOINT)
 
     def last_checkpoint_until(self, iteration: int) -> int | None:
@@ -136,7 +130,10 @@ class Folder(ExitStack):
 
     @contextmanager
     def new_checkpoint(self, iteration: int, count: int, good: int | None) -> Iterator[Path]:
-        """Where to save it. The last `count` stay, and so does the last one up to `good`."""
+        """Yield the path for a new checkpoint, and afterwards delete the old ones.
+
+        The last `count` checkpoints are kept, and so is the last one at or before iteration `good`.
+        """
         latest = () if self._latest is None else (self._latest,)
         earlier = sorted({*self.numbered_checkpoints(), *latest} - {iteration}, reverse=True)
         kept = {*earlier[: count - 1], None if good is None else self.last_checkpoint_until(good)}
@@ -149,9 +146,10 @@ class Folder(ExitStack):
                 file.unlink()
 
     def go_back(self, checkpoint: Path | None, iteration: int, records: int) -> Path | None:
-        """Make this checkpoint the latest, or none. Returns where the run as it was is kept.
+        """Make `checkpoint` the latest one, or rewind to the start if it is None.
 
-        The latest checkpoint changes last, so after a kill the run resumes at one or the other.
+        Returns the folder that keeps the abandoned run, or None if nothing is abandoned. The latest
+        checkpoint is replaced last, so a killed run resumes from either the old or the new one.
         """
         is_latest = checkpoint == self.checkpoint or not (checkpoint or self.checkpoint.exists())
         later = [
@@ -174,11 +172,11 @@ class Folder(ExitStack):
         return aside
 
     def _set_aside(self, files: Sequence[Path]) -> Path:
-        """The new folder holds a run too, and appears whole or not at all."""
+        """Copy the files atomically to a new `abandoned_N` folder, which is itself a run."""
         shutil.rmtree(draft := self.path / ".abandoned.partial", ignore_errors=True)
         for file in filter(Path.exists, files):
             (copy := draft / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
-            # The log alone is ever changed in place, which a link would share.
+            # Copy the log: it alone is changed in place, and a link would share the changes.
             (_copy if file == self.log else _link)(file, copy)
         names = (self.path / f"abandoned_{number}" for number in itertools.count(1))
         return draft.rename(next(name for name in names if not os.path.lexists(name)))
@@ -205,7 +203,7 @@ class Folder(ExitStack):
             file.write(_line(record))
 
     def records(self) -> list[dict[str, Any]]:
-        """A line that a crash cut short is left out."""
+        """Read the log, skipping any line that a crash cut short."""
         records = []
         for line in self.log.read_bytes().splitlines() if self.log.exists() else ():
             with suppress(ValueError):
@@ -213,16 +211,8 @@ class Folder(ExitStack):
         return records
 
 
-def _config_of(settings: Mapping[str, Any], has_changes: bool) -> bytes:
-    layout = 1 if _IN_LAYOUT_1.items() <= settings.items() and not has_changes else _LAYOUT
-    values = {**settings, "resume_from": None, _MARK: layout}
-    if values["clear_cache_threshold"] is None:  # the release that wrote layout 1 fails on a null
-        del values["clear_cache_threshold"]
-    return f"{json.dumps(values, indent=4, default=str)}\n".encode()
-
-
 def _link(source: Path, target: Path) -> None:
-    """Atomically give a file a second name, which takes neither time nor space."""
+    """Hard-link `source` to `target` atomically, or copy it where there are no links."""
     draft = target.with_name(".link.partial")
     try:
         draft.unlink(missing_ok=True)
@@ -230,7 +220,7 @@ def _link(source: Path, target: Path) -> None:
     except OSError:  # some file systems have no links
         return _copy(source, target)
     draft.replace(target)
-    draft.unlink(missing_ok=True)  # it stays if the two were one file already
+    draft.unlink(missing_ok=True)  # the rename does nothing if both names link to one file
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -243,7 +233,7 @@ def _is_same(file: Path, other: str | None) -> bool:
 
 
 def _line(record: Mapping[str, Any]) -> bytes:
-    """JSON has no NaN, so that is null."""
+    """Encode a log record. Non-finite numbers become null, since JSON lacks them."""
     clean = {
         key: None if isinstance(x, float) and not math.isfinite(x) else x
         for key, x in record.items()

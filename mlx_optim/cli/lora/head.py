@@ -1,4 +1,4 @@
-"""Splits any model into its body and the rest, by running the model's own code lazily."""
+"""Splits any model into its body and its head, by running the model's own code lazily."""
 
 import io
 import re
@@ -28,7 +28,7 @@ class Split:
     width: int
     vocabulary: int
     dtype: mx.Dtype
-    """That of the logits."""
+    """The dtype of the logits."""
     sharded: tuple[Module, ...] = ()
     """The modules after the body that `shard_weights` has divided, in the order of their calls."""
 
@@ -54,9 +54,12 @@ class _Head(Module):
 
 
 def split_of(model: Any) -> Split | None:
-    """None unless the logits follow from one module's output alone. No weight is read."""
+    """Split the model, or return None unless the logits depend only on one module's output.
+
+    No weight is read.
+    """
     with same_random_state():
-        splits = (_split_at(model, body) for body in _around_the_layers(model))
+        splits = (_split_at(model, body) for body in _body_candidates(model))
         return next(filter(None, splits), None)
 
 
@@ -68,7 +71,7 @@ def used_parameters(model: Any, run: Callable[[], mx.array]) -> list[str]:
 
 
 def _inputs_of(output: mx.array, arrays: dict[str, mx.array]) -> list[str]:
-    """Which of these unrelated arrays have an edge in the graph of an unevaluated output."""
+    """Name the arrays that the lazy `output` depends on. They must not depend on each other."""
     if len(arrays) > _MOST_KEYWORDS:
         items = list(arrays.items())
         parts = items[:_MOST_KEYWORDS], items[_MOST_KEYWORDS:]
@@ -89,7 +92,7 @@ def same_random_state() -> Iterator[None]:
         mx.random.seed(seed)
 
 
-def _around_the_layers(model: Any) -> list[Module]:
+def _body_candidates(model: Any) -> list[Module]:
     """The modules below the model that contain its last layer, the innermost first."""
     modules = dict(model.named_modules())
     path = next((name for name, module in modules.items() if module is model.layers[-1]), "")
@@ -137,7 +140,7 @@ def _logits_from(model: Any, body: Module, hidden: mx.array, tokens: mx.array) -
 
 @contextmanager
 def _called_as(module: Module, call: Callable[..., Any]) -> Iterator[None]:
-    """Python looks for `__call__` on the class, so this one module gets a class of its own."""
+    """Temporarily replace one module's `__call__`, via a subclass, as Python looks on the class."""
     original = type(module)
     object.__setattr__(
         module, "__class__", type(original.__name__, (original,), {"__call__": call})

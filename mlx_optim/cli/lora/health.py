@@ -1,4 +1,4 @@
-"""Notices that a run has gone wrong, and remembers the last iteration at which it had not."""
+"""Detects that a run has diverged, and tracks its last good iteration."""
 
 import math
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ _WINDOW = 10
 """The training loss is judged by its mean over this many iterations."""
 _GROWTH = 10
 """A tensor has blown up at this multiple of its largest starting value, or of 1 if that is more."""
-_SHARE, _VALIDATION_MARGIN, _TRAINING_MARGIN = 1.1, 0.3, 1.0
-"""A loss is well above its best beyond this multiple of it plus a margin for its noise."""
+_RATIO, _VALIDATION_MARGIN, _TRAINING_MARGIN = 1.1, 0.3, 1.0
+"""A loss is well above its best if it exceeds `_RATIO * best` plus a margin for noise."""
 
 
 def largest_values(weights: Mapping[str, mx.array]) -> dict[str, float]:
-    """In magnitude, on any rank. `mx.abs` would copy each tensor."""
+    """Return each tensor's largest magnitude over all ranks, without `mx.abs`, which copies."""
     ends = {name: mx.maximum(x.max(), -x.min()) for name, x in weights.items() if x.size}
     mx.eval(own := mx.stack([end.astype(mx.float32) for end in ends.values()]))
     largest: Any = mx.distributed.all_gather(own[None], stream=mx.cpu).abs().max(axis=0).tolist()
@@ -25,7 +25,7 @@ def largest_values(weights: Mapping[str, mx.array]) -> dict[str, float]:
 
 @dataclass
 class Health:
-    """A checkpoint carries it over. Each `good_at` is an iteration whose weights passed a check."""
+    """Divergence checks, saved in checkpoints. Each `*_good_at` is the last iteration to pass."""
 
     recent_losses: list[float] = field(default_factory=list)
     best_loss: float = math.inf
@@ -52,7 +52,7 @@ class Health:
     def add_weights(
         self, iteration: int, now: Mapping[str, float], at_start: Mapping[str, float]
     ) -> None:
-        """Both hold `largest_values`."""
+        """Check the weights for a blow-up. `now` and `at_start` come from `largest_values`."""
         blown = [
             name
             for name, value in now.items()
@@ -73,7 +73,7 @@ class Health:
             return self.blow_up
         if self._is_validation_bad():
             return _rise("validation", self.validation, self.best_validation)
-        # A validation of the same iterations is the less noisy judge.
+        # A current validation is less noisy than the training loss, so it takes precedence.
         is_validated = self.validated_at is not None and iteration - self.validated_at <= 1
         if self._is_loss_bad() and not is_validated:
             return _rise("training", self._mean_loss(), self.best_loss)
@@ -99,14 +99,14 @@ class Health:
         )
 
     def _is_validation_bad(self) -> bool:
-        # One that was never finite is the fault of the validation set.
+        # If the validation loss was never finite, the validation set is at fault, not the run.
         return math.isfinite(self.best_validation) and _is_well_above(
             self.validation, self.best_validation, _VALIDATION_MARGIN
         )
 
 
 def _is_well_above(loss: float, best: float, margin: float) -> bool:
-    return not (math.isfinite(loss) and loss <= _SHARE * best + margin)
+    return not (math.isfinite(loss) and loss <= _RATIO * best + margin)
 
 
 def _rise(kind: str, loss: float, best: float) -> str:

@@ -1,4 +1,4 @@
-"""The keys of a config file that mlx-lm passes over. Such a file must run, but not in silence."""
+"""Config keys that mlx-lm ignores. A file with such keys still runs, with a warning."""
 
 import warnings
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ from typing import Any
 from mlx_lm.lora import CONFIG_DEFAULTS
 
 from mlx_optim.cli.lora.keys import HUB_KEYS, KEYS, LORA_KEYS, MLX_LM_KEYS, key_of
-from mlx_optim.cli.lora.rates import BY_POSITION
+from mlx_optim.cli.lora.learning_rates import BY_POSITION
 
 _NEGATED = [f"no_{name}" for name, key in KEYS.items() if isinstance(key.default, bool)]
 _KNOWN = (*KEYS, *CONFIG_DEFAULTS, *_NEGATED)
@@ -18,8 +18,8 @@ _SECTIONS: dict[str, tuple[Collection[str], Collection[str]]] = {
     "lr_schedule": (("name", "arguments"), BY_POSITION),
     "hf_dataset": (("path",), HUB_KEYS),
 }
-"""The keys that mlx-lm needs in each section, without which it would not run, and all of them."""
-_MEANT = {
+"""For each section, the keys that mlx-lm requires, and all the known keys."""
+_SUGGESTED_KEYS = {
     "lora_layers": "num_layers",
     "use_dora": "fine_tune_type",
     "adapter_file": "adapter_path",
@@ -38,7 +38,7 @@ _LONGEST_LIST = 1000
 
 
 def without_ignored(config: Mapping[str, Any], path: str) -> dict[str, Any]:
-    """A near miss of a real key stays, to be refused."""
+    """Drop ignored keys with a warning. A likely typo is kept, so that validation rejects it."""
     ignored: list[str] = []
     kept = _known_part(config, _KNOWN, "", ignored)
     for spelling, value in kept.items():
@@ -49,7 +49,7 @@ def without_ignored(config: Mapping[str, Any], path: str) -> dict[str, Any]:
         warnings.warn(f"{path}: As in mlx-lm, these keys do nothing: {listed}.", stacklevel=1)
     if respelt := [f"{x} as {key_of(x)}" for x in kept if x != key_of(x) in MLX_LM_KEYS]:
         warnings.warn(
-            f"{path}: Reading {', '.join(respelt)}. mlx-lm would ignore a key that is spelt so.",
+            f"{path}: Reading {', '.join(respelt)}. mlx-lm would ignore a key spelt that way.",
             stacklevel=1,
         )
     return kept
@@ -74,13 +74,13 @@ def _known_part(
         if name in known or any(_is_typo(name, real) for real in close):
             kept[spelling] = value
         elif value is not None:
-            meant = _MEANT.get(name) or next((prefix + real for real in close), None)
+            meant = _SUGGESTED_KEYS.get(name) or next((prefix + real for real in close), None)
             ignored.append(f"{prefix}{spelling}" + (f" (use {meant})" if meant else ""))
     return kept
 
 
 def _is_typo(name: str, real: str) -> bool:
-    """One slip of a letter, or two in a long key, or the same letters in another order."""
+    """Whether `name` is one letter off `real` (two for a long key), or an anagram of it."""
     edits = SequenceMatcher(None, name, real).get_opcodes()
     slips = sum(max(b - a, d - c) for kind, a, b, c, d in edits if kind != "equal")
     return slips <= 1 + (len(real) >= 8) or sorted(name) == sorted(real)

@@ -27,11 +27,11 @@ class Key(NamedTuple):
     check: Check
     default: Any = None
     help: str | None = None
-    """A key with help gets a flag of ours, in place of any that mlx-lm has for it."""
+    """A key with help text gets our own flag, which replaces any flag of mlx-lm's."""
 
 
 def key_of(spelling: Any) -> str:
-    """People also write a key as they would its flag."""
+    """Normalize a key, which may be spelt like its flag: `--batch-size` becomes `batch_size`."""
     return re.sub(r"[\s-]+", "_", str(spelling).strip().lstrip("-").lower())
 
 
@@ -74,7 +74,7 @@ def _memory_limit(name: str, value: Any) -> int:
 
 def _seed(name: str, value: Any) -> int:
     if (seed := checks.Integer()(name, value)) >= 2**32:
-        raise BuildError(f"{name} must be below 2**32, as NumPy's is, but is {value!r}.")
+        raise BuildError(f"{name} must be below 2**32, NumPy's limit, but is {value!r}.")
     return seed
 
 
@@ -160,8 +160,8 @@ KEYS: dict[str, Key] = {
     **{name: key._replace(default=CONFIG_DEFAULTS.get(name)) for name, key in MLX_LM_KEYS.items()},
     "clear_cache_threshold": Key(
         _size,
-        help="Free MLX's cache when it passes this, as in 2GB. By default the cache is kept, "
-        "within what the run's peak leaves of the memory limit.",
+        help="Clear MLX's cache when it exceeds this size, as in 2GB. By default the cache may use "
+        "the memory limit minus the run's predicted peak.",
     ),
     "lr_scheduler_type": Key(
         _text, help="A schedule of Hugging Face's, such as cosine, that peaks at the learning rate."
@@ -169,39 +169,41 @@ KEYS: dict[str, Key] = {
     "lr_scheduler_kwargs": Key(mapping, help="That schedule's options, as in '{num_cycles: 3}'."),
     "warmup_steps": Key(
         _steps_or_share,
-        help="Updates over which the learning rate rises from 0. Below 1, a share of them all.",
+        help="Updates over which the learning rate rises from 0. Below 1, a share of all updates.",
     ),
-    "warmup_ratio": Key(checks.fraction, help="The same, as a share of all the updates."),
+    "warmup_ratio": Key(checks.fraction, help="The warm-up, as a share of all the updates."),
     "precision": Key(
         checks.Choice(get_args(Precision)),
         help="How the optimizer's state is stored: float32 (the default), bfloat16, int8 or int4.",
     ),
     "max_grad_norm": Key(checks.non_negative, 0.0, "Clip the gradients to this global norm."),
-    "lora_plus_ratio": Key(checks.positive, help="LoRA+: the B matrices' multiple of the rate."),
+    "lora_plus_ratio": Key(
+        checks.positive, help="LoRA+: multiply the B matrices' learning rate by this."
+    ),
     "ema_decay": Key(_BELOW_ONE, 0.0, "Validate and save a moving average of the weights."),
     "skip_nonfinite": Key(
         flag,
         True,
-        "Leave out an update with NaN or infinite gradients (the default). This and clipping hold "
-        "all the gradients at once: with neither, the peak falls by up to their size.",
+        "Skip an update with NaN or infinite gradients (the default). This and clipping hold all "
+        "the gradients at once: with both off, peak memory falls by up to the gradients' size.",
     ),
     "per_tensor": Key(
         flag,
         False,
-        "Let the guard and --max-grad-norm act on each tensor alone, so that no step holds all the "
-        "gradients at once.",
+        "Apply --skip-nonfinite and --max-grad-norm to each tensor separately, so that no step "
+        "holds all the gradients at once.",
     ),
     "chunked_loss": Key(
         flag,
         True,
-        "Compute the loss without holding all the logits (the default), where it can be.",
+        "Compute the loss without holding all the logits (the default), where possible.",
     ),
     "train_embeddings": Key(flag, False, "Also train the embedding, the last norm and the head."),
     "batches": Key(
         checks.Choice(("mlx_lm", "by_length")),
         "mlx_lm",
-        "mlx_lm (the default), or by_length: every row once an epoch, in batches of like length "
-        "that are weighted by their tokens.",
+        "mlx_lm (the default), or by_length: every row once an epoch, in batches of similar length "
+        "that are weighted by their number of target tokens.",
     ),
     "assistant_only": Key(flag, False, "Train on every assistant turn, and on nothing else."),
     "shard_weights": Key(
@@ -210,20 +212,24 @@ KEYS: dict[str, Key] = {
     "plan": Key(flag, False, "Print the memory plan, and stop."),
     "memory_limit": Key(
         _memory_limit,
-        help="The peak to stay under, as in 12GB. The default is what the device recommends.",
+        help="The limit on peak memory, as in 12GB. The default is what the device recommends.",
     ),
-    "max_skipped_steps": Key(positive_count, 10, "Stop after this many in a row (10 by default)."),
-    "resume": Key(flag, False, "Go on with the run in the adapter path, exactly where it was."),
-    "keep_checkpoints": Key(positive_count, 1, "Keep the last so many checkpoints (1 by default)."),
+    "max_skipped_steps": Key(
+        positive_count, 10, "Stop after this many skipped updates in a row (10 by default)."
+    ),
+    "resume": Key(flag, False, "Resume the run in the adapter path, exactly where it stopped."),
+    "keep_checkpoints": Key(
+        positive_count, 1, "How many recent checkpoints to keep (1 by default)."
+    ),
     "resume_from": Key(
-        count, help="Go back to the checkpoint of this iteration, and on from there."
+        count, help="Go back to the checkpoint of this iteration, and resume from there."
     ),
     "overwrite": Key(flag, False, "Replace the run in the adapter path."),
 }
 
 
 def cleaned(given: Mapping[Any, Any]) -> dict[str, Any]:
-    """The checked values under their proper keys. As in mlx-lm, a null is no value."""
+    """Validate the values and normalize their keys. As in mlx-lm, null means unset."""
     values: dict[str, Any] = {}
     for spelling, value in given.items():
         name = key_of(spelling)

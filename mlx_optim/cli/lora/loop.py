@@ -25,7 +25,7 @@ from mlx_optim.cli.lora.optimizers import Built
 from mlx_optim.cli.lora.ranks import Ranks
 from mlx_optim.cli.lora.report import Report
 from mlx_optim.cli.lora.resuming import Start, load_with_own_options
-from mlx_optim.cli.lora.settings import Settings, shaping
+from mlx_optim.cli.lora.settings import Settings, training_settings
 from mlx_optim.cli.lora.step import Stepper
 from mlx_optim.cli.lora.tally import Tally
 from mlx_optim.cli.lora.validation import mean_loss
@@ -54,7 +54,7 @@ class Training:
         self._start, self._health = start, Health(**start.extra.get("health", {}))
         self._first_values = largest_values(models.trainable(model))
         self._ratios: dict[str, float] = dict(start.extra.get("update_ratios", {}))
-        """Those of the last update before the coming validation."""
+        """The update/weight ratios of the last update before the next validation."""
         self._report: Report | None = None
         loss, notice = checked_loss_for(model, settings)
         if notice:
@@ -68,7 +68,7 @@ class Training:
         with signals.deferred() as received:
             self._ranks.on_first(self._begin)
             try:
-                if self._start.file is not None:  # a kill may have come before the adapters
+                if self._start.file is not None:  # a killed run may not have saved its adapters
                     self._save_adapters()
                 return self._iterate(received)
             finally:
@@ -119,7 +119,7 @@ class Training:
     def _iterate(self, received: list[int]) -> int:
         settings, tally = self._settings, self._tally
         status, failure, has_warned = 0, None, False
-        # If the run will replace the file that it starts from, only a checkpoint can lead back.
+        # If the run will overwrite its starting weights, save a checkpoint to go back to.
         replaces_start = self._start.file is None and self._ranks.on_first(
             lambda: self._folder.holds(settings.resume_adapter_file)
         )
@@ -163,7 +163,7 @@ class Training:
         return loss
 
     def _status_of(self, received: list[int]) -> int:
-        """The exit status for a signal that any rank has had, or 0."""
+        """Return the exit status for a signal that any rank has received, or 0."""
         if isinstance(self._optimizer, AccumulateOverRanks) and self._optimizer.is_within_batch:
             return 0  # a save would average the ranks' sums early, and so round them differently
         seen: Any = self._ranks.total(mx.array([int(x in received) for x in _STOPPING])).tolist()
@@ -184,8 +184,9 @@ class Training:
         if self._report:
             self._report.validating()
         started = time.perf_counter()
-        # A run that is later given more iterations goes on as if it had always had them.
-        with self._batches.drawing(counts=is_regular), self._built.result(self._model):
+        # The final validation must not advance the generator, so that a run extended with more
+        # iterations matches one that had them from the start.
+        with self._batches.using_generator(advance=is_regular), self._built.result(self._model):
             loss = mean_loss(self._model, self._valid, settings.val_batches, settings, self._loss)
         self._health.add_validation(done, loss)
         seconds = time.perf_counter() - started
@@ -202,7 +203,7 @@ class Training:
         self._health.add_weights(self._tally.iteration, now, self._first_values)
 
     def _save(self, is_stopped: bool) -> None:
-        """While the run looks bad, its last good checkpoint is kept too."""
+        """Save a checkpoint and the adapters. A run that looks bad keeps its last good one too."""
         self._check_weights()
         tally, health = self._tally, self._health
         is_skipping = is_stopped or tally.skipped_in_a_row or tally.tensors_skipped_in_a_row
@@ -212,7 +213,7 @@ class Training:
 
     def _write(self, good: int | None) -> None:
         extra = self._sources | {
-            "settings": shaping(self._settings),
+            "settings": training_settings(self._settings),
             "schedule_offset": self._start.schedule_offset(),
             "health": asdict(self._health),
             "update_ratios": list(self._ratios.items()),
@@ -241,14 +242,14 @@ class Training:
             with_whole_weights(self._model, self._ranks, write)
 
     def _warn_of_trouble(self) -> bool:
-        """Returns whether there is any."""
+        """Warn if the run looks diverged, and return whether it does."""
         if (trouble := self._health.trouble(self._tally.iteration)) and self._report:
             self._report.warn(
                 f"Warning: {trouble} Ctrl-C saves the run, and prints the command that goes back."
             )
         return trouble is not None
 
-    def _way_back(self) -> str:
+    def _recovery_advice(self) -> str:
         folder, start = self._folder, self._settings.resume_adapter_file
         iteration = folder.last_checkpoint_until(self._health.last_good_iteration())
         if iteration is None and start and (folder.holds(start) or not Path(start).is_file()):
@@ -277,4 +278,4 @@ class Training:
         if trouble := self._health.trouble(done):
             report.warn(f"mlx_optim: {trouble}")
         if trouble or failure:
-            report.warn(self._way_back())
+            report.warn(self._recovery_advice())

@@ -1,4 +1,4 @@
-"""Chooses a run's loss: in chunks where that is right and takes less memory, or else mlx-lm's."""
+"""Chooses a run's loss: chunked where that is correct and saves memory, else unchunked."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,7 @@ from mlx_optim.distributed.weights import whole_weights
 from mlx_optim.training.cross_entropy import chunk_count, chunked_cross_entropy, trainable
 
 Loss = Callable[[Any, mx.array, mx.array], tuple[mx.array, mx.array]]
-"""`loss(model, batch, spans)` gives the mean loss, and the number of tokens that it is over.
+"""`loss(model, batch, spans)` gives the mean loss, and the number of target tokens.
 
 A row of `spans` has the first and the last position of each run of targets.
 """
@@ -27,7 +27,7 @@ def loss_for(model: Any, settings: Settings) -> Loss:
 
 
 def checked_loss_for(model: Any, settings: Settings) -> tuple[Loss, str | None]:
-    """The same, if the real weights bear it out, and a line to show if it is not in chunks."""
+    """Like `loss_for`, but verified on the real weights. Also returns any notice to print."""
     loss, reason = _chosen(model, settings, compare=True)
     return loss, reason and f"Using mlx-lm's loss, which holds all the logits: {reason}."
 
@@ -45,7 +45,7 @@ def _chosen(model: Any, settings: Settings, compare: bool) -> tuple[Loss, str | 
         if not _saves_memory(split, rows * (settings.max_seq_length - 1), settings.train):
             return whole, "at these sizes, chunks would not lower the peak"
         model.eval()
-        if compare and not _agrees(split):
+        if compare and not _matches_model_logits(split):
             return whole, "in chunks, this model's head gives other logits"
         return partial(_chunked_loss, split, whole), None
     finally:
@@ -65,7 +65,7 @@ def _chunked_loss(
 
 
 def _whole_loss(model: Any, batch: mx.array, spans: mx.array) -> tuple[mx.array, mx.array]:
-    """mlx-lm's takes only one span for a row, and is NaN without any target."""
+    """The unchunked loss. mlx-lm's takes only one span per row, and is NaN without targets."""
     mask = _mask(batch, spans)
     losses = cross_entropy(model(batch[:, :-1]), batch[:, 1:]) * mask
     return _mean(losses.astype(mx.float32).sum(), mask)
@@ -82,7 +82,11 @@ def _mean(total: mx.array, mask: mx.array) -> tuple[mx.array, mx.array]:
 
 
 def _saves_memory(split: Split, tokens: int, is_training: bool) -> bool:
-    """Either loss holds about three arrays like its logits. Chunks add float32 gradient sums."""
+    """Whether chunking lowers the peak.
+
+    Either loss holds about three arrays the size of its logits. Chunking adds float32 gradient
+    sums.
+    """
     trained = split.trained if is_training else ()
     with whole_weights(split.sharded):
         parameters = trainable(split.model) if trained else {}
@@ -91,14 +95,14 @@ def _saves_memory(split: Split, tokens: int, is_training: bool) -> bool:
     return 4 * logits / chunks + sums < split.dtype.size * logits
 
 
-def _agrees(split: Split) -> bool:
+def _matches_model_logits(split: Split) -> bool:
     """Whether the head, given a few tokens in two chunks, gives the model's own logits."""
     tokens = mx.arange(1, 7).reshape(2, 3) * (split.vocabulary // 8)
     with same_random_state():
         expected = split.model(tokens).flatten(0, 1).astype(mx.float32)
         chunks = mx.split(split.hidden(tokens).flatten(0, 1), [2])
         actual = mx.concatenate([split.head()(chunk) for chunk in chunks])
-    # A product of another shape may round differently, and in TF32 on a GPU.
+    # A matmul of another shape may round differently, and a GPU may use TF32.
     precision = max(mx.finfo(split.dtype).eps, mx.finfo(mx.float16).eps)
     largest = float(mx.where(mx.isfinite(expected), mx.abs(expected), 0).max())
     return bool(mx.allclose(actual, expected, 0, 4 * precision * largest, equal_nan=True))

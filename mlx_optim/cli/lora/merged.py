@@ -38,7 +38,7 @@ def save(model: Any, run: Path) -> None:
 
 
 def remove(run: Path) -> None:
-    """Remove what an earlier run saved, but no folder that only has the same name."""
+    """Remove an earlier run's merged weights, but not an unrelated folder of the same name."""
     with suppress(OSError):
         if (run / FOLDER / _CONFIG).read_bytes() == _CONTENTS:
             for name in (_WEIGHTS, _CONFIG):

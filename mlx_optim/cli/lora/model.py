@@ -57,7 +57,7 @@ def _load_with_embeddings(model: Any, config: dict[str, Any], folder: str) -> No
 
 
 def adapt(model: Any, settings: Settings) -> None:
-    """Freeze the model, but for its last layers or for new adapters in them."""
+    """Freeze the model, except its last layers or the adapters that this adds to them."""
     if settings.num_layers > len(model.layers):
         raise BuildError(
             f"num_layers is {settings.num_layers}, but the model has only {len(model.layers)}. "
@@ -76,7 +76,7 @@ def adapt(model: Any, settings: Settings) -> None:
                 "dora, or a model that is not quantized."
             )
     else:
-        _warn_of_idle_keys(model, settings.lora_parameters.get("keys", ()))
+        _warn_of_unknown_layers(model, settings.lora_parameters.get("keys", ()))
         is_dora = settings.fine_tune_type == "dora"
         try:
             linear_to_lora_layers(model, settings.num_layers, settings.lora_parameters, is_dora)
@@ -86,7 +86,7 @@ def adapt(model: Any, settings: Settings) -> None:
         raise BuildError("Nothing would be trained: lora_parameters.keys names no layer.")
     if settings.train_embeddings:
         _unfreeze_embeddings(model)
-    if settings.grad_checkpoint and not settings.shard_weights:  # which checkpoints by itself
+    if settings.grad_checkpoint and not settings.shard_weights:  # sharding already checkpoints
         for kind in set(map(type, model.layers)):
             _checkpoint_calls(kind)
 
@@ -97,7 +97,7 @@ def _checkpoint_calls(kind: Any) -> None:
 
 
 def _unfreeze_embeddings(model: Any) -> None:
-    """These are the weights outside the layers that text passes through, whatever their names."""
+    """Unfreeze the weights outside the layers that a text input uses, whatever their names."""
     inside = {id(module) for layer in model.layers for module in layer.modules()}
     modules = {path: module for path, module in model.named_modules() if id(module) not in inside}
     if quantized := sorted(path for path, module in modules.items() if "scales" in module):
@@ -119,7 +119,7 @@ def _unfreeze_embeddings(model: Any) -> None:
             module.freeze(recurse=False, keys=key)
 
 
-def _warn_of_idle_keys(model: Any, keys: list[str]) -> None:
+def _warn_of_unknown_layers(model: Any, keys: list[str]) -> None:
     names = dict.fromkeys(
         name for part in (*model.layers, model) for name, _ in part.named_modules()
     )
@@ -129,7 +129,7 @@ def _warn_of_idle_keys(model: Any, keys: list[str]) -> None:
 
 
 def start_from(model: Any, file: str) -> None:
-    """Take the weights of an earlier run. mlx-lm passes over those that do not fit in silence."""
+    """Load an earlier run's weights, and report mismatches, which mlx-lm silently ignores."""
     try:
         saved: Any = mx.load(file)
     except (ValueError, RuntimeError) as error:
@@ -163,7 +163,7 @@ def frozen(model: Any) -> dict[str, mx.array]:
 
 
 def fingerprint(model: Any) -> str:
-    """Tells one base model from another, by the start of each weight that no checkpoint holds."""
+    """Identify the base model by a hash of the first values of each frozen weight."""
     digest = hashlib.sha256()
     shardings = {dotted(path): x for path, x in shardings_of(index_model(model)).items()}
     for name, own in sorted(frozen(model).items()):

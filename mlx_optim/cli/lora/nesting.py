@@ -1,4 +1,4 @@
-"""A limit on the depth of a config or a row of data, so that no walk over one overflows."""
+"""Limits the depth of a config or a data row, so that recursion over it cannot overflow."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlx_optim import compat
 from mlx_optim.cli.lora.keys import mapping
-from mlx_optim.cli.lora.rates import learning_rate
+from mlx_optim.cli.lora.learning_rates import learning_rate
 from mlx_optim.core.averaging import AveragingOptimizer
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError, suggest
@@ -26,11 +26,15 @@ from mlx_optim.tree.paths import Tree
 _OF_MLX_LM: dict[str, Any] = {
     name.lower(): getattr(compat, name) for name in ("Adam", "AdamW", "Muon", "SGD", "Adafactor")
 }
-"""These keep MLX's defaults, so that a config of mlx-lm's keeps its result."""
+"""These keep MLX's defaults, so that an mlx-lm config gives the same result here."""
 
-_PAIR = "muon_with_adamw"
-_NAMES = (*_OF_MLX_LM, _PAIR, *(name for name in NAMES if name.lower() not in _OF_MLX_LM))
-_AT_THE_TOP = {
+_MUON_WITH_ADAMW = "muon_with_adamw"
+_NAMES = (
+    *_OF_MLX_LM,
+    _MUON_WITH_ADAMW,
+    *(name for name in NAMES if name.lower() not in _OF_MLX_LM),
+)
+_TOP_LEVEL_KEYS = {
     "lr": "learning_rate",
     "learning_rate": "learning_rate",
     "skip_nonfinite": "skip_nonfinite",
@@ -42,15 +46,15 @@ _AT_THE_TOP = {
 class Built:
     optimizer: Updatable
     averaging: Any
-    """The part of it whose average is the run's result, or None."""
+    """The optimizer or wrapper whose averaged weights are the run's result, or None."""
 
     def result(self, model: Tree) -> AbstractContextManager[None]:
-        """Within this, the model has the weights to validate and to save."""
+        """Return a context in which the model holds the weights to validate and to save."""
         return nullcontext() if self.averaging is None else self.averaging.averaged(model)
 
 
 def proper_name(name: str) -> str:
-    if "." in name:  # the path of a class of the user's
+    if "." in name:  # the import path of a custom class
         return name
     if (known := spelt_as(name, _NAMES)) is None:
         raise BuildError(f"There is no optimizer {name!r}. {suggest(name, _NAMES)}")
@@ -77,7 +81,7 @@ def own_options(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def build(settings: SimpleNamespace, model: Tree, accumulate: Any = Accumulate) -> Built:
-    inner: Any = _bare(settings, model)
+    inner: Any = _base_optimizer(settings, model)
     precision: Any = getattr(inner, "precision", settings.precision or "float32")
     is_wrapped = settings.ema_decay or settings.grad_accumulation_steps > 1
     if isinstance(inner, LBFGS) and is_wrapped:
@@ -97,23 +101,23 @@ def build(settings: SimpleNamespace, model: Tree, accumulate: Any = Accumulate) 
     return Built(inner, averaging)
 
 
-def _bare(settings: SimpleNamespace, model: Tree) -> Updatable:
-    name, rate, options = settings.optimizer, learning_rate(settings), _options(settings)
-    if name == _PAIR:
-        options.setdefault("adamw_lr", _adamw_rate(rate, options))
-        return muon_with_adamw(model, rate, **options)
+def _base_optimizer(settings: SimpleNamespace, model: Tree) -> Updatable:
+    name, lr, options = settings.optimizer, learning_rate(settings), _options(settings)
+    if name == _MUON_WITH_ADAMW:
+        options.setdefault("adamw_lr", _adamw_learning_rate(lr, options))
+        return muon_with_adamw(model, lr, **options)
     if name not in _OF_MLX_LM:
-        return get_optimizer(name, None, {"lr": rate} | options)
+        return get_optimizer(name, None, {"lr": lr} | options)
     in_mlx = inspect.signature(_OF_MLX_LM[name].__init__).parameters
-    optimizer = _OF_MLX_LM[name](rate, **{key: x for key, x in options.items() if key in in_mlx})
+    optimizer = _OF_MLX_LM[name](lr, **{key: x for key, x in options.items() if key in in_mlx})
     optimizer.configure(**{key: x for key, x in options.items() if key not in in_mlx})
     return optimizer  # type: ignore[no-any-return]
 
 
 def _options(settings: SimpleNamespace) -> dict[str, Any]:
     options = dict(settings.optimizer_config)
-    for key in options.keys() & _AT_THE_TOP.keys():
-        raise BuildError(f"Move {key} out of optimizer_config, to the key {_AT_THE_TOP[key]}.")
+    for key in options.keys() & _TOP_LEVEL_KEYS.keys():
+        raise BuildError(f"Move {key} out of optimizer_config, to the key {_TOP_LEVEL_KEYS[key]}.")
     options["skip_nonfinite"] = settings.skip_nonfinite and (
         PER_TENSOR if settings.per_tensor else True
     )
@@ -133,10 +137,13 @@ def _options(settings: SimpleNamespace) -> dict[str, Any]:
     return options
 
 
-def _adamw_rate(rate: Scalar, options: Mapping[str, Any]) -> Scalar:
-    """It follows Muon's, at the ratio of their defaults, unless Muon is scaled to AdamW's rates."""
+def _adamw_learning_rate(lr: Scalar, options: Mapping[str, Any]) -> Scalar:
+    """Scale Muon's learning rate by the ratio of the two defaults, to get AdamW's.
+
+    With `scale_by="adamw_rms"`, Muon's updates already match AdamW's, so both use the same one.
+    """
     if options.get("scale_by") == "adamw_rms":
-        return rate
+        return lr
     defaults = inspect.signature(muon_with_adamw).parameters
     ratio = defaults["adamw_lr"].default / defaults["lr"].default
-    return scaled(rate, ratio)  # type: ignore[no-any-return]
+    return scaled(lr, ratio)  # type: ignore[no-any-return]

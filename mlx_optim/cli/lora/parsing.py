@@ -9,8 +9,7 @@ from typing import Any
 from mlx_lm.lora import build_parser
 
 from mlx_optim.cli import lora
-from mlx_optim.cli.lora import documents, keys
-from mlx_optim.cli.lora.folder import _IN_LAYOUT_1, _LAYOUT, _MARK
+from mlx_optim.cli.lora import documents, keys, run_config
 from mlx_optim.cli.lora.ignored import without_ignored
 from mlx_optim.cli.lora.keys import KEYS
 from mlx_optim.errors import BuildError, suggest
@@ -18,7 +17,6 @@ from mlx_optim.options import checks
 
 _NESTED = ("optimizer_config", "lr_schedule", "lr_scheduler_kwargs", "lora_parameters")
 _PATHS = ("model", "data", "adapter_path", "resume_adapter_file")
-_NOT_REPEATED = ("resume", "resume_from", "overwrite", "trust_remote_code")
 _LONGEST_MESSAGE = 600
 
 
@@ -56,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         parents=[build_parser()],
         conflict_handler="resolve",
     )
-    parser.set_defaults(trust_remote_code=None)  # or the flag's absence would beat the file
+    parser.set_defaults(trust_remote_code=None)  # so that an absent flag cannot override the file
     # These abbreviate --train in mlx-lm, and --train-embeddings would make them ambiguous.
     parser.add_argument(
         "--tra", "--trai", dest="train", action="store_true", default=None, help=argparse.SUPPRESS
@@ -77,16 +75,6 @@ def _from_file(path: str) -> dict[str, Any]:
         document = documents.parsed(file.read(documents.MOST_BYTES + 1), path)
     try:
         config = keys.mapping("A config", {} if document is None else document)
-        return keys.cleaned(without_ignored(_to_repeat(config), path))
+        return keys.cleaned(without_ignored(run_config.for_new_run(config), path))
     except BuildError as error:
         raise BuildError(f"{path}: {shorten(str(error), _LONGEST_MESSAGE)}") from None
-
-
-def _to_repeat(config: dict[str, Any]) -> dict[str, Any]:
-    """A run's own adapter_config.json also says how that run was last called, which is dropped."""
-    if (layout := config.pop(_MARK, None)) is None:
-        return config
-    if layout not in range(1, _LAYOUT + 1):
-        raise BuildError("A newer mlx_optim wrote this file. Upgrade mlx_optim.")
-    config |= _IN_LAYOUT_1 if layout == 1 else {}
-    return {name: value for name, value in config.items() if name not in _NOT_REPEATED}

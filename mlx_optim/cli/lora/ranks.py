@@ -1,4 +1,4 @@
-"""The processes of a run under `mlx.launch`. Only the first has to reach the run's folder."""
+"""The processes of a run under `mlx.launch`. Only rank 0 needs access to the run's folder."""
 
 import json
 import re
@@ -19,7 +19,10 @@ _LOST = re.compile(r"\[(ring|jaccl|mpi|nccl)\].*\b(lost|peer)\b", re.IGNORECASE)
 
 
 def is_lost_rank(error: RuntimeError) -> bool:
-    """MLX has no class for this error. No collective may follow it: the next would never return."""
+    """Whether the error means that another rank was lost. MLX has no exception class for that.
+
+    Run no collective after such an error: it would never return.
+    """
     return _LOST.match(str(error)) is not None
 
 
@@ -35,11 +38,11 @@ class Ranks:
             print(text, flush=True)
 
     def total(self, values: mx.array) -> mx.array:
-        # Another rank may be long in coming, and Metal gives up on a command buffer that waits.
+        # Use the CPU: another rank may be late, and Metal times out a waiting command buffer.
         return mx.distributed.all_sum(values, stream=mx.cpu)
 
     def on_first(self, action: Callable[[], T]) -> T:
-        """Run it on the first rank. All wait, and all get its JSON result or its error."""
+        """Run `action` on rank 0. Every rank waits, and gets its JSON result or its error."""
         if self.size == 1:
             return action()
         outcome: dict[str, Any] = {}
@@ -55,7 +58,7 @@ class Ranks:
 
     @contextmanager
     def copy_of(self, path: Path) -> Iterator[Path]:
-        """Where this rank can read the first rank's file."""
+        """Yield a local path with the contents of rank 0's file."""
         if self.is_first:
             with path.open("rb") as file:
                 while self.size > 1 and self._broadcast(file.read(_CHUNK_BYTES)):

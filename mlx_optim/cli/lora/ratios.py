@@ -20,7 +20,7 @@ Samples = dict[str, Any]
 
 
 def sample(model: Any) -> Samples:
-    """The same positions every time."""
+    """Sample each trainable tensor, at the same positions on every call."""
     samples = {}
     for name, weight in models.trainable(model).items():
         count = min(weight.size, _SAMPLED)
@@ -32,7 +32,7 @@ def sample(model: Any) -> Samples:
 
 
 def largest_ratios(before: Samples, after: Samples) -> dict[str, float]:
-    """The RMS of the update over that of the weights, largest first. From zeros it is 1."""
+    """Return the largest ratios of update RMS to weight RMS. An update from all zeros gives 1."""
     ratios = {}
     with np.errstate(invalid="ignore"):
         for name, old in before.items():

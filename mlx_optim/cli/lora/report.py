@@ -52,7 +52,8 @@ class Report:
         )
 
     def say(self, text: str) -> None:
-        with suppress(BrokenPipeError):  # Ctrl-C ends a `tee` first, and the run is still to save
+        # Ctrl-C kills a `tee` first, and the run must still be saved
+        with suppress(BrokenPipeError):
             self._bar.write(text)
             sys.stdout.flush()
 

@@ -1,4 +1,4 @@
-"""The command that takes a run back, to go on at a lower learning rate."""
+"""Builds the command that rewinds a diverged run and resumes at a lower learning rate."""
 
 import inspect
 import json
@@ -11,13 +11,13 @@ from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.options.scalars import SCHEDULES
 
 _HIGHEST_USUAL = {"lion": 1e-4, "muon": 0.02, "sgd": 0.01, "adadelta": 1, "prodigy": 1, "lbfgs": 1}
-"""Learning rates, by a part of the optimizer's name. Any other optimizer gets Adam's."""
+"""The highest usual learning rate, by substring of the optimizer's name. Others get Adam's."""
 _OF_ADAM = 1e-3
 _LEARNING_RATES = (
     *("value", "values", "init", "peak", "base", "end", "final", "lr_end", "min_lr"),
     *("warmup_init", "lr", "adamw_lr"),
 )
-"""The keys of schedules and of optimizer_config that hold one."""
+"""The keys of schedules and of optimizer_config that hold a learning rate."""
 
 
 def command_for(settings: Settings, iteration: int) -> str:
@@ -25,7 +25,7 @@ def command_for(settings: Settings, iteration: int) -> str:
     words += ["--resume-from", str(iteration)]
     for key, value in _lowered(settings).items():
         words += [_flag_of(key), json.dumps(value, default=str)]
-    # A run's folder does not remember these.
+    # A resumed run does not inherit these flags.
     words += [_flag_of(key) for key in ("test", "trust_remote_code") if getattr(settings, key)]
     return shlex.join(words)
 
@@ -42,10 +42,14 @@ def _program() -> list[str]:
 
 
 def _lowered(settings: Settings) -> dict[str, Any]:
-    """The peak falls to a tenth, or to a tenth of the usual one, as a tenth of 1e6 is no cure."""
+    """Return the settings that change when all learning rates are lowered by one factor.
+
+    The peak becomes a tenth of itself or of the highest usual one, whichever is lower, since a
+    tenth of 1e6 would diverge too.
+    """
     key = "lr_schedule" if settings.lr_schedule else "learning_rate"
     found: list[float] = []
-    _mapped(getattr(settings, key), found.append, key == "learning_rate")
+    _map_learning_rates(getattr(settings, key), found.append, key == "learning_rate")
     name = settings.optimizer.lower()
     usual = next((x for part, x in _HIGHEST_USUAL.items() if part in name), _OF_ADAM)
     factor = 0.1 * usual / max([usual, *found])
@@ -53,33 +57,39 @@ def _lowered(settings: Settings) -> dict[str, Any]:
     def lower(learning_rate: float) -> float:
         return float(f"{factor * learning_rate:.3g}")
 
-    lowered = {key: _mapped(getattr(settings, key), lower, key == "learning_rate")}
+    lowered = {key: _map_learning_rates(getattr(settings, key), lower, key == "learning_rate")}
     for other in ("lr_scheduler_kwargs", "optimizer_config"):
         options = getattr(settings, other) or {}
-        new = {k: _mapped(x, lower, k in _LEARNING_RATES) for k, x in options.items() if _has(k)}
+        new = {
+            k: _map_learning_rates(x, lower, k in _LEARNING_RATES)
+            for k, x in options.items()
+            if _may_hold_learning_rate(k)
+        }
         if options | new != options:
             lowered[other] = options | new
     return lowered
 
 
-def _has(key: str) -> bool:
-    """Whether an option may hold a learning rate. Others may have schedules of their own."""
+def _may_hold_learning_rate(key: str) -> bool:
+    """Whether an option may hold a learning rate. Other options' schedules are left alone."""
     return key in _LEARNING_RATES or key == "groups"
 
 
-def _mapped(data: Any, change: Callable[[float], Any], is_learning_rate: bool) -> Any:
+def _map_learning_rates(data: Any, change: Callable[[float], Any], is_learning_rate: bool) -> Any:
     """A copy of a schedule or of groups, with `change` applied to each learning rate."""
     if isinstance(data, list):
-        return [_mapped(item, change, is_learning_rate) for item in data]
+        return [_map_learning_rates(item, change, is_learning_rate) for item in data]
     if not isinstance(data, dict):
         return change(float(data)) if is_learning_rate and data is not None else data
     copy = {
         key: x
         if isinstance(x, dict) and "name" in x and key not in (*_LEARNING_RATES, "schedule")
-        else _mapped(x, change, key in _LEARNING_RATES)
+        else _map_learning_rates(x, change, key in _LEARNING_RATES)
         for key, x in data.items()
     }
     if "arguments" in data:  # mlx-lm's form
         names = inspect.signature(SCHEDULES[str(data["name"]).strip().lower()]).parameters
-        copy["arguments"] = [*_mapped(dict(zip(names, data["arguments"])), change, False).values()]
+        copy["arguments"] = [
+            *_map_learning_rates(dict(zip(names, data["arguments"])), change, False).values()
+        ]
     return copy

@@ -1,4 +1,4 @@
-"""Where a run goes on from, and how its saved state takes the settings that have changed."""
+"""Finds the checkpoint to resume from, and applies changed settings to its state."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ SOURCES = ("model", "data")
 
 @dataclass(frozen=True)
 class Start:
-    """It holds only JSON values, since the first rank sends it to the others."""
+    """Where a run starts. The fields are JSON values, since rank 0 sends them to the others."""
 
     file: str | None = None
     """The checkpoint, or None for a run that starts at the beginning."""
@@ -47,7 +47,7 @@ class Start:
         return int(updates * steps["to"] - self.iteration)
 
     def loader_of(self, batches: Batches) -> Any:
-        """The release that wrote layout 1 saved its place in the data without the batch size."""
+        """Wrap `batches` to fill in the old batch size, which layout 1 did not save."""
         size = self.changes.get("batch_size")
         old = {} if size is None else {"sizes": {"batch_size": size["from"]}}
         return SimpleNamespace(
@@ -94,7 +94,7 @@ def _start_at(file: Path, folder: Folder, settings: Settings, earlier: Mapping[s
     if not (isinstance(extra, dict) and extra.keys() >= set(SOURCES)):
         raise CheckpointError(f"{file} is not a checkpoint of `mlx_optim lora`.")
     if (saved := extra.get("settings")) is None:
-        # The release that wrote layout 1 saved none, so undo the changes that were logged since.
+        # Layout 1 checkpoints hold no settings, so undo the changes that were logged since.
         saved = dict(earlier)
         for record in reversed(folder.records()[tally.records :]):
             saved |= {name: change["from"] for name, change in record.get(CHANGED, {}).items()}
@@ -119,12 +119,12 @@ def load_with_own_options(file: Path, model: Any, optimizer: Updatable) -> None:
             f"The saved state cannot take the changed settings. {error}"
         ) from None
     if target is not optimizer and isinstance(target, Accumulate):
-        target.flush(model)  # the micro-batches so far make one last update of the old kind
+        target.flush(model)  # apply the pending micro-batches as one last update
 
 
 def _with_options(saved: Snapshot, header: Snapshot) -> Snapshot:
     scalars = dict(saved.scalars)
-    if isinstance(header.options.get("lr"), float):  # or the saved number would replace it
+    if isinstance(header.options.get("lr"), float):  # or the saved learning rate would win
         scalars.pop("learning_rate", None)
     parts = list(map(_with_options, saved.parts, header.parts))
     return replace(saved, options=header.options, scalars=scalars, parts=parts)

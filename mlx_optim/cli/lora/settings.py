@@ -1,4 +1,4 @@
-"""A run's settings: the flags, over a YAML file, over those of a resumed run, over the defaults."""
+"""A run's settings. By priority: flags, the YAML file, the resumed run, the defaults."""
 
 import copy
 import json
@@ -14,7 +14,7 @@ from mlx_optim.errors import BuildError
 Settings = SimpleNamespace
 """One attribute for each key, which is the form that mlx-lm's functions take."""
 
-_OF_ONE_CALL = (
+_NOT_INHERITED = (
     "config",
     "train",
     "test",
@@ -26,7 +26,7 @@ _OF_ONE_CALL = (
     "trust_remote_code",
 )
 _FREE_ON_RESUME = (
-    *_OF_ONE_CALL,
+    *_NOT_INHERITED,
     *("model", "data", "hf_dataset", "resume_adapter_file"),  # their contents are compared instead
     *("iters", "save_every", "steps_per_report", "steps_per_eval", "val_batches", "test_batches"),
     *("max_skipped_steps", "grad_checkpoint", "clear_cache_threshold", "memory_limit"),
@@ -38,7 +38,7 @@ _CHANGEABLE = (
     *("max_grad_norm", "skip_nonfinite", "optimizer_config", "precision"),
     *("batch_size", "grad_accumulation_steps"),
 )
-"""These shape the updates, so a resumed run prints and logs each change."""
+"""These affect the updates but may change on resume. Each change is printed and logged."""
 _REPLACES = {
     **dict.fromkeys(("learning_rate", *_OF_HUGGING_FACE), ("lr_schedule",)),
     "lr_schedule": _OF_HUGGING_FACE,
@@ -46,12 +46,12 @@ _REPLACES = {
     "warmup_steps": ("lr_schedule", "warmup_ratio"),
     "warmup_ratio": ("lr_schedule", "warmup_steps"),
 }
-"""A new value for a key unsets these in a resumed run, as no flag can."""
+"""On resume, a new value for a key unsets the listed keys, since no flag can unset them."""
 
 
 def complete(given: Mapping[str, Any], earlier: Mapping[str, Any] | None = None) -> Settings:
     """`earlier` holds the settings of the run that is being resumed."""
-    kept = {name: x for name, x in (earlier or {}).items() if name in KEYS.keys() - _OF_ONE_CALL}
+    kept = {name: x for name, x in (earlier or {}).items() if name in KEYS.keys() - _NOT_INHERITED}
     new = [name for name in _REPLACES if given.get(name) and given[name] != kept.get(name)]
     unset = dict.fromkeys(other for name in new for other in _REPLACES[name] if kept.get(other))
     defaults = {name: key.default for name, key in KEYS.items()}
@@ -60,7 +60,7 @@ def complete(given: Mapping[str, Any], earlier: Mapping[str, Any] | None = None)
         warnings.warn("The new learning_rate does nothing: lr_schedule replaces it.", stacklevel=1)
     values["optimizer"] = optimizers.proper_name(values["optimizer"])
     if "learning_rate" not in {**kept, **given} and values["optimizer"] == "Prodigy":
-        values["learning_rate"] = 1.0  # it is a factor there, on a rate that Prodigy finds
+        values["learning_rate"] = 1.0  # a factor on the learning rate that Prodigy estimates
     values["optimizer_config"] = optimizers.own_options(
         values["optimizer"], values["optimizer_config"]
     )
@@ -69,23 +69,23 @@ def complete(given: Mapping[str, Any], earlier: Mapping[str, Any] | None = None)
         raise BuildError("Nothing to do. Add --train, --resume or --test.")
     if values["resume"] and values["overwrite"]:
         raise BuildError("Choose either --resume or --overwrite.")
-    # mlx-lm tells an absent feature name from one that is None.
+    # mlx-lm treats a missing `*_feature` attribute differently from None.
     absent = [name for name, x in values.items() if x is None and name.endswith("_feature")]
     present = {name: copy.deepcopy(x) for name, x in values.items() if name not in absent}
     changes_from(kept, settings := Settings(**present))
     return settings
 
 
-def shaping(settings: Settings) -> dict[str, Any]:
-    """Those that shape the updates, as JSON values."""
+def training_settings(settings: Settings) -> dict[str, Any]:
+    """Return the settings that affect the updates, as JSON values."""
     values = {name: x for name, x in vars(settings).items() if name not in _FREE_ON_RESUME}
     return dict(json.loads(json.dumps(values, default=str)))
 
 
 def changes_from(earlier: Mapping[str, Any], settings: Settings) -> dict[str, dict[str, Any]]:
-    """Those of `shaping` that differ. It refuses any that a run cannot change."""
+    """Return the `training_settings` that differ. Raise if one may not change on resume."""
     changes = {}
-    for name, now in shaping(settings).items():
+    for name, now in training_settings(settings).items():
         if (before := earlier.get(name, now)) == now:
             continue
         if name not in _CHANGEABLE:

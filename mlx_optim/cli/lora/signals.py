@@ -1,4 +1,4 @@
-"""Turns Ctrl-C, and a polite kill, into a request to stop after the current iteration."""
+"""Turns Ctrl-C and SIGTERM into a request to stop after the current iteration."""
 
 import os
 import signal
@@ -14,14 +14,14 @@ _NOTICE = b"\nStopping after this iteration, to save the run. Press Ctrl-C again
 
 @contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Yields the list of the signals that have come."""
+    """Defer SIGINT and SIGTERM, and yield the list of the signals received so far."""
     received: list[int] = []
 
     def note(number: int, _: Any) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
-        with suppress(OSError):  # `print` cannot be entered twice, and may be what was interrupted
+        with suppress(OSError):  # `print` is not reentrant, and the signal may have interrupted it
             os.write(2, _NOTICE)
 
     can_listen = threading.current_thread() is threading.main_thread()

@@ -17,7 +17,7 @@ _NAMED_TENSORS, _NAMED_ROWS = 3, 32
 
 
 class MicroBatch(NamedTuple):
-    """Enough to compute its gradients again."""
+    """What is needed to recompute a micro-batch's gradients."""
 
     batch: Batch
     scale: mx.array | None
@@ -28,19 +28,22 @@ class MicroBatch(NamedTuple):
 def replayed_cause(
     micro_batches: Sequence[MicroBatch], gradients_of: Callable[..., Any], ranks: Ranks
 ) -> str:
-    """For an update that changed no weight. Ordinary steps thus pay nothing for the answer."""
-    guilty, names = [], dict[str, None]()
+    """Explain a skipped update by recomputing its gradients, so that normal steps pay nothing."""
+    nonfinite, names = [], dict[str, None]()
     with same_random_state():
         for each in micro_batches:
             mx.random.seed(seed_for(each.random_key))
             if found := _not_finite(gradients_of(each.scale, *each.batch.arrays)[1], ranks):
-                guilty.append(each)
+                nonfinite.append(each)
                 names |= dict.fromkeys(found)
-    return cause(guilty or micro_batches, list(names), ranks)
+    return cause(nonfinite or micro_batches, list(names), ranks)
 
 
 def cause(micro_batches: Sequence[MicroBatch], names: Sequence[str], ranks: Ranks) -> str:
-    """`names` are in the model's order. The backward pass comes to the last of them first."""
+    """Describe the examples and the tensors behind a skip.
+
+    `names` are in the model's order. They are listed in reverse, as the backward pass reaches them.
+    """
     suspects = [each for each in micro_batches if not math.isfinite(each.loss)] or micro_batches
     rows = sorted(set(_of_all_ranks([row for x in suspects for row in x.batch.rows], ranks)))
     examples = _listed([str(row + 1) for row in rows], _NAMED_ROWS)
@@ -53,7 +56,7 @@ def cause(micro_batches: Sequence[MicroBatch], names: Sequence[str], ranks: Rank
 
 
 def _not_finite(gradients: Any, ranks: Ranks) -> list[str]:
-    """As for the guard, a gradient whose norm overflows is not finite."""
+    """Name the non-finite gradients. As in the guard, one whose norm overflows counts too."""
     named: dict[str, mx.array] = dict(tree_flatten(gradients))
     flags = mx.stack([~mx.isfinite(global_norm([x])) for x in named.values()]).astype(mx.int32)
     mx.eval(flags)

@@ -40,7 +40,7 @@ class Stepper:
         )
         self._skips: dict[str, int] | None = None
         self._micro_batches: list[skips.MicroBatch] = []
-        """Those since the last update, made or skipped."""
+        """The micro-batches since the last applied or skipped update."""
         self.skip_notice: str | None = None
         """What the latest iteration skipped, and why."""
 
@@ -48,7 +48,8 @@ class Stepper:
             mean, tokens = loss(model, *arrays)
             return mean if scale is None else scale * mean, tokens
 
-        # The update stays outside: it is fused already, and would be traced for each batch length.
+        # Compile only the gradients: the update is already fused, and would be retraced for each
+        # batch length.
         captured, gradients = [model.state, mx.random.state], value_and_grad(model, scaled_loss)
         self._gradients: Callable[..., Any] = mx.compile(gradients, captured, captured)
 
@@ -64,7 +65,7 @@ class Stepper:
         def closure() -> tuple[mx.array, Any]:
             (loss, tokens), gradients = self._gradients(scale, *batch.arrays)
             counted.append(tokens)
-            if self._averages_at_once:  # one after the other, so that all ranks keep one order
+            if self._averages_at_once:  # evaluate in sequence, so collectives match on all ranks
                 mx.eval(loss, gradients)
                 mx.eval(gradients := average_gradients(gradients))
                 mx.eval(loss := self._mean_over_ranks(loss))
@@ -74,7 +75,7 @@ class Stepper:
         if weight is not None and isinstance(optimizer, Accumulate):
             loss, gradients = closure()
             optimizer.update(self._model, gradients, weight=weight)
-            del gradients  # or none could be freed during the evaluation
+            del gradients  # so that each gradient can be freed during the evaluation
         else:
             loss = optimizer.minimize(self._model, closure)
         mx.eval(self._model.state, optimizer.state, mx.random.state, loss, counted)
@@ -115,7 +116,7 @@ class Stepper:
             self._micro_batches = []
 
     def _cause_of_skipped_update(self) -> str:
-        if self._settings.per_tensor:  # every tensor sat out, and all gradients at once may not fit
+        if self._settings.per_tensor:  # all tensors were skipped, and a replay may not fit
             return skips.cause(self._micro_batches, [*models.trainable(self._model)], self._ranks)
         return skips.replayed_cause(self._micro_batches, self._gradients, self._ranks)
 
@@ -133,6 +134,6 @@ class Stepper:
         tally.tensors_skipped_in_a_row = {name: streaks.get(name, 0) + 1 for name in names}
 
     def _skips_of_each(self) -> dict[str, int]:
-        """How many updates each tensor has sat out."""
+        """Return the number of updates that each tensor has skipped."""
         updates = int(self._optimizer.step)
         return {name: updates - own for name, own in self._optimizer._update_counts().items()}

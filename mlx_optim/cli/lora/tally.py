@@ -1,4 +1,4 @@
-"""The counts of a run, which a checkpoint carries over."""
+"""A run's counters, which are saved in its checkpoints."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -12,7 +12,7 @@ class Tally:
     skipped_in_a_row: int = 0
     tensors_skipped_in_a_row: dict[str, int] = field(default_factory=dict)
     records: int = 0
-    """The lines of the log."""
+    """The number of lines in the log."""
     unreported: list[tuple[float, int, float]] = field(default_factory=list)
     """The loss, the tokens and the seconds of each iteration since the last report."""
 
@@ -22,7 +22,7 @@ class Tally:
         self.unreported.append((loss, tokens, seconds))
 
     def too_many_skips(self, most: int) -> str | None:
-        """What stops the run, if anything. The counts then start again, for a run that resumes."""
+        """Return any reason to stop, and in that case reset the counts so the run can resume."""
         stuck = [name for name, skips in self.tensors_skipped_in_a_row.items() if skips >= most]
         if not stuck and self.skipped_in_a_row < most:
             return None
@@ -34,7 +34,7 @@ class Tally:
         return f"{cause} for {stuck[0]}{others}. Only the other tensors were updated"
 
     def summary(self) -> dict[str, Any]:
-        """Under mlx-lm's names. A skipped or empty batch does not hide the loss of the others."""
+        """Return a report with mlx-lm's keys. The mean loss omits non-finite and empty batches."""
         losses, tokens, seconds = zip(*self.unreported)
         finite = [x for x, count in zip(losses, tokens) if count and math.isfinite(x)] or [math.nan]
         return {
@@ -46,7 +46,7 @@ class Tally:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        # The release that wrote layout 1 has no place for this count, and never has one to keep.
+        # Omit an empty `tensors_skipped_in_a_row`, which the layout 1 release cannot load.
         return {name: value for name, value in asdict(self).items() if value != {}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -17,11 +17,11 @@ from mlx_optim.cli.lora.settings import Settings
 def mean_loss(
     model: Any, examples: Examples, batches: int, settings: Settings, loss: Loss | None = None
 ) -> float:
-    """Over the targets of so many batches, or of all for -1."""
+    """Return the mean loss per target token over `batches` batches, or over all for -1."""
     ranks = Ranks()
     if loss is None:
         loss, notice = checked_loss_for(model, settings)
-        if notice and not settings.train:  # or the training has said it
+        if notice and not settings.train:  # training has already printed the notice
             ranks.say(notice)
     model.eval()
     total, count, threshold = mx.array(0.0), mx.array(0), settings.clear_cache_threshold
@@ -44,6 +44,6 @@ def _rows_of_each(examples: Examples, most: int | None, settings: Settings) -> I
         return islice((rows for rows in batches if has_targets(examples, rows)), most)
     # The same rows each time, so that one validation can be compared with the next.
     shuffled = np.random.RandomState(settings.seed).permutation(len(examples)).tolist()
-    rows = [row for row in shuffled if row not in examples.idle][: most and most * size]
+    rows = [row for row in shuffled if row not in examples.without_targets][: most and most * size]
     rows.sort(key=examples.length)
     return [rows[start : start + size] for start in range(0, len(rows), size)]

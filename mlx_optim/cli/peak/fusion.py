@@ -1,4 +1,4 @@
-"""What `mx.compile` does to a graph: elementwise operations share a kernel, with no arrays."""
+"""Models `mx.compile`: elementwise operations fuse into one kernel, with no temporaries."""
 
 from collections import defaultdict
 
@@ -16,7 +16,7 @@ _DEEPEST = 11  # max_compile_depth, in mlx/compile.cpp
 
 
 def fuse(outputs: list[Array]) -> None:
-    """Rewrites the graph behind these arrays."""
+    """Fuse the graph that computes `outputs`, in place."""
     nodes = nodes_behind(outputs)
     users: dict[Array, set[Node]] = defaultdict(set)
     for node in [*nodes, Node("Outputs", outputs, [])]:
@@ -38,7 +38,10 @@ def fuse(outputs: list[Array]) -> None:
 
 
 def _kernel_ending_in(last: Node, users: dict[Array, set[Node]]) -> dict[Node, None]:
-    """An operation joins if only the kernel uses its result. A broadcast is repeated if need be."""
+    """Collect the nodes that fuse into `last`: those whose results only this kernel uses.
+
+    A broadcast that has other users is duplicated.
+    """
     kernel = {last: None}
 
     def grow(node: Node, depth: int) -> None:
@@ -58,7 +61,7 @@ def _kernel_ending_in(last: Node, users: dict[Array, set[Node]]) -> dict[Node, N
 
 
 def _repeated(broadcast: Node, takers: set[Node], users: dict[Array, set[Node]]) -> Node:
-    """A copy of the node, which these of its users now read."""
+    """Duplicate the broadcast, and make `takers` read the copy."""
     (old,), (source,) = broadcast.outputs, broadcast.inputs
     new = Array(old.shape, old.itemsize)
     copy = Node(broadcast.name, [source], [new])

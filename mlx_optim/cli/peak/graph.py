@@ -11,7 +11,7 @@ class Array:
     shape: tuple[int, ...]
     itemsize: int
     node: "Node | None" = None
-    """What computes it, or None if it exists already."""
+    """The node that computes this array, or None if the array already exists."""
 
     @property
     def size(self) -> int:
@@ -37,7 +37,7 @@ class Node:
 
 
 def nodes_behind(arrays: Iterable[Array]) -> list[Node]:
-    """All that these arrays need, depth first, with each node after its inputs."""
+    """Return the nodes that the arrays depend on, depth first, each after its inputs."""
     nodes, seen = [], set()
     stack = [(Node("", [], []), iter(arrays))]
     while stack:

@@ -8,7 +8,7 @@ _WIDEST = 20  # MLX_BFS_MAX_WIDTH
 
 
 def evaluation_order(outputs: list[Array]) -> list[Node]:
-    """MLX walks back from the outputs, breadth first but only so wide, and runs that in reverse."""
+    """MLX searches breadth first from the outputs, up to a width, and runs that in reverse."""
     root = Node("Synchronizer", outputs, [])
     uses = Counter(x.node for node in [root, *nodes_behind(outputs)] for x in node.inputs)
     tape: list[Node] = []

@@ -17,7 +17,7 @@ from mlx_optim.cli.peak.graph import Node
 CPU_KERNEL = "GeneratedKernel"
 MEGABYTES = "MLX_MAX_MB_PER_BUFFER"
 SMALL_BUFFERS = 4
-"""A value of that setting at which the old weights and slots are freed almost at once."""
+"""A value of `MLX_MAX_MB_PER_BUFFER` at which old weights and slots are freed almost at once."""
 
 _MOST_TASKS = 10  # MAX_ACTIVE_TASKS, in mlx/transforms.cpp
 _DISPATCHES_IN_A_TASK = 10  # DISPATCHES_PER_TASK, in mlx/backend/cpu/encoder.h
@@ -28,14 +28,14 @@ Held = TypeVar("Held")
 class Operation(NamedTuple):
     node: Node
     launches: int
-    """0 for a view."""
+    """The number of kernel launches, which is 0 for a view."""
     elements: Mapping[Hashable, int]
     """The size of each buffer that it reads or writes."""
 
 
 class Queue(Protocol[Held]):
     def submit(self, operation: Operation, retained: set[Held]) -> list[Held]:
-        """Queue an operation, and return what those that have finished by now had retained."""
+        """Queue an operation, and return the buffers that finished operations have released."""
 
 
 class CpuQueue(Generic[Held]):
@@ -46,7 +46,8 @@ class CpuQueue(Generic[Held]):
     def submit(self, operation: Operation, retained: set[Held]) -> list[Held]:
         ahead = (_MOST_TASKS + 1) * _DISPATCHES_IN_A_TASK
         self._dispatches += 1 + operation.launches
-        if operation.node.name == CPU_KERNEL:  # if it allocates: `hold_back`, in primitives.h
+        # an allocating kernel waits: `hold_back`, in primitives.h
+        if operation.node.name == CPU_KERNEL:
             largest = max(x.nbytes for x in operation.node.outputs)
             self._dispatches += min(ahead, _DISPATCHES_IN_A_TASK * (largest >> 17))
         self._waiting.append((self._dispatches, retained))
@@ -91,7 +92,7 @@ class MetalQueue(Generic[Held]):
 
 
 def queue_of_device(has_small_buffers: bool = False) -> Queue[Any]:
-    """CUDA's queue has no model of its own, and gets Metal's."""
+    """Return a model of this device's queue. CUDA is not modelled, and gets Metal's."""
     if mx.default_device() == mx.cpu:
         return CpuQueue()
     usual = 50 if str(mx.device_info().get("architecture")).endswith(("s", "d")) else 40
@@ -102,7 +103,10 @@ def queue_of_device(has_small_buffers: bool = False) -> Queue[Any]:
 
 
 def small_buffers() -> AbstractContextManager[Any]:
-    """Inside it, this thread's evaluations use them, unless the environment has chosen a size."""
+    """Return a context that uses small command buffers on this thread.
+
+    It does nothing without Metal, or if the environment sets a size.
+    """
     if not mx.metal.is_available() or os.environ.get(MEGABYTES):
         return nullcontext()
     return mx.config.scoped_update(**{MEGABYTES: SMALL_BUFFERS})

@@ -9,8 +9,8 @@ import mlx.core as mx
 from mlx_optim.cli.peak.tracing import replaced
 
 
-class FirstOf(NamedTuple):
-    """It answers as an `mx.distributed.Group` does."""
+class FakeGroup(NamedTuple):
+    """A stand-in for an `mx.distributed.Group`, as seen from rank 0."""
 
     ranks: int
 

@@ -21,10 +21,10 @@ _PRODUCTS = ("Matmul", "AddMM", "GatherMM", "GatherQMM")
 class Buffer:
     nbytes: int
     arrays: list[Array]
-    """Those that have lain in it."""
+    """The arrays that have used this buffer."""
     allocated: int
     freed: int | None = None
-    holders: int = 0
+    references: int = 0
 
 
 def replay(
@@ -35,7 +35,7 @@ def replay(
 ) -> list[Buffer]:
     """Every buffer that these nodes use, when they are run for these outputs.
 
-    Of the arrays that exist before, only the `replaced` are counted: the caller has let them go.
+    Existing arrays count only if they are in `replaced`, which the caller no longer references.
     """
     uses = Counter(outputs) + Counter(x for node in order for x in node.inputs)
     memory = _Memory(uses, queue)
@@ -67,16 +67,16 @@ class _Memory:
         retained = {self._buffer_of[x] for x in touched if x in self._buffer_of}
         retained.discard(self._buffer_of.get(node.outputs[0]))
         for buffer in retained:
-            buffer.holders += 1
+            buffer.references += 1
         elements = {} if is_view else dict(map(self._stored, [*touched, node.outputs[0]]))
         operation = Operation(node, (not is_view) + len(temporaries), elements)
         for buffer in self._queue.submit(operation, retained):
-            self._let_go(buffer)
+            self._release(buffer)
         for array in node.inputs:
             self._uses[array] -= 1
         for array in dict.fromkeys([*touched, node.outputs[0]]):
             if not self._uses[array] and array in self._buffer_of:
-                self._let_go(self._buffer_of.pop(array))
+                self._release(self._buffer_of.pop(array))
 
     def allocate(self, array: Array, nbytes: int | None = None) -> None:
         buffer = Buffer(array.nbytes if nbytes is None else nbytes, [], self._time)
@@ -115,7 +115,7 @@ class _Memory:
         for array in node.inputs:
             buffer = self._buffer_of.get(array)
             is_alike = (array.shape, array.itemsize) == (output.shape, output.itemsize)
-            is_last_use = self._uses[array] == 1 and buffer is not None and buffer.holders == 1
+            is_last_use = self._uses[array] == 1 and buffer is not None and buffer.references == 1
             if is_alike and is_last_use and layouts.is_row_major(array, self._strides(array)):
                 return array
         return None
@@ -126,7 +126,7 @@ class _Memory:
         return node.name in _NEEDING_ROWS and not layouts.is_row_major(array, self._strides(array))
 
     def _stored(self, array: Array) -> tuple[Hashable, int]:
-        """Where the array lies, and how many elements are there."""
+        """Return the array's buffer, and the number of elements stored there."""
         if buffer := self._buffer_of.get(array):
             return buffer, buffer.nbytes // max(buffer.arrays[0].itemsize, 1)
         return array, math.prod(n for n, step in zip(array.shape, self._strides(array)) if step)
@@ -140,9 +140,9 @@ class _Memory:
         if buffer is not None:
             self._buffer_of[array] = buffer
             buffer.arrays.append(array)
-            buffer.holders += 1
+            buffer.references += 1
 
-    def _let_go(self, buffer: Buffer) -> None:
-        buffer.holders -= 1
-        if not buffer.holders:
+    def _release(self, buffer: Buffer) -> None:
+        buffer.references -= 1
+        if not buffer.references:
             buffer.freed = self._time + 1

@@ -24,7 +24,7 @@ def traced(
 ) -> list[Array]:
     """The results of `loss(model, *batch)`, and in training the gradients, as if compiled.
 
-    It leaves placeholders in the model.
+    The model is left holding placeholders instead of its weights.
     """
     weights: dict[str, mx.array] = dict(tree_flatten(model.parameters()))
 
@@ -47,7 +47,7 @@ class Step:
     def __init__(
         self, model: Any, optimizer: Any, loss: Callable[..., mx.array], batch: Sequence[mx.array]
     ) -> None:
-        """The optimizer is a new one, and is of no use afterwards."""
+        """Pass a fresh optimizer: tracing leaves it unusable."""
         result, *gradients = traced(copy.deepcopy(model), loss, batch, is_training=True)
         self._old, new = Update(optimizer, copy.deepcopy(model), calls=2).applied(gradients)
         self._outputs = [*new, result]

@@ -22,7 +22,7 @@ def is_row_major(array: Array, strides: Strides) -> bool:
 
 
 def is_matrix(array: Array, strides: Strides) -> bool:
-    """Whether BLAS can read its last two axes as they lie, plain or transposed."""
+    """Whether BLAS can read the last two axes without a copy, plain or transposed."""
     rows, columns = array.shape[-2:]
     return 1 in (rows, columns) or strides[-2:] in ((columns, 1), (1, rows))
 

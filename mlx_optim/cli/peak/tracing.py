@@ -87,7 +87,7 @@ def _outputs_in(records: list[Any]) -> list[Array]:
 
 
 def _reconnected(outputs: list[Array], calls: list[_Call], nodes: list[Node]) -> list[Array]:
-    """Puts the nodes that a run would have in place of the placeholders and markers."""
+    """Replace the placeholders and markers with the nodes that a real run would have."""
     meant: dict[Array, Array] = {}
     placeholder_of: dict[Array, Array] = {}
     gradient_markers: set[Array] = set()
@@ -97,7 +97,7 @@ def _reconnected(outputs: list[Array], calls: list[_Call], nodes: list[Node]) ->
         placeholder_of |= zip(call.result_markers, call.cotangent_placeholders)
         gradient_markers |= set(call.gradient_markers)
         for placeholder in call.cotangent_placeholders:
-            placeholder.node = None  # it stays so for a result that the loss does not use
+            placeholder.node = None  # stays None for a result that the loss does not use
     for node in nodes:
         if node.name == "Multiply" and node.outputs[0].node is node:
             for marker, other in (node.inputs, reversed(node.inputs)):
@@ -117,7 +117,7 @@ def _reconnected(outputs: list[Array], calls: list[_Call], nodes: list[Node]) ->
 
 
 def _drop_unused_gradients(outputs: list[Array]) -> None:
-    """A checkpoint's gradients wait for each other, but MLX makes only those that are asked for."""
+    """Remove a checkpoint's unused gradients, since MLX computes only the requested ones."""
     nodes = nodes_behind(outputs)
     used = {*outputs, *(array for node in nodes for array in node.inputs)}
     for node in nodes:
@@ -149,7 +149,7 @@ class _CustomFunction:
                 _with_arrays(returned, cotangents),
                 _with_arrays(returned, placeholders),
             )
-        except (GradientError, ValueError):  # MLX would ask only if the gradient were needed
+        except (GradientError, ValueError):  # MLX would call the vjp only if it were needed
             gradients = []
         gradient_markers = list(map(_marked, arrays_in(gradients)))
         link = sum(
@@ -193,14 +193,14 @@ def _checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
 def _gather_mm(
     original: Callable[..., mx.array], x: mx.array, weights: mx.array, *rest: Any, **options: Any
 ) -> mx.array:
-    """With one expert for every token, the result and both gradients have their real sizes."""
+    """Replace sorted experts with one expert, which keeps the result's and gradients' sizes."""
     if options.get("sorted_indices") and weights.ndim == 3:
         return x @ weights[:1].squeeze(0)
     return original(x, weights, *rest, **options)
 
 
 def _marked(array: mx.array) -> mx.array:
-    """An array like it that takes no gradient, and that MLX will not merge with another."""
+    """Return a copy that takes no gradient, and that MLX will not merge with another array."""
     constant = mx.stop_gradient(array)
     return mx.depends([constant], [constant])[0]  # type: ignore[no-any-return]
 

@@ -1,7 +1,7 @@
 """The optimizer's part of a step, which decides when each gradient is computed and freed.
 
 Generated kernels cannot be exported, but `mx.export_to_dot` lists their nodes, without shapes. So
-the update's own temporaries count as empty, but for those of single elementwise operations.
+the update's own temporaries count as empty, except those of single elementwise operations.
 """
 
 import io
@@ -20,7 +20,7 @@ from mlx_optim.cli.peak.strides import VIEWS
 from mlx_optim.cli.tensors import arrays_in
 from mlx_optim.quirks.tracing import records_of
 
-# Without shapes, all that can be said of a view is that it keeps its input, as `Depends` does.
+# Without shapes, a view can only be modelled as keeping its input alive, like `Depends`.
 _KINDS = dict.fromkeys(("Depends", *VIEWS), "Depends") | {
     name: name for name in (CPU_KERNEL, *ELEMENTWISE)
 }
@@ -35,7 +35,7 @@ class Applied(NamedTuple):
 
 class Update:
     def __init__(self, optimizer: Any, model: Any, calls: int) -> None:
-        """Records the last of so many updates. It spoils both the optimizer and the model."""
+        """Record the last of `calls` updates. The optimizer and the model are left unusable."""
         self._nodes: list[tuple[str, list[str], list[str]]] = []
         self._old: list[mx.array] = []
         self._new: list[mx.array] = []
@@ -47,10 +47,10 @@ class Update:
                 optimizer.update(model, tree_unflatten(list(zip(names, gradients))))
         except OverflowError:
             raise
-        except Exception:  # it needs their values, as L-BFGS does
+        except Exception:  # the optimizer needs real values, as L-BFGS does
             return
         self._old, self._new = old, _arrays_of(model, optimizer)
-        # One more node has them all as inputs, which tells their names.
+        # A final node takes all these arrays as inputs, which reveals their names in the graph.
         *self._nodes, (_, self._names, _) = _nodes_behind(
             mx.depends(mx.array(0), [*gradients, *old, *self._new])
         )
@@ -62,8 +62,8 @@ class Update:
         return is_generated and mx.default_device() == mx.cpu
 
     def applied(self, gradients: list[Array]) -> Applied:
-        """The update's nodes, on these gradients. What is written in place counts as empty too."""
-        if not self._new:  # then suppose that it holds every gradient
+        """Build the update's nodes on these gradients. Arrays written in place count as empty."""
+        if not self._new:  # tracing failed, so assume that the update holds every gradient
             return Applied([], Node(_OTHER, list(gradients), [Array((), 0)]).outputs)
         is_in_place, names = self.is_in_place, self._names[1:]
         old, new = (
@@ -74,7 +74,7 @@ class Update:
         new_names = names[len(gradients) + len(old) :]
         arrays = defaultdict(lambda: Array((), 0), dict(zip(new_names, new)) | given)
         for name, inputs, outputs in self._nodes:
-            if given.keys().isdisjoint(outputs):  # or it is an earlier update's
+            if given.keys().isdisjoint(outputs):  # skip the nodes of earlier updates
                 kind = _KINDS.get(name, _OTHER)
                 if kind in ELEMENTWISE and outputs[0] not in arrays:
                     largest = max((arrays[x] for x in inputs), key=lambda x: x.nbytes)
@@ -127,7 +127,7 @@ def _arrays_of(model: Any, optimizer: Any) -> list[mx.array]:
 
 
 def _nodes_behind(array: mx.array) -> list[tuple[str, list[str], list[str]]]:
-    """Each primitive's name, and those of its inputs and outputs. The array's own is last."""
+    """List each primitive's name, input names and output names. The one for `array` is last."""
     mx.export_to_dot(dot := io.StringIO(), array)
     return [
         (text.partition('"')[0], re.findall(r'"(\w+)" -> ', text), re.findall(r' -> "(\w+)"', text))

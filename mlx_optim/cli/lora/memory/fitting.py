@@ -13,7 +13,7 @@ from mlx_optim.cli.lora.settings import Settings, changed
 from mlx_optim.cli.tensors import size_text
 from mlx_optim.errors import BuildError
 
-_REMEDIES = {  # those that keep the numbers, and then those that change them least
+_REMEDIES = {  # first those that leave results unchanged, then those that change them least
     ("grad_checkpoint", True): "--grad-checkpoint, which is slower and keeps the numbers",
     ("shard_weights", True): "--shard-weights, which sends more and keeps the numbers",
     ("precision", "bfloat16"): "--precision bfloat16, which rounds the optimizer's state",
@@ -22,7 +22,7 @@ _REMEDIES = {  # those that keep the numbers, and then those that change them le
     ("precision", "int4"): "--precision int4, which quantizes the optimizer's state",
 }
 _WORTHWHILE = 0.98
-"""A remedy that is not needed to fit must take the peak down to this share."""
+"""A remedy that is not needed to fit is used only if it lowers the peak to this fraction."""
 _WORTH_ADVISING = 1.2
 _SHORTEST = 64
 _RANKS = (2, 4, 8)
@@ -34,23 +34,23 @@ class Fit(NamedTuple):
 
 
 def fitted(planner: Planner, settings: Settings, limit: Limit, fixed: Collection[str]) -> Fit:
-    """Shows the plan, with what was chosen for it. No key in `fixed` is changed."""
-    if re.search(r"\dbit$", settings.optimizer):  # a name such as adamw_8bit sets it
+    """Choose settings that fit the limit, and print the plan. No key in `fixed` is changed."""
+    if re.search(r"\dbit$", settings.optimizer):  # a name such as adamw_8bit sets the precision
         fixed = {*fixed, "precision"}
     if planner.ranks == 1:
         fixed = {*fixed, "shard_weights"}
-    ladder = _ladder(planner, settings, limit.size, fixed)
-    lowest = min(each.plan.peak for each in ladder)
+    candidates = _candidates(planner, settings, limit.size, fixed)
+    lowest = min(each.plan.peak for each in candidates)
     target = limit.size if lowest <= limit.size else round(lowest / _WORTHWHILE)
-    fit = smallest = _first_under(target, ladder, planner, settings)
+    fit = smallest = _first_under(target, candidates, planner, settings)
     if limit.size < lowest <= limit.capacity and not limit.is_given:
-        # The run goes on past the limit anyway, so its numbers change only if it needs that.
-        checkpointed = [each for each in ladder if "grad_checkpoint" in each.chosen]
-        fit = _first_under(limit.capacity, [*checkpointed, *ladder], planner, settings)
+        # The run exceeds the default limit anyway, so change its results only to fit the device.
+        checkpointed = [each for each in candidates if "grad_checkpoint" in each.chosen]
+        fit = _first_under(limit.capacity, [*checkpointed, *candidates], planner, settings)
 
     lines = [f"Training {fit.plan.trained_values:,} values with {settings.optimizer}."]
     if fit.chosen:
-        lines.append(f"As given, the run would peak at {size_text(ladder[0].plan.peak)}.")
+        lines.append(f"As given, the run would peak at {size_text(candidates[0].plan.peak)}.")
         lines.append(f"That is above {limit}, so it uses:")
         lines += [f"  {text}" for item, text in _REMEDIES.items() if item in fit.chosen.items()]
     if "precision" not in {*fixed, *fit.chosen}:
@@ -69,20 +69,26 @@ def fitted(planner: Planner, settings: Settings, limit: Limit, fixed: Collection
     return fit
 
 
-def _ladder(planner: Planner, settings: Settings, limit: int, fixed: Collection[str]) -> list[Fit]:
-    """The run as given, and with one more remedy at a time, until it fits or none is left."""
-    ladder = [Fit({}, planner.plan(settings))]
+def _candidates(
+    planner: Planner, settings: Settings, limit: int, fixed: Collection[str]
+) -> list[Fit]:
+    """Plan the run as given, then add one remedy at a time until it fits or none is left."""
+    candidates = [Fit({}, planner.plan(settings))]
     for key, value in _REMEDIES:
-        if ladder[-1].plan.peak > limit and key not in fixed:
-            chosen = ladder[-1].chosen | {key: value}
+        if candidates[-1].plan.peak > limit and key not in fixed:
+            chosen = candidates[-1].chosen | {key: value}
             with suppress(BuildError):  # this optimizer does not support it
-                ladder.append(Fit(chosen, planner.plan(changed(settings, **chosen))))
-    return ladder
+                candidates.append(Fit(chosen, planner.plan(changed(settings, **chosen))))
+    return candidates
 
 
-def _first_under(target: int, ladder: list[Fit], planner: Planner, settings: Settings) -> Fit:
-    """It leaves out what a later remedy made needless, but keeps checkpointing if that helps."""
-    fit = next(each for each in ladder if each.plan.peak <= target)
+def _first_under(target: int, candidates: list[Fit], planner: Planner, settings: Settings) -> Fit:
+    """Return the first candidate whose peak is within `target`.
+
+    Remedies that a later one made unnecessary are dropped, except gradient checkpointing if it
+    still lowers the peak.
+    """
+    fit = next(each for each in candidates if each.plan.peak <= target)
     for key in reversed(fit.chosen):
         others = {name: value for name, value in fit.chosen.items() if name != key}
         plan = planner.plan(changed(settings, **others))
@@ -162,7 +168,7 @@ def _halves(size: int, least: int) -> list[int]:
 
 
 def _ranks_for(settings: Settings, rows: int) -> int:
-    """The fewest that share the batch evenly, with at most so many rows each."""
+    """Return the fewest ranks that divide the batch evenly, with at most `rows` rows each."""
     batch: int = settings.batch_size
     return next(n for n in range(1, batch + 1) if batch % n == 0 and batch // n <= rows)
 

@@ -28,7 +28,10 @@ class Limit(NamedTuple):
 
 
 def limit_of(given: int | None, is_only_planned: bool) -> Limit:
-    """The tightest of any rank, since all must train alike. A plan may be for a larger machine."""
+    """Return the lowest limit of any rank, since all ranks must use the same settings.
+
+    With `--plan` the limit may exceed this machine's memory, to plan for a larger machine.
+    """
     device = mx.device_info()
     in_machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     capacity = int(device.get("memory_size") or device.get("total_memory") or in_machine)
@@ -41,14 +44,16 @@ def limit_of(given: int | None, is_only_planned: bool) -> Limit:
 
 
 def needs_small_buffers(settings: Settings) -> bool:
-    """Metal's queue keeps old weights and slots alive. Small command buffers cost time, so only a
-    run that trains large tensors gets them."""
+    """Whether to use small command buffers, so that Metal frees old weights and slots sooner.
+
+    Small buffers cost time, so only a run that trains large tensors gets them.
+    """
     return bool(settings.train and (settings.fine_tune_type == "full" or settings.train_embeddings))
 
 
 @contextmanager
 def kept_within(limit: Limit, peak: int, has_small_buffers: bool = False) -> Iterator[None]:
-    """MLX wires no more than the limit, and caches only what the peak leaves of it."""
+    """Cap MLX's wired memory at the limit, and its cache at the limit minus the peak."""
     with ExitStack() as undo:
         if recommended := mx.device_info().get(_RECOMMENDED):
             undo.callback(mx.set_wired_limit, mx.set_wired_limit(min(limit.size, int(recommended))))

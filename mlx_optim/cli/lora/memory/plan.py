@@ -37,12 +37,12 @@ _WITH_TEMPORARIES = ("adafactor", "adamp", "lamb", "lbfgs", "muon", "novograd", 
 @dataclass(frozen=True)
 class Plan:
     sizes: dict[str, int]
-    """The most bytes that each kind of array takes. They do not all do so at once."""
+    """The peak bytes of each kind of array. These peaks do not all occur at once."""
     peak: int
     moment: str
     trained_values: int
     has_half_weights: bool
-    """Whether any that are trained are in half precision."""
+    """Whether any trained weights are in half precision."""
     caveats: list[str]
 
     def table(self) -> Iterator[str]:
@@ -53,12 +53,12 @@ class Plan:
 
 
 class _Run(NamedTuple):
-    """What does not depend on the batch."""
+    """The parts of a plan that do not depend on the batch."""
 
     sizes: dict[str, int]
     trained: list[mx.array]
     trained_values: int
-    """On all the ranks together."""
+    """The number of trained values, over all ranks."""
     update: Update
     sum_bytes: int
     """The part of the state that holds accumulated gradients."""
@@ -67,9 +67,9 @@ class _Run(NamedTuple):
 
 
 class Planner:
-    """Plans one run, and its variants in the sizes and in the settings that fitting may choose.
+    """Predicts the memory of a run, and of its variants with other sizes or remedies.
 
-    It changes nothing, and reads no weight.
+    Planning changes nothing and reads no weight.
     """
 
     def __init__(self, model: Any, longest: Mapping[str, int], ranks: int) -> None:
@@ -84,19 +84,19 @@ class Planner:
 
     def plan(self, settings: Settings) -> Plan:
         settings = changed(settings, shard_weights=settings.shard_weights and self.ranks > 1)
-        with _quiet(), _without_collection():
+        with _warnings_only_on_error(), _without_collection():
             run = self._run(settings)
             caveats = list(_caveats(settings, run))
             try:
-                moments = list(self._moments(settings, run))
+                peaks = list(self._possible_peaks(settings, run))
             except Exception as error:  # a model may raise anything here, and still train
                 gradients = Counter(dict.fromkeys((GRADIENTS, _ALL), run.sizes[TRAINED]))
-                moments = [("higher than this", gradients)]
+                peaks = [("higher than this", gradients)]
                 caveats.append(f"This model's activations and logits cannot be predicted: {error}")
-        moment, added = max(moments, key=lambda each: each[1][_ALL])
+        moment, added = max(peaks, key=lambda each: each[1][_ALL])
         kinds = (GRADIENTS, ACTIVATIONS, LOGITS)
         return Plan(
-            run.sizes | {kind: max(each[kind] for _, each in moments) for kind in kinds},
+            run.sizes | {kind: max(each[kind] for _, each in peaks) for kind in kinds},
             sum(run.sizes.values()) + added[_ALL],
             moment,
             run.trained_values,
@@ -104,13 +104,13 @@ class Planner:
             caveats,
         )
 
-    def _moments(self, settings: Settings, run: _Run) -> Iterator[tuple[str, Counter[str]]]:
+    def _possible_peaks(self, settings: Settings, run: _Run) -> Iterator[tuple[str, Counter[str]]]:
         """Each moment that could be the peak, and what it adds to the weights and the state."""
         for split, longest in self.longest.items():
             shape = max(settings.batch_size // self.ranks, 1), padded_length(longest, settings)
             is_longer = shape[1] > padded_length(self.longest["train"], settings)
             if not (split == "train" or is_longer or run.is_averaged):
-                continue  # training does the same, and more
+                continue  # a training step on such a batch needs more
             batch = f"a batch of {shape[0]} x {shape[1]:,} tokens"
             graph = self._graph(settings, shape, is_training=split == "train")
             if split != "train":
@@ -141,8 +141,8 @@ class Planner:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """The run will give the same warnings, unless an error stops it here."""
+def _warnings_only_on_error() -> Iterator[None]:
+    """Suppress warnings, since the real run repeats them, unless a `BuildError` stops it here."""
     try:
         with warnings.catch_warnings(record=True) as caught:
             yield
@@ -154,7 +154,7 @@ def _quiet() -> Iterator[None]:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Python would search the many new nodes for garbage, over and over."""
+    """Pause the garbage collector, which would scan the many new graph nodes repeatedly."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -165,7 +165,7 @@ def _without_collection() -> Iterator[None]:
 
 
 def _run_of(model: Any, settings: Settings, ranks: int) -> _Run:
-    # Any accumulation has the same last micro-batch, so the shortest will do.
+    # The last micro-batch peaks the same for any accumulation, so two steps are enough.
     steps = min(settings.grad_accumulation_steps, 2)
     settings = changed(settings, grad_checkpoint=False, grad_accumulation_steps=steps)
     with adapted_copy(model, settings, ranks) as twin:
@@ -177,7 +177,8 @@ def _run_of(model: Any, settings: Settings, ranks: int) -> _Run:
         try:
             sizes[STATE] = optimizer.memory(twin)
             inner = optimizer.optimizer.memory(twin) if isinstance(optimizer, Accumulate) else None
-            update = Update(optimizer, twin, calls=2 * steps)  # the first only makes the state
+            # the first update only creates the state
+            update = Update(optimizer, twin, calls=2 * steps)
         except OverflowError:
             raise BuildError(
                 f"The trained weights would take {size_text(sizes[TRAINED])}, in tensors too large "

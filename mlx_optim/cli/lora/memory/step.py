@@ -12,13 +12,13 @@ from mlx_optim.cli.lora import model as models
 from mlx_optim.cli.lora.loss import loss_for
 from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.cli.peak.graph import Array
-from mlx_optim.cli.peak.ranks import FirstOf, without_exchanges
+from mlx_optim.cli.peak.ranks import FakeGroup, without_exchanges
 from mlx_optim.cli.peak.step import traced
 from mlx_optim.distributed.weights import divide
 from mlx_optim.quirks.random import current_key, seed_for
 
 _MOST_OPERATIONS = 10_000
-"""In a forward pass. With more, a plan would no longer take seconds."""
+"""The limit for one forward pass. A larger graph would take more than seconds to plan."""
 
 
 class Graph(NamedTuple):
@@ -30,14 +30,18 @@ class Graph(NamedTuple):
 
 @contextmanager
 def adapted_copy(model: Any, settings: Settings, ranks: int) -> Iterator[Any]:
-    """Adapting seeds MLX's generator, and checkpointing patches a class. Both are undone after."""
+    """Yield a copy of the model with its adapters.
+
+    Adapting seeds MLX's generator, and checkpointing patches the layers' class. Both are undone on
+    exit.
+    """
     seed = seed_for(current_key())
     calls = {type(layer): vars(type(layer)).get("__call__") for layer in model.layers}
     try:
-        twin = copy.deepcopy(model)  # it shares the arrays
+        twin = copy.deepcopy(model)  # the copy shares the arrays
         models.adapt(twin, settings)
         if settings.shard_weights:
-            list(divide(twin, FirstOf(ranks), can_scatter=False))
+            list(divide(twin, FakeGroup(ranks), can_scatter=False))
         with without_exchanges(ranks):
             yield twin
     finally:
@@ -52,11 +56,11 @@ def adapted_copy(model: Any, settings: Settings, ranks: int) -> Iterator[Any]:
 def graph_of(
     model: Any, settings: Settings, ranks: int, shape: tuple[int, int], is_training: bool
 ) -> Graph:
-    """For a batch of this shape, with the loss that the run will use."""
+    """Trace a step on a batch of this shape, with the loss that the run will use."""
     with adapted_copy(model, settings, ranks) as twin:
         loss: Callable[..., Any] = loss_for(twin, settings)
         vocabulary = twin.train(is_training)(mx.zeros((1, 2), mx.int32)).shape[-1]
-        # A GPU may have one kernel for such a loop, and then the CPU's graph says nothing.
+        # A GPU may run a loop over tokens as one kernel, so the CPU's graph would mislead.
         most = _MOST_OPERATIONS if mx.default_device() == mx.cpu else 0
         if (count := _operations(twin, shape[1])) > most:
             raise ValueError(f"it loops over the tokens, in about {count:,} operations.")
@@ -66,7 +70,7 @@ def graph_of(
 
 
 def _operations(model: Any, length: int) -> int:
-    """Those that a row of this length adds to a short one. Only a recurrent model has any."""
+    """Estimate the operations that a row of this length adds. Only recurrent models add any."""
 
     def count(tokens: int) -> int:
         with mx.stream(mx.cpu):

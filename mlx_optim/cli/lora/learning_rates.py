@@ -1,4 +1,4 @@
-"""The learning rate, from whichever of its three spellings a config uses."""
+"""Builds the learning rate from a number, an `lr_schedule`, or Hugging Face's schedule keys."""
 
 import inspect
 import math
@@ -18,7 +18,7 @@ _OF_HUGGING_FACE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", 
 
 
 def total_updates(settings: SimpleNamespace) -> int:
-    """A schedule counts these, not iterations."""
+    """Return the number of optimizer updates. Schedules count updates, not iterations."""
     return int(settings.iters // settings.grad_accumulation_steps)
 
 
@@ -37,7 +37,7 @@ def learning_rate(settings: SimpleNamespace) -> Scalar:
             raise BuildError("lr_schedule needs a name, such as cosine_decay.")
         if "arguments" in keys or keys <= set(BY_POSITION):
             return _by_position(settings.lr_schedule, total)
-        return _described(settings.lr_schedule, total)
+        return _by_keyword(settings.lr_schedule, total)
     if not given:
         return float(settings.learning_rate)
     if settings.warmup_steps and settings.warmup_ratio:
@@ -63,14 +63,17 @@ def _warn_if_unfinished(warmup: int, total: int) -> None:
         )
 
 
-def _described(data: Mapping[str, Any], total: int) -> Schedule:
+def _by_keyword(data: Mapping[str, Any], total: int) -> Schedule:
     schedule: Schedule = as_schedule("lr_schedule", data)
     _warn_if_unfinished(checks.count("warmup_steps", data.get("warmup_steps") or 0), total)
     return schedule
 
 
 def _by_position(config: Mapping[str, Any], total: int) -> Schedule:
-    """mlx-lm's form. Its warm-up ends at the first argument, and holds that for one more update."""
+    """Build a schedule from mlx-lm's form, which has positional `arguments`.
+
+    The warm-up rises to the first argument, and holds that value for one more update.
+    """
     for key in config.keys() - BY_POSITION:
         raise BuildError(
             f"lr_schedule with arguments has no key {key!r}. {suggest(key, BY_POSITION)}"
@@ -86,7 +89,7 @@ def _by_position(config: Mapping[str, Any], total: int) -> Schedule:
             f"lr_schedule.arguments must be a list of {name}'s {', '.join(accepted)}, "
             f"but is {arguments!r}."
         )
-    schedule = _described({"name": name, **dict(zip(accepted, arguments))}, total)
+    schedule = _by_keyword({"name": name, **dict(zip(accepted, arguments))}, total)
     if not (warmup := checks.count("lr_schedule.warmup", config.get("warmup") or 0)):
         return schedule
     _warn_if_unfinished(warmup, total)
