@@ -19,7 +19,7 @@ from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import *  # noqa: F403
 from mlx_optim.multi import MultiOptimizer, muon_with_adamw
 from mlx_optim.optimizers import *  # noqa: F403
-from mlx_optim.options import checks as checks  # programs copied from our first example use it
+from mlx_optim.options import checks as checks  # user code may import it from here
 from mlx_optim.registry import get_optimizer, get_optimizer_class
 from mlx_optim.transforms.clipping import clip_grad_norm
 

@@ -1,4 +1,4 @@
-"""The errors that this package raises. Each is a `ValueError`, and each leaves things unchanged."""
+"""This package's errors. Each is a `ValueError`, and the call that raises it changes nothing."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

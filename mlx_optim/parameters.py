@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlx_optim.errors import BuildError, suggest
 from mlx_optim.options import checks
-from mlx_optim.tree.model import TAGS, ModelIndex, idle_selector, index_model
+from mlx_optim.tree.model import TAGS, ModelIndex, index_model, unmatched_selector_message
 from mlx_optim.tree.paths import Selector, Tree, check_selector, dotted, nest, selects
 
 __all__ = [
@@ -33,7 +33,7 @@ def freeze_weights(model: Tree, selector: Selector, masks: Mapping[str, Any] | N
     for name in masks or {}:
         if name not in chosen:
             raise BuildError(
-                f"The mask for {name!r} is for no selected path. {suggest(name, chosen)}"
+                f"The mask for {name!r} matches no selected path. {suggest(name, chosen)}"
             )
     frozen = {at: mx.ones(index.arrays[at].shape, mx.bool_) for at in chosen.values()}
     for name, mask in (masks or {}).items():
@@ -47,7 +47,8 @@ def _as_mask(name: str, given: Any, parameter: mx.array) -> mx.array:
     mask = mx.array(given)
     if mask.size != parameter.size:
         raise BuildError(
-            f"The mask for {name!r} has {mask.size} elements, but the parameter {parameter.size}."
+            f"The mask for {name!r} has {mask.size} elements, "
+            f"but the parameter has {parameter.size}."
         )
     if mask.ndim > 1 and mask.shape != parameter.shape:
         raise BuildError(f"The mask for {name!r} has shape {mask.shape}, not {parameter.shape}.")
@@ -100,7 +101,7 @@ def split_optimizer_parameters(model: Tree) -> list[Tree]:
 def _select(model: Tree, selector: Selector) -> tuple[ModelIndex, dict[str, int]]:
     index, selector = index_model(model), check_selector(selector)
     named = {dotted(path): position for path, position in index.routes().items()}
-    if message := idle_selector([selector], index):
+    if message := unmatched_selector_message([selector], index):
         raise BuildError(message)
     chosen = {name: at for name, at in named.items() if selects(selector, name, index.arrays[at])}
     for name, position in chosen.items():

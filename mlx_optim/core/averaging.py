@@ -1,4 +1,4 @@
-"""Evaluating an average of the weights, while the model goes on holding the training weights."""
+"""Evaluation with averaged weights. Otherwise the model holds the training weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ from mlx_optim.tree.paths import Tree, nest
 
 
 class Averaging(Updatable):
-    """A weight of which no optimizer here keeps an average is its own."""
+    """Gives access to averaged weights. A weight that has no average is used as it is."""
 
     def averaged_parameters(self, model: Tree) -> Tree:
         """The model's parameters with the averages in place. Nothing is changed."""
@@ -44,7 +44,7 @@ class Averaging(Updatable):
         index, step = index_model(model), self.step
         with swapped(index, self._rounded_averages(index)):
             yield
-        # A step that was compiled earlier runs no Python, so it is noticed only now.
+        # A step that is already compiled runs no Python, so only the step count reveals it.
         if not is_placeholder(step) and self.step != step:
             raise GradientError(
                 "A compiled step ran on the averaged weights, and its result is lost."
@@ -59,11 +59,11 @@ class Averaging(Updatable):
 
 
 class AveragingOptimizer(Optimizer, Averaging):
-    """An optimizer whose result is an average that follows from its slots."""
+    """An optimizer whose result is an average of the weights, computed from its slots."""
 
     @classmethod
     def average(cls, p: mx.array, s: Slots, o: Values) -> mx.array:
-        """Here `s` also holds `count` and the running scalars."""
+        """Return the average for `p`. Here `s` also holds `count` and the running scalars."""
         raise NotImplementedError
 
     def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
@@ -81,6 +81,6 @@ class AveragingOptimizer(Optimizer, Averaging):
             slots = {name: decode(stored, name, x) for name, x in shapes.items() if name in held}
             weight = exact_weight(parameter, stored.get(RESIDUAL))
             averages[at] = self.average(weight, slots | {COUNT: stored.get(COUNT, step)}, o)
-            if "mask" in model.tags.get(at, {}):  # the slots go on under a mask, the weight not
+            if "mask" in model.tags.get(at, {}):  # a mask freezes the weight, not its slots
                 averages[at] = mx.where(model.tags[at]["mask"], weight, averages[at])
         return averages

@@ -44,11 +44,11 @@ class Builder(Generic[Built]):
         return cls(*required, **options)
 
     def build(self) -> Built:
-        """A new optimizer with these options. One that is missing or bad raises `BuildError`."""
+        """Build a new optimizer. A missing or invalid option raises `BuildError`."""
         return self._builds(**self._values)  # type: ignore[no-any-return]
 
     def clone(self) -> Self:
-        """A builder with the same options, whose setters leave this one alone."""
+        """An independent copy of the builder, with the same options."""
         return copy.copy(self)
 
     def __copy__(self) -> Self:
@@ -77,7 +77,7 @@ class Builder(Generic[Built]):
         return self
 
     def _fields(self) -> dict[str, Any]:
-        """Each option as it was set, or its default. A required one is None until it is set."""
+        """Each option's value or default. A required option is None until it is set."""
         parameters = self._builds._signature.parameters.values()
         defaults = {p.name: None if p.default is p.empty else p.default for p in parameters}
         return defaults | self._values

@@ -56,9 +56,9 @@ def _checked_weight(weight: Any) -> mx.array:
 
 
 class Wrapper(Averaging, Generic[Inner]):
-    """Wraps an optimizer, whose step, rate and metrics it reports.
+    """Wraps an optimizer, and reports that optimizer's step, learning rate and metrics.
 
-    It has no options of its own, and says so rather than ignore an assignment.
+    A wrapper has no assignable options of its own, so assigning one raises `BuildError`.
     """
 
     optimizer: Inner
@@ -100,7 +100,7 @@ class Wrapper(Averaging, Generic[Inner]):
         when: mx.array | None = None,
         weight: float | mx.array | None = None,
     ) -> None:
-        """As any optimizer's `update`.
+        """Update the model, as any optimizer's `update` does.
 
         `weight`, such as a count of tokens, is how much these gradients count in the mean that an
         `Accumulate` or a `Sharded` takes.
@@ -116,7 +116,7 @@ class Wrapper(Averaging, Generic[Inner]):
     def flush(self, model: Tree) -> None:
         """Apply the micro-batches that an `Accumulate` here has gathered, however few they are."""
         index, parts = index_model(model), _outermost_accumulators(self)
-        while parts:  # each hands its batch to those inside it
+        while parts:  # flush from the outside in, since outer batches feed inner ones
             for part in parts:
                 part._store.require()
             held = [
@@ -156,7 +156,7 @@ class Wrapper(Averaging, Generic[Inner]):
 
 
 class Composite(Wrapper[Inner]):
-    """Its `state` is a shell around the parts' own state dicts, and its own under "own"."""
+    """A wrapper whose `state` nests the inner optimizers' states, and its own under "own"."""
 
     def __init__(self) -> None:
         self._store = Store(self.KIND)
@@ -166,15 +166,15 @@ class Composite(Wrapper[Inner]):
         self._is_built = True
 
     def _first_scalars(self, at_hand: Slots) -> Slots:
-        """The scalars of its own, as they start."""
+        """The initial values of the wrapper's own scalars."""
         return {}
 
     def _settings(self) -> dict[str, Any]:
-        """JSON values that are saved with it."""
+        """The wrapper's settings, as JSON values for the checkpoint."""
         return {}
 
     def _fixed_settings(self, snapshot: Snapshot) -> dict[str, Any]:
-        """Those that this snapshot must agree with."""
+        """The settings that must have the same values in this snapshot."""
         return self._settings()
 
     def _tree(self) -> dict[str, Any]:
@@ -218,7 +218,9 @@ class Composite(Wrapper[Inner]):
         commits = [self._store.prepare(snapshot, self._first_scalars(snapshot.scalars))]
         for name, own in self._fixed_settings(snapshot).items():
             if (saved := snapshot.options.get(name, own)) != own:
-                raise CheckpointError(f"The file has {name}={saved!r}, but {self.KIND} {own!r}.")
+                raise CheckpointError(
+                    f"The file has {name}={saved!r}, but {self.KIND} has {own!r}."
+                )
         parts = list(self._parts().values())
         if len(snapshot.parts) != len(parts):
             raise CheckpointError(

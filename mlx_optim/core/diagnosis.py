@@ -30,9 +30,9 @@ class Diagnosis(NamedTuple):
 
     weight_rms: mx.array
     gradient_rms: mx.array
-    """Of the gradient as given, before any transform."""
+    """The RMS of the gradient as given, before any transform."""
     update_rms: mx.array
-    """Of the change to the weights, with weight decay. It is 0 if the guard would skip the step."""
+    """The RMS of the weights' change, decay included. It is 0 if the guard would skip the step."""
     nonfinite: mx.array
     """How many of the gradient's values are NaN or infinite."""
 
@@ -53,7 +53,7 @@ def diagnose(optimizer: "Updatable", model: Tree, gradients: Tree) -> dict[str, 
 
 
 def report(request: Request, update_rms: _Measure, inputs: _Inputs) -> dict[str, Diagnosis]:
-    """`update_rms` is called with each parameter's `inputs`."""
+    """Build each parameter's `Diagnosis`. `update_rms` is called with that parameter's `inputs`."""
     kinds = [(parameter.shape, parameter.dtype) for parameter in request.parameters]
     order = [at for _, batch in batches(kinds, request.parameters) for at in reversed(batch)]
     weights, gradients = [[x] for x in request.parameters], [[x] for x in request.gradients]
@@ -64,12 +64,12 @@ def report(request: Request, update_rms: _Measure, inputs: _Inputs) -> dict[str,
         _one_at_a_time(_count_nonfinite, gradients, order),
     )
     return {
-        dotted(path): _of_whole(Diagnosis(*row), request.shardings.get(path))
+        dotted(path): _over_all_ranks(Diagnosis(*row), request.shardings.get(path))
         for path, *row in zip(request.paths, *columns)
     }
 
 
-def _of_whole(own: Diagnosis, sharding: Sharding | None) -> Diagnosis:
+def _over_all_ranks(own: Diagnosis, sharding: Sharding | None) -> Diagnosis:
     if sharding is None:
         return own
     *sizes, nonfinite = map(sharding.of_all_ranks, own)
@@ -85,7 +85,7 @@ def _count_nonfinite(array: mx.array) -> mx.array:
 
 
 def _one_at_a_time(measure: _Measure, inputs: _Inputs, order: list[int]) -> list[mx.array]:
-    """In the order of the update, so that each new tensor is freed before the next is made."""
+    """Measure in the update's order, so that each new tensor is freed before the next is made."""
     results: dict[int, mx.array] = {}
     for previous, at in zip([None, *order], order):
         arrays = inputs[at] if previous is None else after(inputs[at], [results[previous]])
@@ -96,7 +96,7 @@ def _one_at_a_time(measure: _Measure, inputs: _Inputs, order: list[int]) -> list
 def _without_accumulation(optimizer: "Updatable") -> "Updatable":
     """A clone in which each `Accumulate` passes the gradients straight on.
 
-    A clone shares the arrays. It also takes whatever a subclass's own Python code would change.
+    The clone shares the arrays, and keeps a subclass's side effects away from the original.
     """
     clone = optimizer.clone()
     for part in reversed(clone._walk()):
@@ -113,7 +113,7 @@ def _rounding_would_hide_updates(optimizer: "Updatable") -> bool:
 
 
 def _residuals(proposal: Proposal, path: Path) -> list[mx.array]:
-    """The old one and the new one, if the weight has any."""
+    """The weight's old and new residuals, if it has any."""
     both = proposal.residual(path, old=True), proposal.residual(path)
     return [residual for residual in both if residual is not None]
 
@@ -133,7 +133,7 @@ def _change(old: mx.array, new: mx.array, *residuals: mx.array) -> mx.array:
 
 @contextmanager
 def _random_state_kept() -> Iterator[None]:
-    """A user's transform or `apply_single` may draw from MLX's global random state."""
+    """Restore MLX's global random state, which a user's transform or `apply_single` may use."""
     key = current_key()
     try:
         yield

@@ -60,10 +60,12 @@ class Optimizer(Declared, Rule, Updatable):
     builder: ClassVar["BuilderOf"] = FindsBuilder()  # type: ignore[assignment]
 
     _ADDED_OPTIONS: ClassVar[tuple[str, ...]] = ()
-    """Options that the first release lacks. At their defaults files leave them out, so that it can
-    still read those files."""
+    """Options that the first release lacks.
+
+    Files omit them at their default values, so that the first release can still read those files.
+    """
     _is_guard_assigned = False
-    """`skip_nonfinite` is no longer a driver's to take back."""
+    """The user has assigned `skip_nonfinite`, so a driver such as `Updater` must not reset it."""
 
     _: KW_ONLY
     transforms: Annotated[Transforms, check_transforms] = DEFAULT_TRANSFORMS
@@ -82,7 +84,7 @@ class Optimizer(Declared, Rule, Updatable):
         settings = self._checked(
             values | {name: traced_as_schedule(values[name]) for name in numeric}
         )
-        settings.warn_of_fixed_rates()
+        settings.warn_of_unscheduled_groups()
         self._store = Store(self.KIND, self.RUNNING)
         self._settings = settings
         self._adopt(settings, assigned=settings.values)
@@ -98,12 +100,12 @@ class Optimizer(Declared, Rule, Updatable):
             assigned = canonical_names(options, self._options, type(self).__name__)
         settings = self._checked(self._settings.values | assigned)
         if "groups" in assigned or ("lr" in assigned and ANCHORS not in self._store.scalars()):
-            settings.warn_of_fixed_rates()
+            settings.warn_of_unscheduled_groups()
         self._adopt(settings, assigned)
         self._is_guard_assigned = "skip_nonfinite" in assigned or self._is_guard_assigned
 
     def _adopt(self, settings: Settings, assigned: Mapping[str, Any]) -> None:
-        """Take new options. A compiled step follows numbers as inputs, the rest by retracing."""
+        """Switch to new settings. A compiled step reads numbers as inputs; the rest retrace it."""
         store, old = self._store, self._settings
         store.require()
         if store.is_baked_in and settings.values != old.values:
@@ -119,9 +121,10 @@ class Optimizer(Declared, Rule, Updatable):
         if "groups" not in assigned:
             settings.unchecked_selectors = old.unchecked_selectors
         if not any(is_placeholder(scalars[name]) for name in ("step", "learning_rate")):
-            # So that any thread can go on from here. The old ones may be what a trace has left.
+            # Evaluate the new scalars, so that any thread can use them. Skip the existing ones,
+            # which may be left over from a trace.
             mx.eval([array for name, array in scalars.items() if array is not existing.get(name)])
-        # A schedule that is assigned again may be one object whose insides have changed.
+        # A reassigned schedule may be the same object with changed attributes, so always retrace.
         changes_code = any(at == 0 and name in assigned for at, name in settings.scheduled)
         changes_code |= settings.structure() != old.structure()
         store.configure(scalars, settings.constants(), changes_code=changes_code)
@@ -211,7 +214,8 @@ class Optimizer(Declared, Rule, Updatable):
 
     def _snapshot_header(self) -> Snapshot:
         options = {name: describe(value) for name, value in self._settings.values.items()}
-        if ANCHORS in self._store.scalars():  # the first release refuses this, and would miss those
+        # The first release would silently drop the anchors. This option makes it reject the file.
+        if ANCHORS in self._store.scalars():
             options[ANCHORS] = True
         return Snapshot(
             self.KIND,
@@ -220,7 +224,7 @@ class Optimizer(Declared, Rule, Updatable):
 
     @classmethod
     def _omitted_defaults(cls) -> dict[str, Any]:
-        """What a file means by leaving an option out."""
+        """The values of the options that a file may omit."""
         names = [name for base in cls.__mro__ for name in vars(base).get("_ADDED_OPTIONS", ())]
         return {name: describe(cls._signature.parameters[name].default) for name in names}
 

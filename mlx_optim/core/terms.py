@@ -41,7 +41,7 @@ def _is_cautious_about_decay(o: Values) -> bool:
 
 
 def _agree(x: mx.array, y: mx.array) -> mx.array:
-    return x * mx.sign(y) > 0  # the product of the two themselves could underflow
+    return x * mx.sign(y) > 0  # `x * y` could underflow
 
 
 def cautious(direction: mx.array, g: mx.array, o: Values) -> mx.array:

@@ -33,16 +33,19 @@ __all__ = ["Updatable"]
 
 
 class Updatable(ABC):
-    """An update is first proposed and then committed, so one that fails has changed nothing."""
+    """The base class of optimizers and wrappers.
+
+    An update is first proposed and then committed, so a failed update changes nothing.
+    """
 
     KIND: ClassVar[str]
     """The name under which state is saved. It is the class's name unless the class sets it."""
 
     _store: Store
-    """The state of its own, on which the defaults here work."""
+    """This object's own state, which the default methods below use."""
 
     _shardings: Shardings = {}  # noqa: RUF012 (it is replaced, never changed)
-    """The tensors of which it has seen only this rank's shard."""
+    """The sharding of each tensor that is divided between ranks."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -67,7 +70,7 @@ class Updatable(ABC):
         proposal = self._finish(request)
         commit([*proposal.commits, partial(write, proposal.parameters)])
         if launch := proposal.launch:
-            del request, proposal  # or the old weights would outlast the step
+            del request, proposal  # free the old weights before the exchange starts
             launch()
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
@@ -113,7 +116,7 @@ class Updatable(ABC):
         """Create the state for these parameters now, rather than in their first update."""
         self._init_lazily(parameters)
         if not is_transforming():
-            mx.eval(self.state)  # so that any thread can go on from here
+            mx.eval(self.state)  # so that any thread can use the state
 
     def memory(self, parameters: Tree) -> int:
         """The bytes that `state` will take for these parameters. Nothing is allocated."""
@@ -138,9 +141,9 @@ class Updatable(ABC):
         if is_transforming() and not self._is_sharded() and self._store.may_be_mapped():
             return proposal
         if proposal.parameters and proposal.also_evaluate:
-            # Many loops evaluate only the parameters, and would pile up a graph behind the rest.
+            # Many loops evaluate only the parameters, so the state's lazy graph would keep growing.
             first = proposal.parameters[0]
-            if proposal.ends_on_cpu:  # Metal gives up on a command buffer that waits for seconds
+            if proposal.ends_on_cpu:  # Metal times out a command buffer that waits for seconds
                 first = mx.transpose(first, list(range(first.ndim)), stream=mx.cpu)
             proposal.parameters[0] = mx.depends(first, proposal.also_evaluate)
         return proposal
@@ -155,7 +158,7 @@ class Updatable(ABC):
         until a state is assigned back. As in mlx-rs, it has dotted keys, `flatten`,
         `save_safetensors` and `load_safetensors`.
         """
-        if isinstance(tree := self._tree(), StateDict):  # but for a draft, in the midst of a step
+        if isinstance(tree := self._tree(), StateDict):  # a mid-step draft is a plain dict
             tree.outermost = weakref.ref(self)
         return cast(StateDict, tree)
 
@@ -233,7 +236,7 @@ class Updatable(ABC):
     @property
     @abstractmethod
     def learning_rate(self) -> mx.array:
-        """The rate of the latest update. Assigning a number or a schedule replaces `lr`."""
+        """The latest update's learning rate. Assigning a number or a schedule replaces `lr`."""
 
     @learning_rate.setter
     @abstractmethod
@@ -241,17 +244,18 @@ class Updatable(ABC):
 
     @property
     def metrics(self) -> dict[str, mx.array]:
-        """Whichever it keeps of `grad_norm` (as given), `skipped_steps` and `skipped_tensors`."""
+        """`grad_norm` (before transforms), `skipped_steps` and `skipped_tensors`, where tracked."""
         return self._store.metrics()
 
-    # What wrappers and drivers call, so that they nest freely. Commits have changed nothing yet.
+    # The interface for wrappers and drivers (such as `Updater`), which lets them nest freely.
+    # Commits that these methods return have not run yet.
 
     def _parts(self) -> Mapping[Path, "Updatable"]:
-        """The optimizers that it holds, by their place in `state`."""
+        """The optimizers directly inside this one, by their path in `state`."""
         return {}
 
     def _walk(self) -> list["Updatable"]:
-        """Itself and all that it holds, from the outside in."""
+        """This optimizer and all those nested in it, outermost first."""
         return [self, *(inner for part in self._parts().values() for inner in part._walk())]
 
     @abstractmethod
@@ -267,12 +271,12 @@ class Updatable(ABC):
         return True in guards or next(filter(None, guards), False)
 
     def _update_counts(self) -> dict[str, int]:
-        """By name, the updates of each parameter that has its own count. This synchronises."""
+        """The count of each parameter that has its own, by name. This waits for the device."""
         leaves = (part._store.entries for part in self._walk() if not part._parts())
         return {dotted(p): int(s[COUNT]) for each in leaves for p, s in each.items() if COUNT in s}
 
     def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
-        """Each average of a weight that it keeps, in float32, by its position in the model."""
+        """The averaged weights in float32, by their position in the model."""
         return {at: x for part in self._parts().values() for at, x in part._averages(model).items()}
 
     def _accumulates(self) -> bool:
@@ -281,7 +285,7 @@ class Updatable(ABC):
 
     @contextmanager
     def _compiled_call(self) -> Iterator[None]:
-        """Surrounds each call of a `compile_step`, in which no other Python of ours may run."""
+        """A context around each `compile_step` call, which may run no other optimizer code."""
         yield
 
     def _tree(self) -> dict[str, Any]:
@@ -289,7 +293,7 @@ class Updatable(ABC):
         return self._store.tree
 
     def _read(self, state: Tree) -> Snapshot:
-        """Understand a tree like `state`."""
+        """Parse a tree like `state` into a snapshot."""
         return self._store.read(state)
 
     def _snapshot_header(self) -> Snapshot:
@@ -304,7 +308,7 @@ class Updatable(ABC):
         """Check a snapshot, and return the commits that restore it."""
 
     def _release(self) -> None:
-        """Let go of the state's arrays."""
+        """Drop the references to the state's arrays."""
         self._store.release()
 
     # Several processes
@@ -330,14 +334,17 @@ class Updatable(ABC):
             part._shardings = shardings
 
     def _is_shardable(self) -> bool:
-        """Whether it honours `Request.share`."""
+        """Whether this optimizer supports `Request.share`."""
         return False
 
     def _is_sharded(self) -> bool:
         return any(part._is_sharded() for part in self._parts().values())
 
     def _on_all_ranks(self, flag: mx.array, after: Sequence[mx.array] = ()) -> mx.array:
-        """Whether a boolean holds in every process. An uncaptured trace asks only `after` those."""
+        """Whether `flag` is true in every process.
+
+        In a trace that does not capture the state, the exchange waits for the arrays in `after`.
+        """
         if self._shardings:
             return next(iter(self._shardings.values())).of_all_ranks(flag).all()
         for part in self._parts().values():
@@ -350,16 +357,16 @@ class Updatable(ABC):
             part._launch()
 
     def _mean_over_ranks(self, arrays: list[mx.array], weight: mx.array) -> list[mx.array]:
-        """What each process holds of these, as one weighted mean."""
+        """The weighted mean of these arrays over all processes."""
         for part in self._parts().values():
             arrays = part._mean_over_ranks(arrays, weight)
         return arrays
 
     @contextmanager
     def _saving(self, snapshot: Snapshot) -> Iterator[bool]:
-        """Surrounds the writing of its snapshot, to which it adds what other processes hold.
+        """A context around a save, which adds other processes' state to the snapshot.
 
-        It says whether this process is the one to write.
+        It yields whether this process writes the file.
         """
         with ExitStack() as stack:
             parts = zip(self._parts().values(), snapshot.parts)
@@ -367,7 +374,7 @@ class Updatable(ABC):
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
-        """Surrounds the reading of a file."""
+        """A context around the reading of a file."""
         with ExitStack() as stack:
             for part in self._parts().values():
                 stack.enter_context(part._loading())
@@ -375,12 +382,12 @@ class Updatable(ABC):
 
 
 def _arrays(state: Tree) -> list[Any]:
-    """Its arrays with their paths. Code that was written for MLX keeps Python values there too."""
+    """The state's arrays with their paths. Code written for MLX also stores Python values there."""
     return [(path, leaf) for path, leaf in flatten(state) if isinstance(leaf, mx.array)]
 
 
 def _unflattened(state: Tree) -> Tree:
-    """`dict(tree_flatten(state))` would otherwise pass for a state with no slots."""
+    """Nest a flat state. `dict(tree_flatten(state))` would otherwise seem to have no slots."""
     is_flat = isinstance(state, dict) and all(isinstance(x, mx.array) for x in state.values())
     if is_flat and any("." in str(key) for key in state):
         return nest((undotted(str(key)), array) for key, array in state.items())
@@ -388,7 +395,7 @@ def _unflattened(state: Tree) -> Tree:
 
 
 def _overwrite(target: Any, source: Any) -> None:
-    """Thread a compiled function's arguments into the state. Their values cannot be read yet."""
+    """Put a compiled function's arguments into the state, unchecked: they have no values yet."""
     for key, value in dict.items(source) if isinstance(source, dict) else enumerate(source):
         if not isinstance(value, dict | list):
             target[key] = value

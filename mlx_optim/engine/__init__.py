@@ -1,1 +1,1 @@
-"""The stages of one update. `engine.Engine.propose` shows them in order."""
+"""The stages of one update. `update.propose` runs them in order."""

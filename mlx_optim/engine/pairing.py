@@ -1,4 +1,4 @@
-"""Pairs gradients with parameters, and remembers how, since most steps are like the last."""
+"""Pairs gradients with parameters, and caches the pairing, which rarely changes between steps."""
 
 from collections.abc import Callable, Container, Sequence
 from functools import cache, partial
@@ -81,7 +81,7 @@ def pair(
         tuple(index.aliases.items()),
         tuple(shardings.items()),
     )
-    key = frozenset([form])  # which remembers its hash
+    key = frozenset([form])  # a frozenset caches its hash
     gradients = [summed[at] for at in order]
     request = Request(paths, gradients, parameters, tags, lambda: index, key, shardings=shardings)
     return request, order
@@ -109,7 +109,7 @@ def is_trainable(path: Path, gradient: Any, parameter: mx.array) -> bool:
 
 
 class Pairer:
-    """Pairs a model with its gradients. Trees like the last ones take a shortcut."""
+    """Pairs a model with its gradients, reusing the last pairing while their structure holds."""
 
     def __init__(self) -> None:
         self._again: Callable[[Tree, Tree], tuple[Request, Write] | None] | None = None
@@ -137,19 +137,20 @@ class Pairer:
 def _shortcut(
     model: Tree, gradients: Tree, sources: dict[Path, Path], first: Request
 ) -> Callable[[Tree, Tree], tuple[Request, Write] | None]:
-    """Repeat this pairing. `sources` has the path of each parameter's gradient."""
+    """Return a function that repeats this pairing. `sources` maps parameter to gradient paths."""
     paths, key, shardings = first.paths, first.key, first.shardings
     on_the_way = {path[:end] for path in sources for end in range(1, len(path) + 1)}
-    in_model = _Routes(model, _form, on_the_way)
-    # A gradient may have any dtype but complex64, whose size tells it sooner than its dtype would.
-    in_gradients = _Routes(gradients, attrgetter("shape", "itemsize"))
+    in_model = _TreeLayout(model, _form, on_the_way)
+    # A gradient may have any dtype but complex64. Its item size reveals that, and is faster to read
+    # than its dtype.
+    in_gradients = _TreeLayout(gradients, attrgetter("shape", "itemsize"))
     parameters = [in_model.numbers[path] for path in paths]
     paired = [in_gradients.numbers[sources[path]] for path in paths]
     containers, names = pick(in_model.parents, parameters), pick(in_model.keys, parameters)
     tags: list[Any] = [None] * len(paths)
 
     def again(model: Tree, gradients: Tree) -> tuple[Request, Write] | None:
-        nodes, given = in_model.follow(model), in_gradients.follow(gradients)
+        nodes, given = in_model.nodes_of(model), in_gradients.nodes_of(gradients)
         if nodes is None or given is None:
             return None
         index = cache(partial(index_model, model))
@@ -165,10 +166,10 @@ def _write(containers: list[Any], keys: list[Any], arrays: Sequence[mx.array]) -
         container[key] = array
 
 
-class _Routes:
-    """The way to a tree's nodes, which `map` follows several times faster than a walk would.
+class _TreeLayout:
+    """The parent and key of each node of a tree, for lookups several times faster than a walk.
 
-    It remembers their types, sizes, sharing and freezing, and holds none of them.
+    It records the nodes' types, sizes, sharing and freezing, but keeps no reference to them.
     """
 
     def __init__(
@@ -198,8 +199,8 @@ class _Routes:
         containers = pick(nodes, self._containers)
         return list(map(len, containers)), len(set(map(id, containers)))
 
-    def follow(self, tree: Tree) -> list[Any] | None:
-        """Return the nodes of `tree` by number, or None if it is not like the first."""
+    def nodes_of(self, tree: Tree) -> list[Any] | None:
+        """Return the nodes of `tree` by number, or None if it differs from the recorded layout."""
         nodes = [tree]
         at = nodes.__getitem__
         try:  # a parent comes before its children, so it is in the list when they look for it

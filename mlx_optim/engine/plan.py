@@ -1,4 +1,4 @@
-"""All that is the same from step to step. The store keeps each plan under its request's key."""
+"""The parts of an update that are the same in every step, cached under the request's key."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlx_optim import kernels
 from mlx_optim.engine.preprocess import Preprocessor, preprocessor_of
-from mlx_optim.engine.reconcile import EntryMaker, is_guarded_apart, reconcile
+from mlx_optim.engine.reconcile import EntryMaker, is_guarded_per_tensor, reconcile
 from mlx_optim.engine.request import Request
 from mlx_optim.engine.shards import rule_for
 from mlx_optim.kernels import Executor, Rule, Slots
@@ -30,7 +30,7 @@ class Group:
     variant: Variant
     period: int | None
     first: int
-    """The position of its first parameter. One that is guarded apart is alone in its group."""
+    """The position of the group's first parameter. With a per-tensor guard it is the only one."""
     paths: list[Path] = field(default_factory=list)
     entries: list[Slots] = field(default_factory=list)
 
@@ -55,7 +55,7 @@ class Plan:
     groups: list[Group]
     batches: list[Batch]
     is_intact: Callable[[], bool] = bool
-    """Whether `state` still holds these entries, or was edited from outside."""
+    """Whether `state` still holds these entries. It is false after an edit from outside."""
 
     def executors(self) -> list[Executor]:
         return [batch.executor for batch in self.batches]
@@ -69,15 +69,15 @@ def find_plan(
         return plan, []
     reconcile(rule, settings, store, request)
 
-    is_apart = is_guarded_apart(settings, request)
-    maker, owned = EntryMaker(rule, store, request, is_apart), request.owned()
+    is_per_tensor = is_guarded_per_tensor(settings, request)
+    maker, owned = EntryMaker(rule, store, request, is_per_tensor), request.owned()
     numbered: dict[object, int] = {}
     groups: list[Group] = []
     kinds, entries = [], []
     for position in owned:
         path, parameter = request.paths[position], request.parameters[position]
         ids = settings.match(spellings(path, request.model), parameter)
-        label = path if is_apart else store.counters.labels.get(path)
+        label = path if is_per_tensor else store.counters.labels.get(path)
         number = numbered.setdefault((label, ids), len(groups))
         if number == len(groups):
             if len(ids) > 2:  # each group of options alone was checked when it was assigned
@@ -101,11 +101,14 @@ def find_plan(
     has_preprocessor = settings.values["transforms"] or settings.values["skip_nonfinite"]
     plan = Plan(preprocessor_of(settings) if has_preprocessor else None, groups, batches)
     commits: list[Commit] = [partial(store.apply, maker.setup([group.paths for group in groups]))]
-    return plan, commits if request.is_init else [*commits, partial(_keep, plan, request, store)]
+    return plan, commits if request.is_init else [
+        *commits,
+        partial(_cache_plan, plan, request, store),
+    ]
 
 
-def _keep(plan: Plan, request: Request, store: Store) -> None:
-    """Plans are kept for a few times as many tensors as the store has."""
+def _cache_plan(plan: Plan, request: Request, store: Store) -> None:
+    """Cache the plan. The cache is cleared once it covers about four times the store's tensors."""
     if not store.plans or store.planned > 4 * len(store.entries) + _SPARE_TENSORS:
         store.plans, store.planned = {}, 0
     paths = [path for group in plan.groups for path in group.paths]

@@ -30,24 +30,24 @@ class Preprocessed:
     applied: mx.array | None
     """False on the device if the whole step is skipped."""
     applied_each: list[mx.array] | None = None
-    """The same for each tensor, if they are guarded apart. No kernel then waits for `applied`."""
+    """`applied` for each tensor, with a per-tensor guard. No kernel then waits for `applied`."""
     factor: mx.array | None = None
     """The clipping that is still to be applied to every gradient."""
     factors: list[mx.array] | None = None
-    """The same for each gradient alone."""
-    verdicts: tuple[list[mx.array], ...] = ()
-    """If they are guarded apart: each one's norm, and whether each is sound."""
+    """The clipping factor that is still to be applied to each gradient separately."""
+    norms_and_flags: tuple[list[mx.array], ...] = ()
+    """With a per-tensor guard: each gradient's norm, and whether each is safe to apply."""
     metrics: dict[str, mx.array] = field(default_factory=dict)
 
     def conclude(
         self, request: Request, scalars: Mapping[str, mx.array], updated: list[mx.array]
     ) -> None:
-        """Sum up the tensors that were guarded apart, once the parameters are `updated`.
+        """Combine the per-tensor guards' results, once the parameters are `updated`.
 
         MLX orders a graph from its outputs backwards. If it came to these sums only late, it would
         compute every norm, and so every gradient, before any update.
         """
-        if not (self.verdicts or request.when_any):
+        if not (self.norms_and_flags or request.when_any):
             return
         done = after([scalars["step"]], updated) if updated else []
 
@@ -55,10 +55,10 @@ class Preprocessed:
             return mx.stack(after(arrays, done) if done else arrays)
 
         when = both(request.when, mx.any(stacked(request.when_any)) if request.when_any else None)
-        if not self.verdicts:
+        if not self.norms_and_flags:
             self.applied = both(self.applied, when)
             return
-        norms, flags = map(stacked, self.verdicts)
+        norms, flags = map(stacked, self.norms_and_flags)
         skipped = mx.sum(~flags).astype(mx.uint32)
         counted = choose(when, skipped, mx.zeros_like(skipped))
         self.metrics["skipped_tensors"] = scalars["skipped_tensors"] + counted
@@ -69,12 +69,12 @@ class Preprocessed:
         when: mx.array | None,
         scalars: Mapping[str, mx.array],
         norm: mx.array,
-        is_sound: mx.array | None,
+        is_safe: mx.array | None,
     ) -> None:
         self.metrics["grad_norm"] = choose(when, norm, scalars["grad_norm"])
-        if is_sound is not None:
-            self.applied = both(when, is_sound)
-            is_skipped = ~is_sound if when is None else when & ~is_sound
+        if is_safe is not None:
+            self.applied = both(when, is_safe)
+            is_skipped = ~is_safe if when is None else when & ~is_safe
             self.metrics["skipped_steps"] = scalars["skipped_steps"] + is_skipped
 
     def clipped(self) -> list[mx.array]:
@@ -93,7 +93,7 @@ class Preprocessor:
     def scalars(
         self, existing: Mapping[str, mx.array], needs_key: bool = False
     ) -> dict[str, mx.array]:
-        """The state that it needs: what exists, and the rest as it starts."""
+        """The state scalars for the transforms and the guard: existing values, or initial ones."""
         scalars = {"grad_norm": mx.array(0.0)} if self.measures else {}
         if self.guard:
             scalars["skipped_steps"] = mx.array(0, mx.uint32)
@@ -110,7 +110,10 @@ class Preprocessor:
         steps = self.steps if request.paths and not request.is_single else []
         if not (steps or self.guard):
             return result
-        step, is_apart = signed(scalars["step"]), self.guard == PER_TENSOR and bool(request.paths)
+        step, is_per_tensor = (
+            signed(scalars["step"]),
+            self.guard == PER_TENSOR and bool(request.paths),
+        )
         context = Context(request.paths, request.parameters, step, scalars.get("key"))
 
         def each() -> list[mx.array]:
@@ -121,14 +124,14 @@ class Preprocessor:
                 return global_norm(norms, trace.is_captured)
             return _norm(request, result.gradients, trace.is_captured)
 
-        # `norm` and `norms` follow the gradients through clipping, so that each is read only once.
-        norms = each() if is_apart or (steps and isinstance(steps[0], clip_by_norm)) else []
-        norm = total(norms) if self.measures and not is_apart else None
+        # Clipping rescales `norm` and `norms` too, so that each gradient is read only once.
+        norms = each() if is_per_tensor or (steps and isinstance(steps[0], clip_by_norm)) else []
+        norm = total(norms) if self.measures and not is_per_tensor else None
         incoming, incoming_each = norm, norms
         for transform in steps:
             result.gradients, result.factor, result.factors = result.clipped(), None, None
             if isinstance(transform, clip_by_global_norm):
-                if is_apart:  # a tensor that will sit out must not spoil the others' factor
+                if is_per_tensor:  # a skipped tensor must not affect the others' factor
                     norms = norms or each()
                     norm = total([mx.where(x < mx.inf, x, 0.0) for x in norms])
                 norm = total(norms) if norm is None else norm
@@ -146,26 +149,27 @@ class Preprocessor:
             else:
                 result.gradients, norm, norms = run(transform, result.gradients, context), None, []
 
-        if is_apart:
-            flags = list(map(_is_sound, incoming_each, norms or each()))
+        if is_per_tensor:
+            flags = list(map(_is_safe, incoming_each, norms or each()))
             allowed: Sequence[mx.array | None] = request.when_each or [request.when] * len(flags)
-            result.verdicts = incoming_each, flags
+            result.norms_and_flags = incoming_each, flags
             result.applied_each = [x if y is None else x & y for x, y in zip(flags, allowed)]
         elif incoming is not None:
-            is_sound = None
+            is_safe = None
             if self.guard:
                 norm = total(norms) if norm is None else norm
-                is_sound = boundary(_is_sound(incoming, norm))
-                result.applied_each = request.when_each and [
-                    x & is_sound for x in request.when_each
-                ]
-            result.record(request.when, scalars, incoming, is_sound)
+                is_safe = boundary(_is_safe(incoming, norm))
+                result.applied_each = request.when_each and [x & is_safe for x in request.when_each]
+            result.record(request.when, scalars, incoming, is_safe)
         return result
 
 
 @mx.compile
-def _is_sound(incoming: mx.array, outgoing: mx.array) -> mx.array:
-    """Clipping by value would hide an infinity, and a user's transform may make a NaN."""
+def _is_safe(incoming: mx.array, outgoing: mx.array) -> mx.array:
+    """Check the norm before and after the transforms.
+
+    Clipping by value would hide an infinity, and a user's transform may produce a NaN.
+    """
     return (incoming < mx.inf) & (outgoing < LARGEST_SAFE_NORM)
 
 

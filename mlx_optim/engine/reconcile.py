@@ -28,16 +28,16 @@ from mlx_optim.tree.paths import Path
 NOT_PER_TENSOR = "cannot leave one tensor out of a step. Use skip_nonfinite=True, not 'per_tensor'."
 
 
-def is_guarded_apart(settings: Settings, request: Request) -> bool:
-    """Whether a tensor may sit a step out on the device, and so needs a count of its own."""
+def is_guarded_per_tensor(settings: Settings, request: Request) -> bool:
+    """Whether one tensor's update may be skipped on the device, so each needs its own count."""
     return settings.values["skip_nonfinite"] == PER_TENSOR or request.when_each is not None
 
 
 def reconcile(rule: type[Rule], settings: Settings, store: Store, request: Request) -> None:
-    """Check a new kind of request, and line the store up with it. No value changes."""
+    """Check a new kind of request, and rearrange the store to match. No value changes."""
     if rule.TOTALS:
         request.require_whole(f"{store.kind} sums over all parameters, so cannot update one alone")
-        if is_guarded_apart(settings, request):
+        if is_guarded_per_tensor(settings, request):
             raise BuildError(f"{store.kind} {NOT_PER_TENSOR}")
     if not request.is_single:
         warn_of_idle("groups", settings.unchecked_selectors, request.model)
@@ -53,11 +53,11 @@ def reconcile(rule: type[Rule], settings: Settings, store: Store, request: Reque
 
 
 def scalars_for(rule: type[Rule], settings: Settings, existing: Slots) -> Slots:
-    """The scalars that these settings need: those that exist, and the rest as they start."""
+    """The scalars that these settings need: existing values, or initial ones."""
     step, lr = existing.get("step", mx.array(0, mx.uint64)), settings.values.get("lr")
-    rate = mx.array(0.0) if lr is None else settings.declared["lr"].on_device(lr, signed(step))
+    value = mx.array(0.0) if lr is None else settings.declared["lr"].on_device(lr, signed(step))
     extras = preprocessor_of(settings).scalars(existing, needs_key=rule.RANDOM)
-    return {"step": step, "learning_rate": rate, **extras}
+    return {"step": step, "learning_rate": value, **extras}
 
 
 def restoring(rule: type[Rule], settings: Settings, store: Store, snapshot: Snapshot) -> Commit:
@@ -72,7 +72,10 @@ def restoring(rule: type[Rule], settings: Settings, store: Store, snapshot: Snap
 
 
 def allow_uncaptured(executors: Iterable[Executor], settings: Settings, store: Store) -> None:
-    """MLX's own examples compile plain SGD without its state, so that much must work."""
+    """Raise or warn if a compiled step loses state because it does not capture it.
+
+    MLX's own examples compile plain SGD without its state, so that case must work.
+    """
     kept = {name for executor in executors for name in executor.step.inputs}
     if kept - {RESIDUAL} or settings.scheduled or store.random_key():
         raise RuntimeError(UNCAPTURED)
@@ -87,16 +90,18 @@ def allow_uncaptured(executors: Iterable[Executor], settings: Settings, store: S
 class EntryMaker:
     """Gives each parameter the entry that its step expects, from what is stored or from zeros."""
 
-    def __init__(self, rule: type[Rule], store: Store, request: Request, is_apart: bool) -> None:
+    def __init__(
+        self, rule: type[Rule], store: Store, request: Request, is_per_tensor: bool
+    ) -> None:
         self._rule, self._store, self._request = rule, store, request
-        self._needs_count = is_apart or request.is_single
+        self._needs_count = is_per_tensor or request.is_single
         self._made: dict[Path, Slots] = {}
         self._zeros: dict[object, mx.array] = {}
 
     def entry(self, path: Path, step: Step, period: int | None) -> Slots:
         """Return the stored entry itself, if it needs no change."""
         is_new, old = path not in self._store.entries, self._store.entries.get(path, {})
-        # `init` may have had a dict of shards, which it took for whole tensors.
+        # `init` may have been given a dict of shards, and have treated them as whole tensors.
         is_blank = path in self._request.shardings and self._store.counters.is_fresh
         has_misfits = is_blank and any(
             stored.misfit_of(old, n, x.shape) for n, x in step.slots.items()
@@ -109,7 +114,7 @@ class EntryMaker:
         return old
 
     def setup(self, groups: list[list[Path]]) -> Change:
-        """The new entries, and a count of its own for each parameter that sits this update out."""
+        """The new entries, and a separate count for each parameter that this update omits."""
         store = self._store
         change = Change(entries=self._made, counters=store.counters.divided(groups))
         if not self._request.is_init:
@@ -147,7 +152,7 @@ class EntryMaker:
         return slots
 
     def _blank(self, key: str, layout: Layout, shape: Shape) -> mx.array:
-        """Slots of one shape start on the same memory, which spares the first step their fills."""
+        """Zeros for a new slot. Equal shapes share one buffer, so the first step fills only one."""
         if (form := (key, layout[key], shape)) not in self._zeros:
             self._zeros[form] = stored.blank(key, layout, shape)
         return copy.copy(self._zeros[form])

@@ -19,7 +19,7 @@ class Share(Protocol):
     """This process's part in an update that several processes divide between them."""
 
     is_scattered: bool
-    """Only the gradients that this process owns are the means."""
+    """Only the gradients of the parameters that this process owns are averaged over ranks."""
 
     def owns(self, path: Path) -> bool: ...
 
@@ -36,28 +36,28 @@ class Request:
     gradients: list[mx.array]
     parameters: list[mx.array]
     tags: list[Tag | None]
-    """Each one's mask and optimizer id, if it has any."""
+    """Each parameter's mask and optimizer id, if it has any."""
     index: Callable[[], ModelIndex]
     """Indexes the whole model, once. Most steps never need to."""
     key: object
-    """It is equal for requests that differ only in their arrays' values, and finds their plan."""
+    """The plan cache's key. It is equal for requests that differ only in their arrays' values."""
     is_single: bool = False
-    """It comes from `update_single`, so `model` holds this one parameter."""
+    """The request comes from `update_single`, so `model` holds this one parameter."""
     is_init: bool = False
-    """It comes from `init`: state is made, and no step is taken."""
+    """The request comes from `init`: state is created, and no step is taken."""
     when: mx.array | None = None
     """A boolean on the device. If it is false, nothing may change."""
     when_each: list[mx.array] | None = None
-    """The same for each tensor. Each is false if `when` is."""
+    """`when` for each tensor. All are false if `when` is."""
     when_any: list[mx.array] | None = None
     """`when_each` for the whole model, not just this part. A step counts if any is true."""
     weight: mx.array | None = None
     """How much these gradients count in a mean over micro-batches or ranks."""
     flush: Sequence[object] = ()
-    """Each `Accumulate` that is to hand over what it has. The gradients are then only stand-ins."""
+    """Each `Accumulate` that must apply its partial batch. The gradients are then placeholders."""
     share: Share | None = None
     shardings: Shardings = field(default_factory=dict)
-    """For each of the model's tensors of which this process has only a shard."""
+    """The sharding of each tensor that is divided between ranks."""
 
     @property
     def model(self) -> ModelIndex:
@@ -95,9 +95,9 @@ class Proposal:
     also_evaluate: list[mx.array] = field(default_factory=list)
     """New state that no parameter is computed from."""
     launch: Commit | None = None
-    """Begins the exchanges with other processes, once the old arrays have been let go."""
+    """Starts the exchanges with other processes. Call it after dropping the old arrays."""
     ends_on_cpu: bool = False
-    """Some of that state is long work on the CPU stream."""
+    """Part of `also_evaluate` is slow work on the CPU stream."""
     residuals: dict[Path, tuple[Slots, list[mx.array], int]] = field(default_factory=dict)
     """For each half-precision weight: its entry, and the list and index of its new residual."""
 
@@ -112,7 +112,7 @@ class Proposal:
         column[at] = residual
 
     def absorb(self, part: "Proposal", positions: Iterable[int]) -> None:
-        """Take over the proposal for a subset of the parameters."""
+        """Merge in the proposal for a subset of the parameters."""
         for position, parameter in zip(positions, part.parameters):
             self.parameters[position] = parameter
         self.commits += part.commits

@@ -1,4 +1,4 @@
-"""What an update does so that shards of a tensor get the numbers that the whole one would."""
+"""Makes the update of a sharded tensor give the same values as that of the whole tensor."""
 
 import math
 from collections.abc import Sequence
@@ -22,25 +22,25 @@ from mlx_optim.tree.shards import Sharding
 def norm_over_ranks(
     request: Request, positions: Sequence[int], gradients: list[mx.array], is_captured: bool
 ) -> mx.array:
-    """The norm of these gradients, alike on all ranks. A tensor that each has whole counts once."""
+    """The norm of these gradients, equal on all ranks. A replicated tensor counts once."""
     shards, wholes = list[mx.array](), list[mx.array]()
     for at in positions:
         (shards if request.paths[at] in request.shardings else wholes).append(gradients[at])
-    sharding, own = any_of(request), [global_norm(shards, is_captured)] if shards else []
+    sharding, own = any_sharding(request), [global_norm(shards, is_captured)] if shards else []
     if wholes:
         own.append(global_norm(wholes, is_captured) / math.sqrt(sharding.ranks))
     return global_norm([sharding.of_all_ranks(mx.stack(own))], is_captured)
 
 
-def any_of(request: Request) -> Sharding:
-    """For its group, which they all share."""
+def any_sharding(request: Request) -> Sharding:
+    """Any one of the request's shardings. All have the same distributed group."""
     return next(iter(request.shardings.values()))
 
 
 def transformed(
     transform: Transform, gradients: list[mx.array], context: Context, request: Request
 ) -> list[mx.array]:
-    """A transform that may look across a tensor sees whole ones."""
+    """Apply a transform. Unless it is `clip_by_value`, it is given the gathered whole tensors."""
     if isinstance(transform, clip_by_value):
         return run(transform, gradients, context)
     shardings = list(map(request.shardings.get, request.paths))
@@ -55,7 +55,11 @@ def transformed(
 
 
 def rule_for(rule: type[Rule], variant: Variant, sharding: Sharding) -> tuple[type[Rule], Variant]:
-    """Blocks of quantized state must be the whole tensor's, or no file could hold them exactly."""
+    """Return the rule and variant that update a shard.
+
+    Quantized state becomes bfloat16 unless the shard's blocks are also blocks of the whole tensor,
+    since a checkpoint could not store other blocks exactly.
+    """
     options = dict(variant.static)
     if options["precision"] in ("int8", "int4") and not sharding.has_runs_of(BLOCK):
         variant = variant._replace(static=tuple((options | {"precision": "bfloat16"}).items()))
@@ -82,7 +86,7 @@ def _on_whole_tensors(rule: type[Rule], sharding: Sharding, _: type) -> type[Rul
     """
 
     def is_sharded(array: mx.array, shape: Shape) -> bool:
-        return array.shape == shape and array.dtype != mx.uint32  # which is a random key
+        return array.shape == shape and array.dtype != mx.uint32  # uint32 is a random key
 
     def whole(g: mx.array, p: mx.array, s: Slots) -> tuple[mx.array, mx.array, Slots]:
         slots = {
@@ -98,7 +102,7 @@ def _on_whole_tensors(rule: type[Rule], sharding: Sharding, _: type) -> type[Rul
         def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
             slots = rule.slots(sharding.whole_shape, o)
             arrays = {name: slot for name, slot in slots.items() if slot.kind != "random_key"}
-            if any(slot.shape == shape for slot in arrays.values()):  # it would pass for a shard
+            if any(slot.shape == shape for slot in arrays.values()):  # it would look sharded
                 raise _refusal(rule)
             shaped = [name for name, slot in arrays.items() if slot.shape == sharding.whole_shape]
             return slots | {name: replace(slots[name], shape=shape) for name in shaped}

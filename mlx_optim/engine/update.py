@@ -11,7 +11,7 @@ from mlx_optim.engine.plan import Batch, Group, Plan, find_plan
 from mlx_optim.engine.preprocess import Preprocessed
 from mlx_optim.engine.reconcile import allow_uncaptured
 from mlx_optim.engine.request import Proposal, Request
-from mlx_optim.engine.shards import any_of
+from mlx_optim.engine.shards import any_sharding
 from mlx_optim.kernels import APPLIED, FACTOR, GRADIENT, MASK, PARAMETER, SEED, Columns, Rule, Slots
 from mlx_optim.options.settings import ANCHORS, OptionIds, Settings
 from mlx_optim.options.values import Numbers, Variant
@@ -56,7 +56,7 @@ def propose(rule: type[Rule], settings: Settings, store: Store, request: Request
             change.columns.append((group.entries, columns))
             if gradients.applied_each is None or trace.may_be_mapped:
                 proposal.also_evaluate += counters.values()
-            else:  # with its own tensor, or these would bring every gradient forward
+            else:  # tie them to their tensor, or MLX would compute every gradient first
                 own[APPLIED] = after([own[APPLIED]], list(counters.values()))[0]
 
     # 5. Run the batches.
@@ -150,7 +150,7 @@ def _totals(
     totals = kernels.totals([x for x, flag in zip(work, is_sharded) if not flag], rule.TOTALS)
     if request.shardings:
         sharding, own = (
-            any_of(request),
+            any_sharding(request),
             kernels.totals(list(compress(work, is_sharded)), rule.TOTALS),
         )
         totals = sharding.of_all_ranks(own + totals / sharding.ranks).sum(axis=0)

@@ -1,4 +1,4 @@
-"""Whether two paths stored the same, allowing for fused products and flushed subnormals."""
+"""Compares two paths' results, allowing for fused multiply-adds and flushed subnormals."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlx_optim.kernels.step import PARAMETER
 from mlx_optim.precision.residual import HALF, RESIDUAL, exact_weight
-from mlx_optim.precision.slots import Shape, coding_step, decode, slot_of
+from mlx_optim.precision.slots import Shape, decode, quantization_step, slot_of
 
 Stored = Mapping[str, mx.array]
 
@@ -16,13 +16,13 @@ _ARITHMETIC, _FLUSHED = 1e-5, 1e-35
 def disagreement(actual: Stored, expected: Stored, old: Stored, shape: Shape) -> str | None:
     """What differs between two results for one tensor of this shape, if anything.
 
-    A last bit may tip a rounding the other way. So every element must be within one step of its
-    storage, and all but a few within float32's own error.
+    A difference in the last bit may change a rounding. So every element must be within one step of
+    its storage format, and all but a few within float32's own error.
     """
     for name in sorted(set(map(slot_of, expected)) - {RESIDUAL}):
         ours, theirs = _value(actual, name, shape), _value(expected, name, shape)
         size = mx.abs(theirs)
-        if name in map(slot_of, old):  # a difference of large numbers has their error
+        if name in map(slot_of, old):  # cancellation keeps the error of the larger old value
             size = mx.maximum(size, mx.nan_to_num(mx.abs(_value(old, name, shape))))
         error = mx.abs(ours - theirs) - _FLUSHED
         is_same = (ours == theirs) | (mx.isnan(ours) & mx.isnan(theirs))
@@ -44,7 +44,7 @@ def _value(stored: Stored, name: str, shape: Shape) -> mx.array:
 
 def _one_step(stored: Stored, name: str, size: mx.array) -> mx.array:
     if name not in stored:
-        return coding_step(stored, name, size)
+        return quantization_step(stored, name, size)
     dtype = stored[name].dtype
     if dtype not in HALF:
         return 100 * _ARITHMETIC * size

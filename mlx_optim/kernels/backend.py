@@ -1,4 +1,4 @@
-"""What a device offers to the executor, and how it reports that it cannot."""
+"""The interface between the executor and a device, and how a device reports a failure."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ class Scalars:
 
     @cached_property
     def signature(self) -> object:
-        """All that a trace depends on. A frozenset remembers its hash."""
+        """Everything about the numbers that a trace depends on. A frozenset caches its hash."""
         leaves = self._leaves
         forms = [(p, x.shape, x.dtype) if isinstance(x, mx.array) else (p, x) for p, x in leaves]
         return frozenset(enumerate(forms))
@@ -33,7 +33,7 @@ class Scalars:
         return [self._leaves[int(number.name)][1] for number in program.numbers]
 
     def words(self, program: Program) -> mx.array:
-        """The bits of those numbers in one array, since a GPU kernel has few buffers."""
+        """The program's numbers in one uint32 array, since a GPU kernel has few buffers."""
         if program.numbers not in self._words:
             bits = [
                 x.view(_BITS[x.dtype]) if x.dtype in _BITS else x for x in self.read_by(program)
@@ -50,7 +50,7 @@ It gives None if an array's shape or dtype is not the one that the kernel was ma
 
 
 class KernelFailure(Exception):
-    """A kernel that should have worked did not. The fallback takes over, with a warning."""
+    """A kernel failed to build or run. The fallback takes over, with a warning."""
 
 
 @dataclass(frozen=True)
@@ -64,22 +64,22 @@ class Blueprint:
     number_names: tuple[str, ...]
     """The option or coefficient that each of the program's numbers belongs to."""
     on_fallback: Callable[[Sequence[mx.array]], list[mx.array]]
-    """The same as MLX operations: from the numbers and some tensors' inputs, to their outputs."""
+    """The program as MLX operations: from the numbers and some tensors' inputs to their outputs."""
     of_odd_size: Callable[[], "Blueprint"]
-    """The same program for a small tensor, or for this one if the rule's trace would differ."""
+    """Returns the blueprint for a small test shape, or this one if that changes the program."""
 
 
 class Backend(Protocol):
     name: str
 
     def beats_one_launch(self, tensors: int, size: int) -> bool:
-        """Whether a batch gains from a kernel where the fallback takes one launch a tensor."""
+        """Whether a kernel is faster for this batch than a fallback with one launch per tensor."""
 
     def build(self, blueprint: Blueprint) -> Launch:
         """Raises `Unsupported` or `KernelFailure`."""
 
     def norm(self, arrays: Sequence[mx.array]) -> mx.array | None:
-        """The norm of all the elements, or None if the fallback must find it."""
+        """The norm of all the elements, or None if the fallback must compute it."""
 
 
 _reported: set[str] = set()

@@ -35,7 +35,7 @@ def _compute(rule: type[Rule], variant: Variant, numbers: Numbers) -> Numbers:
 
 
 def _finished(results: Mapping[str, Any]) -> Numbers:
-    """Put a boundary after each, or it could be fused into a tensor's kernel, per element."""
+    """Put a fusion boundary after each result, or MLX could recompute it for every element."""
     packed = {name: pack(value) for name, value in results.items()}
     leaves = (boundary(x) if isinstance(x, mx.array) else x for _, x in flatten(packed))
     return replace_leaves(packed, leaves)  # type: ignore[no-any-return]

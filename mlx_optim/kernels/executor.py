@@ -20,7 +20,7 @@ from mlx_optim.precision.slots import Layout, Shape, slot_of
 from mlx_optim.quirks.tracing import Trace, is_shapeless
 
 Work = tuple["Executor", Columns, Numbers]
-"""A batch: what updates it, its arrays, and the step's scalars."""
+"""One batch: its executor, its arrays, and the step's scalars."""
 
 
 def update(work: Sequence[Work], trace: Trace) -> list[Columns]:
@@ -50,7 +50,7 @@ class Executor:
     def __init__(self, step: Step) -> None:
         self.step = step
         self.route = ""
-        """How the latest update that had a back end ran, and why."""
+        """Which path the latest update with a back end took, and why."""
         self._kernels: dict[tuple[object, ...], Kernel | Unsupported | KernelFailure] = {}
         self._fallback = Fallback(step, partial(run_stages, step.stages))
         self._can_cut: dict[object, bool] = {}
@@ -96,7 +96,7 @@ class Executor:
         return queue.in_groups(update, columns, self._fallback.tensors_within(queue.piece))
 
     def failures(self, path: Backend | str) -> list[KernelFailure]:
-        """The faults of its kernels on this back end."""
+        """The failures of this executor's kernels on this back end."""
         return [
             x for k, x in self._kernels.items() if k[0] is path and isinstance(x, KernelFailure)
         ]
@@ -119,7 +119,7 @@ class Executor:
             try:
                 self._kernels[key] = generate(backend, stages, self.step.shape, forms, scalars)
             except (Unsupported, KernelFailure) as error:
-                self._kernels[key] = type(error)(str(error))  # without the frames' arrays
+                self._kernels[key] = type(error)(str(error))  # a traceback would keep arrays alive
                 if isinstance(error, KernelFailure):
                     warn_once(
                         "kernel",
@@ -153,7 +153,7 @@ class Executor:
         return self._can_cut[key]
 
     def _around_rule(self, backend: Backend, columns: Columns, scalars: Scalars) -> Columns | None:
-        """Kernels decode and store all that has the tensor's shape, and MLX does the rest."""
+        """Decode and store the tensor-shaped arrays in kernels, and run the rule in MLX between."""
         decoded: Columns | None = {}
         if quantized := {key: columns[key] for key in self._quantized}:
             given = quantized | {GRADIENT: columns[GRADIENT]}

@@ -11,7 +11,7 @@ from mlx_optim.quirks.tracing import is_shapeless
 
 _SMALL = 1 << 16
 _STACKED_ELEMENTS = 1 << 20
-# Beside matrix products the copies cost little, so only memory limits those stacks.
+# Stacking costs little compared with matrix products, so only memory limits those stacks.
 _STACKED_FOR_PRODUCTS = 1 << 25
 _STACKED_TENSORS = 128
 # MLX's fusion pass is quadratic in the number of tensors that one function updates.
@@ -19,7 +19,7 @@ _BATCH = 32
 
 
 class Fallback:
-    """Runs a function of one tensor on a batch. A rule with reductions gets small ones stacked."""
+    """Runs a function of one tensor on a batch, stacking small tensors if the rule reduces."""
 
     def __init__(self, step: Step, function: Callable[[Slots, Numbers], Slots]) -> None:
         self._size = size = step.size

@@ -14,8 +14,10 @@ from mlx_optim.precision.slots import Precision, Shape, Slot
 RESULT = "<result>"
 
 Formula = Callable[[mx.array, Slots, Numbers], tuple[mx.array | None, mx.array | None]]
-"""From the kept array in float32, the tensor's other arrays and the numbers: the array's new
-value, and a result for the caller. Either may be None."""
+"""Maps (stored array in float32, the tensor's other arrays, numbers) to (new value, result).
+
+The result is for the caller. Either of the two may be None.
+"""
 
 
 class _FormulaStep(Step):

@@ -15,14 +15,14 @@ from mlx_optim.quirks.fusion import boundary
 from mlx_optim.tree.paths import flatten, replace_leaves
 
 Kernel = Callable[[Columns, Scalars], Columns | None]
-"""It returns None if an array's shape or dtype is not the one that it was made for."""
+"""A kernel returns None if an array's shape or dtype is not the one that it was built for."""
 
 
 def generate(
     backend: Backend, stages: tuple[Stage, ...], shape: Shape, forms: Layout, example: Scalars
 ) -> Kernel:
     """Raises `Unsupported` or `KernelFailure`."""
-    blueprint = draw_up(stages, shape, forms, example.numbers)
+    blueprint = make_blueprint(stages, shape, forms, example.numbers)
     launch, program = backend.build(blueprint), blueprint.program
     inputs, outputs = [str(x.name) for x in program.inputs], [str(x.name) for x in program.outputs]
 
@@ -33,7 +33,9 @@ def generate(
     return kernel
 
 
-def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Numbers) -> Blueprint:
+def make_blueprint(
+    stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Numbers
+) -> Blueprint:
     program = trace(stages, shape, forms, numbers)
     # Zeros stand in for what the program does not read, so that no array of a step is kept.
     blanks = [
@@ -53,7 +55,7 @@ def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Num
         results = run_stages(stages, own, replace_leaves(skeleton, leaves))
         # A kernel is differentiated as a whole, and a slot's rounding has no derivative.
         rounded = [n for n, x in results.items() if is_stored(n) and x.dtype != mx.float32]
-        # `mx.vjp` would pass over a result that is itself stopped, and misalign the cotangents.
+        # Without the boundary, `mx.vjp` would skip a stopped result and misalign the cotangents.
         results |= {name: boundary(mx.stop_gradient(results[name])) for name in rounded}
         return [results[str(operand.name)] for operand in program.outputs]
 
@@ -61,7 +63,7 @@ def draw_up(stages: tuple[Stage, ...], shape: Shape, forms: Layout, numbers: Num
         odd = (3, *(1,) * (len(shape) - 2), 367) if len(shape) > 1 else (1101,)
         resized = {name: (shape_of(name, odd), x[1]) for name, x in forms.items()}
         with suppress(Unsupported):
-            if (other := draw_up(stages, odd, resized, skeleton)).program == program:
+            if (other := make_blueprint(stages, odd, resized, skeleton)).program == program:
                 return other
         return blueprint
 

@@ -40,7 +40,7 @@ def _which(operations: Mapping[str, Any], state: list[Any], *dtypes: mx.Dtype) -
     for name, operation in operations.items():
         if arguments_of(operation, *dtypes) == state:
             return name
-    raise Unsupported(f"it uses an unknown relative of {', '.join(operations)}")
+    raise Unsupported(f"it uses an unknown variant of {', '.join(operations)}")
 
 
 class Lowering(Assembler):
@@ -181,7 +181,7 @@ class Lowering(Assembler):
     def stored_bits(self, value: Value) -> int:
         """The value as memory holds it."""
         operation, _, _, arguments, _ = self.instructions[value.position]
-        if value.dtype in (mx.int8, mx.uint8):  # only quantized values are, and they are in range
+        if value.dtype in (mx.int8, mx.uint8):  # only quantized values, which are in range
             if operation != "select":
                 return self._before_wrapping.get(value.position, value.position)
             choices = (self.stored_bits(Value(x, value.dtype)) for x in arguments[1:])
@@ -198,7 +198,7 @@ class Lowering(Assembler):
         return self.emit("bits_as", "float", bits)
 
     def _to_half(self, x: int, dtype: mx.Dtype) -> int:
-        """To nearest, and ties to even."""
+        """Round to half precision: to nearest, with ties to even."""
         if dtype == mx.float16:
             return self.emit("to_float16", "uint", x)
         bits = self.emit("bits_as", "uint", x)

@@ -1,7 +1,7 @@
-"""Bounds what a step holds at once: gradients, and the float32 copies of the fallback.
+"""Limits a step's peak memory: the gradients, and the float32 copies of the fallback.
 
-MLX evaluates twenty tensors' graphs side by side, so all their temporaries would coexist. Here they
-go in single file, and a tensor that is too large even alone goes in pieces.
+MLX evaluates twenty tensors' graphs side by side, so all their temporaries would coexist. Here
+tensors are updated one after another, and a very large tensor is updated in pieces.
 """
 
 import math
@@ -24,17 +24,17 @@ Update = Callable[[Columns], Columns]
 # The dozens of operations that are in flight each hold four bytes for each element of a piece.
 _SMALLEST_PIECE = 1 << 17
 _PIECES_IN_A_MODEL = 256
-_GATED = 4  # a group of more tensors than this has small ones
+_GATED = 4  # only this many tensors of a group wait; larger groups have small tensors
 _LARGE_IN_A_BATCH = 12
 LARGE = 1 << 16
 """From this size on a tensor has a launch of its own."""
 
 
 def batches(kinds: Iterable[Kind], tensors: Iterable[mx.array]) -> list[tuple[Kind, list[int]]]:
-    """Sort tensors into batches of one kind, the last layers first, as the backward pass goes.
+    """Sort tensors into batches of one kind, last layers first, as in the backward pass.
 
-    A batch stays within a few layers. One that joined every layer's small tensors would need the
-    whole backward pass first, and would keep its activations for the large tensors' gradients.
+    A batch stays within a few layers. A batch of every layer's small tensors would need the whole
+    backward pass first, and would keep the activations alive for the large tensors' gradients.
     """
     found: dict[tuple[Kind, int], list[int]] = {}
     large = 0
@@ -68,7 +68,7 @@ class Queue:
         return {name: [x for group in results for x in group[name]] for name in results[0]}
 
     def in_pieces(self, update: Update, columns: Columns) -> Columns:
-        """Only for a step that `can_cut` these tensors. The bits are those of a whole update."""
+        """Update each tensor in pieces, with bit-identical results. `can_cut` must be true."""
         shape = columns[GRADIENT][0].shape
         results: list[dict[str, mx.array]] = []
         for row in reversed(list(zip(*columns.values()))):
@@ -82,8 +82,8 @@ class Queue:
         return {name: [new[name] for new in results] for name in results[0]}
 
     def _next(self, update: Update, columns: Columns, waiting: Sequence[str] = ()) -> Columns:
-        # In a graph all the arrays wait, or MLX might decode the slots long before their turn.
-        # They wait apart from the rest, or `mx.grad` would take them to depend on the gradient.
+        # On the fallback all arrays wait for the previous update, or MLX might decode the slots far
+        # too early. State waits separately, or `mx.grad` would see it depend on the gradient.
         given = [name for name in columns if name != SEED and not is_stored(name)]
         for names in [waiting] if waiting else [given, list(filter(is_stored, columns))]:
             if self._ahead and names and not self._may_be_mapped:

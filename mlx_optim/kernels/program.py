@@ -14,14 +14,14 @@ REGISTERS: dict[mx.Dtype, Register] = {
     mx.bool_: "bool",
     **dict.fromkeys((mx.int8, mx.int16, mx.int32), "int"),
     **dict.fromkeys((mx.uint8, mx.uint16, mx.uint32), "uint"),
-    # Half precision travels as its bits, so that every device rounds it alike. bfloat16's are in
-    # the upper half, where they are already a float32.
+    # Half-precision values are held as raw bits, so that every device rounds them alike. The bits
+    # of a bfloat16 are in the upper half of the register, where they already form a float32.
     **dict.fromkeys((mx.bfloat16, mx.float16), "uint"),
 }
 
 
 class Unsupported(Exception):
-    """No kernel can do this. That is no fault, and the fallback takes over without a word."""
+    """No kernel can express this step. That is expected, so the fallback takes over silently."""
 
 
 class Extent(IntEnum):
@@ -52,7 +52,7 @@ class Operand(NamedTuple):
 
 
 class Program(NamedTuple):
-    """It does not depend on the tensor's shape, so equal programs share one kernel."""
+    """A kernel's operands and instructions. They omit the shape, so shapes can share a kernel."""
 
     numbers: tuple[Operand, ...]
     inputs: tuple[Operand, ...]
@@ -71,7 +71,7 @@ class Program(NamedTuple):
 
 
 class Assembler:
-    """Collects instructions, each once."""
+    """Collects instructions, without duplicates."""
 
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []

@@ -1,4 +1,4 @@
-"""A program's instructions as C++ expressions. A device adds its own table of spellings."""
+"""A program's instructions as C++ expressions. Each device adds its own table of templates."""
 
 import math
 import struct
@@ -39,7 +39,7 @@ def calls(template: str, names: Sequence[str] = FUNCTIONS) -> dict[str, str]:
 
 
 def expression(instruction: Instruction, arguments: Sequence[str], spellings: Spellings) -> str:
-    """Anything but a load or a block's maximum, which depend on how a device lays out its work."""
+    """Render an instruction. Loads and block maxima are left to the device's own generator."""
     operation, register = instruction.operation, instruction.register
     if operation == "constant":
         return _constant(instruction, spellings)

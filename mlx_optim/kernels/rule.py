@@ -23,10 +23,10 @@ class Rule:
     """False if the rule uses an operation that `mx.vmap` lacks, such as a factorization."""
 
     _MULTIPLIES_MATRICES: ClassVar[bool] = False
-    """Matrix products are most of its work, so large tensors are worth stacking too."""
+    """Matrix products dominate the rule's cost, so large tensors are worth stacking too."""
 
     _GATHERS: ClassVar[bool] = False
-    """It makes whole tensors from shards, so tensors must take turns."""
+    """The rule gathers whole tensors from shards, so tensors are updated in turn to save memory."""
 
     EXACT_WEIGHTS: ClassVar[bool] = False
     """The rule takes differences of weights, so `p` must include a half-precision residual."""

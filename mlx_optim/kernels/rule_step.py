@@ -64,12 +64,12 @@ class RuleStep(Step):
         return gradient, self._weight(arrays), slots, Values(self.variant, numbers)
 
     def _weight(self, arrays: Slots) -> mx.array:
-        """As the rule sees it."""
+        """The float32 weight that is passed to the rule."""
         weight = arrays[PARAMETER]
         # Without a view of its own, a cast would be shared between kernels, and so be stored.
         weight = (boundary(weight) if weight.dtype in HALF else weight).astype(mx.float32)
         is_exact = self.rule.EXACT_WEIGHTS and RESIDUAL in arrays
-        return finite_part(weight + self._owed(arrays) if is_exact else weight)
+        return finite_part(weight + self._remainder(arrays) if is_exact else weight)
 
     def _store(self, arrays: Slots, numbers: Numbers) -> Slots:
         new = super()._store(arrays, numbers)
@@ -96,16 +96,16 @@ class RuleStep(Step):
         else:
             # For mx.compile the rule and the rounding are too much for one kernel.
             change = boundary(together(change, fused))
-            owed = self._owed(arrays)
-            rounded, rest = shifted(parameter, owed + change)
+            remainder = self._remainder(arrays)
+            rounded, rest = shifted(parameter, remainder + change)
             assert rest is not None
             new[RESIDUAL] = choose(moves, rest, arrays[RESIDUAL])
-            rounded = together(choose(moves, rounded, parameter), [owed])
+            rounded = together(choose(moves, rounded, parameter), [remainder])
             new[PARAMETER] = together_with_later(rounded, new[RESIDUAL])
         return new
 
-    def _owed(self, arrays: Slots) -> mx.array:
-        if self.rule.EXACT_WEIGHTS:  # both of mx.compile's kernels need it, so it gets its own
+    def _remainder(self, arrays: Slots) -> mx.array:
+        if self.rule.EXACT_WEIGHTS:  # two fused kernels read this, so compute it separately
             view = boundary(boundary(arrays[PARAMETER]))
             return boundary(residual.remainder(view, arrays[RESIDUAL]))
         return residual.remainder(arrays[PARAMETER], arrays[RESIDUAL])

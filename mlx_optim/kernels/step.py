@@ -1,4 +1,4 @@
-"""The arithmetic of one tensor's update. The graph runs it, and kernels are traced from it."""
+"""The arithmetic of one tensor's update. The fallback runs it, and kernels are traced from it."""
 
 import math
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ from mlx_optim.storage.snapshot import COUNT
 GRADIENT, PARAMETER, MASK, SEED, INDEX, CHANGE = "<g>", "<p>", "<mask>", "<seed>", "<i>", "<change>"
 APPLIED, FACTOR = "<applied>", "<factor>"
 NEW = "<new>"
-"""It goes before the name of a slot, for the rule's result."""
+"""The prefix of a slot's name that marks the slot's new value."""
 
 Columns = dict[str, list[mx.array]]
 """For each name, one array for each tensor of a batch."""
@@ -46,7 +46,7 @@ class Stage(NamedTuple):
 
     function: Callable[[Slots, Numbers], Slots]
     is_blockwise: bool
-    """It is our own, ignores the tensor's shape, and may look across a block of codes."""
+    """The stage is built in, ignores the tensor's shape, and may reduce over a quantized block."""
 
 
 def run_stages(stages: tuple[Stage, ...], arrays: Slots, numbers: Numbers) -> Slots:
@@ -70,11 +70,11 @@ class Step(ABC):
         self.inputs = [k for k in self.layout if slot_of(k) in self.used and not is_fixed(k)]
         self.is_dithered = precision != "float32"
         self.is_paced = self.is_dithered
-        """The fallback's temporaries are large beside what is stored, so tensors take turns."""
+        """Update tensors in turn, since the fallback's temporaries are larger than the state."""
         self.converts = self.is_dithered
         """Something is stored in another form than float32."""
         self.is_stackable = False
-        """It has reductions, so the fallback does well to run small tensors as one stack."""
+        """The step has reductions, so the fallback gains from running small tensors as a stack."""
         self.multiplies_matrices = False
 
         self.decode = Stage(self._decode, is_blockwise=True)
@@ -83,9 +83,9 @@ class Step(ABC):
         self.stages = (self.decode, self.apply, self.store)
 
     def _decode(self, arrays: Slots, numbers: Numbers) -> Slots:
-        """The slots that are in codes. `arrays` may be a piece of the tensor, or a stand-in."""
-        coded = set(map(slot_of, arrays)) - arrays.keys()
-        shapes = {name: self.slots[name].shape for name in self.used if name in coded}
+        """Dequantize the quantized slots. `arrays` may be a piece of the tensor, or dummies."""
+        quantized = set(map(slot_of, arrays)) - arrays.keys()
+        shapes = {name: self.slots[name].shape for name in self.used if name in quantized}
         return {
             name: decode(arrays, name, arrays[GRADIENT].shape if shape == self.shape else shape)
             for name, shape in shapes.items()
@@ -96,7 +96,7 @@ class Step(ABC):
         """New float32 values under `NEW` and each slot's name, and whatever else `_store` takes."""
 
     def _store(self, arrays: Slots, numbers: Numbers) -> Slots:
-        """The arrays that keep whichever of `apply`'s results are given."""
+        """Encode the results of `apply` that are in `arrays`, and return the arrays to store."""
         new: Slots = {}
         for name in [key.removeprefix(NEW) for key in arrays if key.startswith(NEW)]:
             dither = dither_for(arrays, numbers, 1 + self.used.index(name))

@@ -27,7 +27,7 @@ from mlx_optim.precision.slots import Layout, Shape, is_packed, is_scale
 from mlx_optim.quirks.tracing import arguments_of, records_of
 from mlx_optim.tree.paths import flatten, replace_leaves
 
-# They leave each element at its index in row-major order.
+# These primitives leave each element at its index in row-major order.
 _RESHAPES = ("Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims")
 # Blockwise stages are traced on two whole blocks, so that they have no padding to do.
 _TWO_BLOCKS = (2, BLOCK)
@@ -55,7 +55,7 @@ def _operand(name: str, dtype: mx.Dtype) -> Operand:
 
 
 def trace(stages: tuple[Stage, ...], shape: Shape, arrays: Layout, numbers: Numbers) -> Program:
-    """`arrays` are those of one tensor of this shape. Of `numbers`, only the forms matter."""
+    """Trace the stages for one tensor's `arrays`. The values of arrays in `numbers` are unused."""
     tracer = _Tracer(shape, numbers)
     index = tracer.lowering.add(Instruction("index", "uint", Extent.ELEMENT))
     known = {INDEX: Value(index, mx.uint32)}
@@ -64,7 +64,7 @@ def trace(stages: tuple[Stage, ...], shape: Shape, arrays: Layout, numbers: Numb
             raise Unsupported(f"{name} is {dtype} of shape {own_shape}")
         known[name] = Value(tracer.lowering.load(_operand(name, dtype)), dtype)
     for stage in stages:
-        known |= (results := tracer.follow(stage, known))
+        known |= (results := tracer.lower_stage(stage, known))
     stored = tracer.lowering.stored_bits
     return tracer.lowering.program({_operand(n, x.dtype): stored(x) for n, x in results.items()})
 
@@ -82,8 +82,8 @@ class _Tracer:
             for i, x in self._arrays.items()
         ]
 
-    def follow(self, stage: Stage, known: _Known) -> _Known:
-        """The stage's results in terms of what is known."""
+    def lower_stage(self, stage: Stage, known: _Known) -> _Known:
+        """Turn a stage into instructions on the `known` values, and return its results."""
         shape = _TWO_BLOCKS if stage.is_blockwise else self._shape
         given = {n: x for n, x in known.items() if stage.is_blockwise or not is_scale(n)}
         examples = {

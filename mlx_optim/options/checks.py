@@ -48,7 +48,7 @@ class Integer:
     def __call__(self, name: str, value: Any) -> int:
         number = _as_float(value)
         if math.isfinite(number) and math.isclose(number, round(number), rel_tol=1e-13):
-            number = float(round(number))  # as 0.07 * 100 is meant
+            number = float(round(number))  # accept 0.07 * 100 as 7
         if not (number.is_integer() and self.low <= number <= self.high):
             end = f"{self.high}]" if number > self.high else "inf)"
             raise BuildError(f"{name} must be an integer in [{self.low}, {end}, but is {value!r}.")
@@ -126,7 +126,7 @@ def is_none(value: Any) -> bool:
 
 
 def from_data(name: str, data: Mapping[Any, Any], known: Mapping[str, Callable[..., Any]]) -> Any:
-    """What `{"name": ..., **arguments}` describes."""
+    """Build the object that `{"name": ..., **arguments}` describes."""
     arguments = {str(key).strip(): value for key, value in data.items()}
     if "name" not in arguments:
         raise BuildError(f"{name} is a dict, so it needs a 'name', but it has {list(arguments)}.")

@@ -38,7 +38,7 @@ class Declared:
         positional: Sequence[str] = (),
         keywords: Sequence[str] = (),
     ) -> dict[str, Any]:
-        """Every option's value, from a constructor's arguments. It may offer only some options."""
+        """Every option's value, from the arguments of a constructor that may take only some."""
         parameters = cls._signature.parameters
         known = dict.fromkeys([*positional, *keywords] or parameters)
         positional = positional or [n for n, p in parameters.items() if p.kind != p.KEYWORD_ONLY]
@@ -62,7 +62,7 @@ def _parameter(cls: type, field: dataclasses.Field[Any]) -> inspect.Parameter:
 
 
 def _default(cls: type, field: dataclasses.Field[Any]) -> Any:
-    """From the most derived class that states one, as a constant or beside the annotation."""
+    """The default from the most derived class with one, as `DEFAULT_<NAME>` or a field value."""
     constant = f"DEFAULT_{field.name.upper()}"
     for base in cls.__mro__:
         stated = [vars(base)[name] for name in (constant, field.name) if name in vars(base)]
@@ -74,9 +74,11 @@ def _default(cls: type, field: dataclasses.Field[Any]) -> Any:
 
 
 def _check_style(cls: type) -> None:
-    """Name the slips that a habit of `mlx.optimizers` leads to."""
+    """Reject subclasses written in the style of `mlx.optimizers`, and say what to change."""
     if "learning_rate" in inspect.get_annotations(cls):
-        raise TypeError(f"{cls.__name__} must call its rate `lr`. `learning_rate` is its alias.")
+        raise TypeError(
+            f"{cls.__name__} must call its learning rate `lr`. `learning_rate` is its alias."
+        )
     if "apply_single" in vars(cls):
         raise TypeError(f"{cls.__name__} has apply_single, so must subclass compat.Optimizer.")
     for name in ("slots", "coefficients", "rule"):

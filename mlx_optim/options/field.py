@@ -9,8 +9,10 @@ Owner = TypeVar("Owner")
 
 
 class Field(Generic[Owner, P]):
-    """Called, it is the setter. It compares, prints and computes as `value`, which is the value
-    that the option had when it was read."""
+    """A builder's option: calling it sets the option, and any other use reads `value`.
+
+    `value` is the option's value at the time when the attribute was read.
+    """
 
     def __init__(self, value: Any, setter: Callable[P, Owner]) -> None:
         self.value, self.__wrapped__ = value, setter
@@ -59,7 +61,7 @@ class Field(Generic[Owner, P]):
 
 
 def plain(value: Any) -> Any:
-    """The value of a field, which as a callable would pass for a schedule."""
+    """Unwrap a `Field`, which is callable and so would be mistaken for a schedule."""
     return value.value if isinstance(value, Field) else value
 
 

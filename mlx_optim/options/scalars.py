@@ -17,7 +17,7 @@ Scalar = float | Schedule | Mapping[str, Any]
 """A number, a schedule, or a schedule as data: `{"name": "cosine_decay", "init": 0.1, ...}`."""
 
 SCHEDULES: dict[str, Callable[..., Schedule]] = {}
-"""The built-in schedules by name. Each enters itself as it is defined."""
+"""The built-in schedules by name. Each is registered when it is defined."""
 
 
 def as_schedule(name: str, value: Any) -> Any:
@@ -47,7 +47,7 @@ class _Traced:
 
 
 def traced_as_schedule(value: Any) -> Any:
-    """An array that `mx.vmap` or `mx.grad` follows, as a schedule: a float would lose the trace."""
+    """Wrap an array traced by `mx.vmap` or `mx.grad` as a schedule: a float would be untraced."""
     if type(value) in (list, tuple):
         return type(value)(map(traced_as_schedule, value))
     return _Traced(value) if isinstance(value, mx.array) and is_traced(value) else value

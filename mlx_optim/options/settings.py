@@ -21,17 +21,19 @@ OptionIds = tuple[int, ...]
 
 COMMON = ("transforms", "groups", "skip_nonfinite", "precision")
 ANCHORS = "group_anchors"
-"""In `state`, once a scheduler or a driver has tied the groups' rates to the optimizer's.
+"""The `state` key of the anchors, which tie the groups' learning rates to the optimizer's.
 
-For a group with an `lr`: the optimizer's rate at which it has that, or 0 if it is not tied. For any
-other: what its `lr_scale` is divided by. Being state, they are saved and restored with the rate.
+A scheduler or a driver (such as `Updater`) adds them, one for each group. A group's own `lr` is
+multiplied by `optimizer lr / anchor`, and an anchor of 0 leaves it untied. For any other group,
+`lr_scale` is divided by the anchor. The anchors are state, so they are saved and restored with the
+learning rate.
 """
 _WHOLE_OPTIMIZER = ("transforms", "groups", "skip_nonfinite")
 _LR_SCALE = {"lr_scale": Option(Numeric(checks.non_negative))}
 
 
 class ReadOnly(dict[Any, Any]):
-    """An edit in place would go unnoticed, so it is refused."""
+    """A dict that rejects edits in place, which the optimizer would not notice."""
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("Groups cannot be edited in place. Assign new ones: opt.groups = {...}.")
@@ -46,7 +48,7 @@ class ReadOnly(dict[Any, Any]):
 
 
 class Settings:
-    """Assigning an option makes new settings."""
+    """An optimizer's checked options and groups. Assigning an option creates new `Settings`."""
 
     def __init__(self, declared: Mapping[str, Option], values: Mapping[str, Any], owner: str):
         self.declared = {**declared, **_LR_SCALE}
@@ -56,7 +58,7 @@ class Settings:
         self.selectors: list[Selector] = list(groups)
         self.option_sets: list[Mapping[str, Any]] = [own, *groups.values()]
         self.unchecked_selectors = self.selectors
-        """Those that have not yet been tried on a model."""
+        """The selectors that have not yet been checked against a model."""
         self._variants: dict[OptionIds, Variant] = {(0,): variant_of(self.declared, own)}
         self.scheduled = [
             (at, name)
@@ -79,18 +81,18 @@ class Settings:
         return ReadOnly(clean)
 
     def carried_anchors(self, old: "Settings", anchors: mx.array) -> mx.array:
-        """`old`'s anchors for these groups. One whose rate is stated anew starts untied."""
+        """Carry `old`'s anchors over. A group with a new `lr` or `lr_scale` starts untied."""
 
-        def rates(settings: Settings) -> list[Any]:
+        def learning_rates(settings: Settings) -> list[Any]:
             groups = settings.values["groups"].items()
             return [(selector, x.get("lr"), x.get("lr_scale")) for selector, x in groups]
 
-        if (before := rates(old)) == (now := rates(self)):
+        if (before := learning_rates(old)) == (now := learning_rates(self)):
             return anchors
         kept = [anchors[before.index(x)] if x in before else float(x[1] is None) for x in now]
         return mx.array(kept, mx.float32)
 
-    def warn_of_fixed_rates(self) -> None:
+    def warn_of_unscheduled_groups(self) -> None:
         fixed = [
             s
             for s, group in self.values["groups"].items()
@@ -117,7 +119,7 @@ class Settings:
         return self._variants[ids]
 
     def constants(self) -> list[dict[str, Any]]:
-        """Each set's unscheduled numbers as arrays. The main rate has its own place in state."""
+        """Each set's unscheduled numbers as arrays, except the main `lr`, which is in `state`."""
         step = mx.array(0)
         return [
             {
@@ -161,7 +163,7 @@ def _is_group(pair: Any) -> bool:
 
 
 def describe(value: Any) -> Any:
-    """An option's value as JSON. Code is described, and never comes back from a file."""
+    """An option's value as JSON. Code is saved as its `repr`, and is never loaded from a file."""
     if isinstance(value, Mapping):
         return [[describe(key), describe(item)] for key, item in value.items()]
     if isinstance(value, list | tuple):

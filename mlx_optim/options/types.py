@@ -16,7 +16,7 @@ from mlx_optim.quirks.tracing import is_placeholder
 
 ALIASES = (("lr", "learning_rate"), ("beta1", "beta_1"), ("eps", "epsilon"))
 
-# Where the nearest spelling is another option altogether.
+# Hints for unknown options whose closest match by spelling would mislead.
 _REASONS = {"cautious_decay": "It needs decoupled weight decay, as in AdamW, not an L2 penalty."}
 
 
@@ -28,7 +28,7 @@ class Numeric:
     decay: bool = False
     """Hand it to the rule as a `Decay`."""
     switch: bool = False
-    """Zero switches its term off, which the rule asks with `o.uses`."""
+    """Zero switches the option's term off. The rule checks for that with `o.uses`."""
 
     def __call__(self, name: str, value: Any) -> Scalar:
         if not callable(value := as_schedule(name, value)):

@@ -14,7 +14,7 @@ Numbers = dict[str, Any]
 
 @dataclass(frozen=True)
 class Decay:
-    """A rate β with its complement, since `1 − β` in float32 has lost most of its digits."""
+    """A decay rate β with its complement, since `1 − β` in float32 loses most of its digits."""
 
     value: mx.array
     complement: mx.array
@@ -25,7 +25,7 @@ class Decay:
 
     def log(self) -> mx.array:
         """ln β."""
-        # Metal's fused kernels have a fast logarithm, whose error one step of Newton's removes.
+        # Metal's fused kernels use an approximate logarithm. One Newton step removes its error.
         rough = mx.log1p(-self.complement)
         error = (mx.expm1(rough) + self.complement) / self.value
         return mx.where(self.value > 0.5, rough - error, rough)
@@ -45,8 +45,8 @@ class Variant(NamedTuple):
 class Values:
     """Options and coefficients by name: `o.lr`, `o.betas`, `o.nesterov`.
 
-    Numbers are 0-d arrays, or `Decay`s if they are declared as rates. Flags, counts and words
-    are Python values, and a rule may branch on them.
+    Numbers are 0-d arrays, or `Decay`s if they are declared as decay rates. Flags, counts and
+    strings are Python values, and a rule may branch on them.
     """
 
     def __init__(self, variant: Variant, numbers: Mapping[str, Any] | None = None) -> None:

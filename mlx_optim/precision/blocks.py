@@ -1,9 +1,10 @@
-"""Small codes in blocks of 32, which count down from the block's scale along float32's own grid.
+"""Quantization to 8 or 4 bits, in blocks of 32 values that share a scale.
 
-A level is a float32 with a short mantissa, which is shorter the further under the scale it lies.
-The levels do not move with the scale, so a value that a rule leaves unchanged is not rounded again
-and again, whatever its neighbours do. Unsigned codes span about twice the octaves of signed ones,
-as a square does, so that `m/√v` stays bounded beside an outlier.
+Each value is stored as an integer code, which selects a level at or below the block's scale. A
+level is a float32 with a short mantissa, which is shorter the further under the scale it lies. The
+levels do not move with the scale, so a value that a rule leaves unchanged is not rounded repeatedly
+when its neighbours change. Unsigned codes span about twice as many powers of two as signed ones, as
+a square does, so that `m/√v` stays bounded beside an outlier.
 """
 
 import math
@@ -25,16 +26,17 @@ _MAGNITUDE, _INFINITY, _NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
 class Grid:
     """The magnitudes that codes 1 to `levels` stand for. Code 0 is zero.
 
-    A depth is how far a magnitude lies under the scale, as a difference of float32 bits. A place is
-    the same distance in codes, with as many fractional bits as the finest level drops. Each band is
-    a straight line between the two, with its constants gathered so that an element pays for few.
+    A "depth" is how far a magnitude lies under the scale, as a difference of float32 bits. A
+    "place" is the same distance in codes, with as many fractional bits as the finest level drops. A
+    "band" is a run of levels with one mantissa length, in which place is linear in depth. Each
+    band's constants are combined in advance, so that an element needs few operations.
     """
 
     levels: int
     mantissas: tuple[int, ...]
     """The bits that each band of levels keeps, from the scale downwards."""
     octaves: tuple[int, ...]
-    """The height of each band but the last, which has the codes that are left."""
+    """The powers of two that each band spans. The last band is omitted: it has the other codes."""
 
     @property
     def fraction_bits(self) -> int:
@@ -56,7 +58,7 @@ class Grid:
 
     @property
     def lowest_height(self) -> int:
-        """That of code 1."""
+        """The height of code 1."""
         return self._ceiling - 1 - self.span
 
     @property
@@ -104,7 +106,7 @@ def block_count(size: int) -> int:
 def quantize(
     values: mx.array, dtype: mx.Dtype, dither: Dither, bits: int = 8
 ) -> tuple[mx.array, mx.array]:
-    """Codes in the shape of `values`, and a column of scales. Rounding is unbiased."""
+    """Quantized values in the shape of `values`, and a column of scales. Rounding is unbiased."""
     grid, blocks = _GRIDS[dtype, bits], _to_blocks(values)
     # As integers, magnitudes keep their order, and no device's maximum can drop a NaN.
     size, noise = (
@@ -122,7 +124,7 @@ def quantize(
         survives = unit_interval(noise) * smallest < size.view(mx.float32)
         codes = mx.where(height < grid.lowest_height, survives, codes)
         codes = mx.where(blocks < 0, -codes, codes)
-    else:  # a second moment that rounded to zero under a live first moment would blow up the step
+    else:  # a second moment that rounded to zero with a nonzero first moment would blow up the step
         codes = mx.maximum(codes, mx.minimum(size, 1))
     scales = mx.where(largest > 0, top >> 16, 0).astype(mx.uint16).view(mx.bfloat16)
     return from_blocks(codes.astype(dtype), values.shape), scales
@@ -144,13 +146,13 @@ def dequantize(codes: mx.array, scales: mx.array, bits: int = 8) -> mx.array:
 
 
 def pack(codes: mx.array) -> mx.array:
-    """Four-bit codes as a row of bytes for each block: its first half in their low bits."""
+    """Pack 4-bit values into a row of bytes per block, with its first half in the low bits."""
     low, high = mx.split(_to_blocks(codes), 2, axis=1)
     return (low & 15) | (high << 4)
 
 
 def unpack(nibbles: mx.array) -> mx.array:
-    if nibbles.shape[1] == BLOCK:  # a generated kernel has loaded them one to a lane
+    if nibbles.shape[1] == BLOCK:  # a generated kernel has already unpacked them
         return nibbles
     return mx.concatenate([(nibbles << 4) >> 4, nibbles >> 4], axis=1)
 

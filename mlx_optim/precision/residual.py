@@ -11,8 +11,8 @@ from mlx_optim.precision.rounding import Dither, round_stochastically
 RESIDUAL = "residual"
 HALF = (mx.bfloat16, mx.float16)
 
-# Half a unit in the last place is just under 2¹⁵ units, in float16's subnormal range too. The
-# smallest unit is no subnormal even when `remainder` scales it down, since a GPU flushes those.
+# Half an ulp of the weight is just under 2¹⁵ units, in float16's subnormal range too. The smallest
+# unit stays normal even when `remainder` scales it down, since a GPU flushes subnormals to zero.
 _UNIT = {mx.bfloat16: 1.001 * 2.0**-23, mx.float16: 1.001 * 2.0**-26}
 _SMALLEST_UNIT = {mx.bfloat16: 2.0**-109, mx.float16: 1.001 * 2.0**-40}
 _MISSING_BITS = {mx.bfloat16: 16, mx.float16: 13}
@@ -26,8 +26,8 @@ def remainder(parameter: mx.array, residual: mx.array) -> mx.array:
     """The residual in the weight's own units."""
     weight = parameter.astype(mx.float32)
     units, unit = residual.astype(mx.float32), _unit(weight, parameter.dtype)
-    # A residual that would move the weight by itself belongs to a weight since overwritten.
-    # Scaled down by the bits that half precision lacks, it would move the float32 weight alike.
+    # A residual large enough to change the rounded weight is stale: the weight was overwritten. To
+    # detect that in float32, scale the residual down by the bits that half precision lacks.
     belongs = weight + 0.9995 * 2.0 ** -_MISSING_BITS[parameter.dtype] * units * unit == weight
     if parameter.dtype == mx.float16:  # whose last place is never under 2⁻²⁴
         belongs = belongs | (mx.abs(units) * unit < 1.0005 * 2.0**-25)

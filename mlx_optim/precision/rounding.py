@@ -13,7 +13,7 @@ _GOLDEN, _ODD = 0x9E3779B1, 0x846CA68B
 
 
 def rounding_seed(path: Path) -> mx.array:
-    """What makes one parameter's noise differ from another's."""
+    """The seed that makes one parameter's rounding noise differ from another's."""
     return _word(zlib.crc32(ascii(dotted(path)).encode()))
 
 
@@ -21,8 +21,8 @@ def rounding_seed(path: Path) -> mx.array:
 class Dither:
     """Uniform 32-bit noise for one update of one tensor. Its high bits are the good ones.
 
-    It is integer arithmetic, so a generated kernel and the graph compute the same bits, and MLX's
-    random state is left alone.
+    The hash is integer arithmetic, so a generated kernel and the fallback compute the same bits,
+    and MLX's random state is left alone.
 
     Args:
         index: Each element's position in the tensor, where a kernel already has it.
@@ -53,7 +53,7 @@ def _folded(x: mx.array) -> mx.array:
 
 
 def _positions(shape: tuple[int, ...]) -> mx.array:
-    """A sum of a row and a column, which fuses, so that no array of indices is stored."""
+    """Each element's flat index, as a sum of row and column that fuses and so is never stored."""
     rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
     starts = boundary(mx.arange(rows, dtype=mx.uint32) * columns)
     within = mx.arange(columns, dtype=mx.uint32).reshape(shape[-1:])
@@ -66,7 +66,7 @@ def unit_interval(noise: mx.array) -> mx.array:
 
 
 def round_stochastically(exact: mx.array, dtype: mx.Dtype, noise: mx.array) -> mx.array:
-    """One of the two half-precision neighbours of a float32 array, right on average."""
+    """Round a float32 array to one of its two half-precision neighbours, without bias."""
     bits = exact.view(mx.uint32)
     if dtype == mx.bfloat16:
         # The carry could turn a NaN into an infinity or a zero.

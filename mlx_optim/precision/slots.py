@@ -27,18 +27,19 @@ Shape = tuple[int, ...]
 Layout = dict[str, tuple[Shape, mx.Dtype]]
 """The shape and dtype of each array that is stored for one parameter."""
 
-# Codes have a name of their own, so that another library cannot take them for a moment.
+# Quantized values have a key of their own, so that another library cannot mistake them for a
+# moment.
 _CODES, _SCALE = "_codes", "_scale"
-# Four-bit codes lose the slot's shape, so it is kept beside them. No slot's name has a colon.
+# Packed 4-bit values lose the slot's shape, so it is stored too. No slot's name has a colon.
 _NIBBLES, _SHAPE = ":nibbles", ":shape"
-# Biases and norm gains are too small for codes to save anything that matters.
-_SMALLEST_CODED = 1024
+# Biases and norm gains are too small for quantization to save much memory.
+_MIN_QUANTIZED_SIZE = 1024
 
 
 class Storage(NamedTuple):
     dtype: mx.Dtype
-    code_bits: int = 0
-    """8 or 4 for codes in blocks, which are signed if `dtype` is."""
+    quantized_bits: int = 0
+    """8 or 4 for quantized values, which are signed if `dtype` is. Otherwise 0."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Slot:
 
     @classmethod
     def non_negative(cls, shape: Shape) -> Self:
-        """The same for a divisor, such as a second moment. Codes never round it to zero."""
+        """An average that divides, such as a second moment. Quantization never rounds it to 0."""
         return cls(shape, "non_negative")
 
     @classmethod
@@ -98,7 +99,7 @@ def is_fixed(key: str) -> bool:
 
 
 def needs_format_2(stored: Mapping[str, mx.array]) -> bool:
-    """Whether any slot has codes that format 1 lacks."""
+    """Whether any slot is quantized in a way that file format 1 cannot store."""
     return any(is_scale(key) and array.ndim == 2 for key, array in stored.items())
 
 
@@ -107,17 +108,17 @@ def storage_of(slot: Slot, precision: Precision) -> Storage:
         return Storage(mx.uint32)
     if precision == "float32" or slot.kind in ("exact", "factorized", "unused"):
         return Storage(mx.float32)
-    if precision == "bfloat16" or math.prod(slot.shape) < _SMALLEST_CODED:
+    if precision == "bfloat16" or math.prod(slot.shape) < _MIN_QUANTIZED_SIZE:
         return Storage(mx.bfloat16)
     return Storage(mx.int8 if slot.kind == "signed" else mx.uint8, 4 if precision == "int4" else 8)
 
 
 def layout_of(name: str, shape: Shape, storage: Storage) -> Layout:
-    if not storage.code_bits:
+    if not storage.quantized_bits:
         return {name: (shape, storage.dtype)}
     blocks = block_count(math.prod(shape))
     scales: Layout = {name + _SCALE: ((blocks, 1), mx.bfloat16)}
-    if storage.code_bits == 8:
+    if storage.quantized_bits == 8:
         return {name + _CODES: (shape, storage.dtype)} | scales
     nibbles: Layout = {name + _NIBBLES: ((blocks, BLOCK // 2), storage.dtype)}
     return nibbles | scales | {name + _SHAPE: ((len(shape),), mx.int32)}
@@ -134,11 +135,11 @@ def has_layout(stored: Mapping[str, mx.array], layout: Layout) -> bool:
 
 def misfit_of(stored: Mapping[str, mx.array], name: str, shape: Shape) -> str | None:
     """What is wrong with a stored slot that should have this shape, if anything."""
-    code_bits = 0 if name in stored else 4 if name + _NIBBLES in stored else 8
-    for key, (wanted, _) in layout_of(name, shape, Storage(mx.int8, code_bits)).items():
+    quantized_bits = 0 if name in stored else 4 if name + _NIBBLES in stored else 8
+    for key, (wanted, _) in layout_of(name, shape, Storage(mx.int8, quantized_bits)).items():
         if key not in stored:
             return f"{key} is missing"
-        is_format_1 = code_bits == 8 and is_scale(key) and stored[key].shape == wanted[:1]
+        is_format_1 = quantized_bits == 8 and is_scale(key) and stored[key].shape == wanted[:1]
         if stored[key].shape != wanted and not is_format_1:
             return f"{key} has shape {stored[key].shape}, not {wanted}"
         if key.endswith((_CODES, _NIBBLES)) and stored[key].dtype not in (mx.int8, mx.uint8):
@@ -151,7 +152,7 @@ def misfit_of(stored: Mapping[str, mx.array], name: str, shape: Shape) -> str | 
 
 
 def decode(stored: Mapping[str, mx.array], name: str, shape: Shape | None = None) -> mx.array:
-    """A slot's value, whichever precision stored it. Given no shape, int4 reads it on the host."""
+    """A slot's value, at any precision. Without `shape`, int4 reads the shape on the host."""
     if name in stored:
         array = stored[name]
         return array if array.dtype == mx.uint32 else array.astype(mx.float32)
@@ -167,9 +168,9 @@ def encode(
     value: mx.array, name: str, storage: Storage, dither: Dither, packs: bool = True
 ) -> dict[str, mx.array]:
     """The arrays that store a slot's value. A generated kernel does its own packing."""
-    if storage.code_bits:
-        codes, scales = quantize(value, storage.dtype, dither, storage.code_bits)
-        if storage.code_bits == 8:
+    if storage.quantized_bits:
+        codes, scales = quantize(value, storage.dtype, dither, storage.quantized_bits)
+        if storage.quantized_bits == 8:
             return {name + _CODES: codes, name + _SCALE: scales}
         return {name + _NIBBLES: pack(codes) if packs else codes, name + _SCALE: scales}
     if storage.dtype == mx.bfloat16:
@@ -178,12 +179,12 @@ def encode(
 
 
 def converted(value: mx.array, name: str, storage: Storage) -> dict[str, mx.array]:
-    """All the arrays for a slot that was stored in another way."""
+    """All the arrays that store a slot's value after a change of precision."""
     layout = layout_of(name, value.shape, storage)
     fixed = {key: blank(key, layout, value.shape) for key in layout if is_fixed(key)}
     return encode(value, name, storage, Dither(mx.array(0))) | fixed
 
 
-def coding_step(stored: Mapping[str, mx.array], name: str, sizes: mx.array) -> mx.array:
-    """A bound on the distance between a coded slot's neighbouring levels, at these magnitudes."""
+def quantization_step(stored: Mapping[str, mx.array], name: str, sizes: mx.array) -> mx.array:
+    """A bound on the distance between a quantized slot's adjacent levels, at these magnitudes."""
     return largest_step(sizes, stored[name + _SCALE], 4 if name + _NIBBLES in stored else 8)

@@ -1,7 +1,8 @@
 """How `mx.compile` treats the containers that it captures.
 
-It holds the containers themselves, matches their arrays by position, and traces again when one of
-those changes shape. It reads a dict's entries directly, where `tree_flatten` asks for `items()`.
+`mx.compile` holds the containers themselves, matches their arrays by position, and traces again
+when an array changes shape. It reads a dict's entries directly, whereas `tree_flatten` calls
+`items()`.
 """
 
 from typing import Any
@@ -14,7 +15,7 @@ from mlx_optim.quirks.random import current_key, seed_for
 class Captured(dict[str, Any]):
     """Arrays that `mx.compile` captures, but that `tree_flatten` and `tree_map` pass over.
 
-    They restate Python values, so they are not worth saving, and without them a flattened state
+    The arrays only mirror Python values, so they need not be saved. Without them, a flattened state
     is exactly what `mlx.optimizers` writes and reads.
     """
 
@@ -26,12 +27,12 @@ class Captured(dict[str, Any]):
 
 
 def next_revision(revision: mx.array | None = None) -> mx.array:
-    """An array of a new shape. Captured in place of the last, it makes a step trace again."""
+    """Return an array of a new shape. Replacing the captured revision with it forces a retrace."""
     return mx.array([0] * (1 if revision is None else revision.size + 1), mx.uint8)
 
 
 class Rollback:
-    """Called, it puts back what the containers of a tree held, and the random state.
+    """Records the contents of a tree's containers and the random state. A call restores them.
 
     An exception that passes through `mx.compile` leaves placeholders in all that it has captured.
     """

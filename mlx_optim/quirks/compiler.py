@@ -14,11 +14,11 @@ _SHIELD = Path(__file__).parent / "shield"
 
 
 def build_error() -> str | None:
-    """MLX's error if it cannot build and load a kernel. It checks only `g++ --version` itself."""
+    """MLX's error if it cannot build and load a kernel. MLX itself checks only `g++ --version`."""
     if (compiler := shutil.which(MLX_COMPILER)) is None:
         return None
-    # MLX keeps its kernels on disk, named by their constants too. So this one is built once for
-    # each compiler and user, and later calls cost no more than loading it.
+    # MLX caches kernels on disk, under names that include their constants. So this test kernel is
+    # built once for each compiler and user, and later calls only load it.
     identity = f"{compiler} {os.stat(compiler).st_mtime_ns} {os.geteuid()}"
     constant = zlib.crc32(identity.encode()) >> 1
     try:

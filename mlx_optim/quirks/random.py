@@ -1,4 +1,4 @@
-"""MLX's random state is read-only, but a seed's two halves become its two words."""
+"""Restores MLX's read-only random state by seeding: a seed's halves become the key's two words."""
 
 import mlx.core as mx
 

@@ -1,4 +1,4 @@
-"""MLX's traces: whether one is running, for which it has no query, and what one records."""
+"""Detects whether MLX is tracing, for which MLX has no API, and reads what a trace records."""
 
 import io
 import threading
@@ -14,7 +14,7 @@ _probing = threading.local()
 
 
 class Trace(NamedTuple):
-    """What is tracing one update. It is asked once, and handed down."""
+    """Which transformation is tracing an update. It is detected once, and passed down."""
 
     is_captured: bool = False
     """`mx.compile`, with the optimizer's state among its inputs."""
@@ -33,9 +33,9 @@ def records_of(function: Callable[..., Any], *examples: mx.array) -> list[Any]:
 
 @cache
 def arguments_of(operation: Callable[..., mx.array], *dtypes: mx.Dtype) -> list[Any]:
-    """What tells this operation from others of its primitive, as `log2` from `log`.
+    """The arguments that tell operations of one primitive apart, such as `log2` from `log`.
 
-    These are numbers from C++ enumerations, so they are asked of the MLX at hand.
+    They are values of C++ enums, so they are read from the installed MLX.
     """
     records = records_of(operation, *(mx.zeros((2, 2), dtype) for dtype in dtypes))
     return [record["arguments"] for record in records if record["type"] == "primitive"][-1]  # type: ignore[no-any-return]
@@ -64,7 +64,7 @@ def is_compiling_on() -> bool:
 
 
 @cache
-def _stray_tracer() -> mx.array:
+def _leaked_tracer() -> mx.array:
     seen: list[mx.array] = []
 
     def leak(array: mx.array) -> mx.array:
@@ -76,15 +76,18 @@ def _stray_tracer() -> mx.array:
 
 
 def is_transforming() -> bool:
-    """Whether any transformation is tracing this call, whichever arrays it follows.
+    """Whether any transformation is tracing this call, whichever arrays it traces.
 
     A tracer that outlives its own transformation counts as traced during every later one.
     """
-    return is_traced(_stray_tracer())
+    return is_traced(_leaked_tracer())
 
 
 def is_shapeless() -> bool:
-    """Whether `mx.compile(shapeless=True)` is tracing, in which a broadcast notes both shapes."""
+    """Whether `mx.compile(shapeless=True)` is tracing. Only then does a broadcast add this node.
+
+    The node is a `StopGradient`, by which the broadcast records both shapes.
+    """
     if not is_transforming():
         return False
     mx.export_to_dot(dot := io.StringIO(), mx.broadcast_arrays(mx.array(0), mx.array([0, 0]))[0])
@@ -112,14 +115,14 @@ def is_placeholder(array: mx.array) -> bool:
 
 def after(arrays: list[mx.array], earlier: list[mx.array]) -> list[mx.array]:
     """The same arrays, not to be used until `earlier` exist. No gradient flows into those."""
-    if _runs_in_python(_stray_tracer()):  # unless nothing can be tracing: each node costs time
+    if _runs_in_python(_leaked_tracer()):  # only if a trace may be running: nodes cost time
         earlier = [mx.stop_gradient(array) for array in earlier]
     return list(mx.depends(arrays, earlier))
 
 
-def require_sound_probes() -> None:
-    """If the probes were wrong, a compiled step could repeat its first update without a word."""
-    if not _are_sound(is_compiling_on()):
+def require_working_probes() -> None:
+    """Raise if tracing is misdetected, since a compiled step could silently repeat its update."""
+    if not _probes_work(is_compiling_on()):
         raise RuntimeError(
             "mlx_optim cannot tell when this version of MLX is compiling, so its updates could be "
             "wrong. Upgrade mlx_optim, or install an MLX that it was tested with."
@@ -127,7 +130,7 @@ def require_sound_probes() -> None:
 
 
 @cache
-def _are_sound(claims_to_compile: bool) -> bool:
+def _probes_work(claims_to_compile: bool) -> bool:
     captured, plain = Captured(array=mx.array(0)), mx.array(0)
     verdicts: list[tuple[bool, ...]] = []
 

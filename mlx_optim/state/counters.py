@@ -1,4 +1,4 @@
-"""Each parameter's own update count, kept once for all that have always been updated together.
+"""Per-parameter update counts, shared by parameters that have always been updated together.
 
 A parameter that has been in every update has no counter: its count is `step`. Any other has
 `count` among its slots. Running scalars and the clock of a periodic rule are kept the same way.
@@ -22,7 +22,7 @@ from mlx_optim.tree.paths import Path, dotted
 
 @dataclass(frozen=True)
 class SharedCounters:
-    """Which parameters are known to have equal counters: those with one label."""
+    """Tracks which parameters have equal counters: parameters with the same label do."""
 
     labels: Mapping[Path, int] = field(default_factory=dict)
     is_fresh: bool = True
@@ -32,7 +32,7 @@ class SharedCounters:
     def by_value(
         cls, entries: Mapping[Path, Slots], running: Iterable[str], is_fresh: bool
     ) -> Self:
-        """This reads the counters on the host."""
+        """Label the parameters by the values of their counters, which are read on the host."""
         kinds: dict[object, int] = {}
         labels = {}
         for path, slots in entries.items():
@@ -58,13 +58,16 @@ class SharedCounters:
 
 
 def signed(step: mx.array) -> mx.array:
-    """MLX's counter is unsigned, so `step - 5` would wrap. This one stops short of wrapping too."""
+    """The step as int32, capped so that adding 1 cannot overflow.
+
+    MLX's counter is unsigned, so `step - 5` would wrap.
+    """
     return mx.minimum(step, MAX_STEP - 1).astype(mx.int32)
 
 
-# A compiled graph cannot skip work on the strength of a value, but MLX keeps one trace for each
-# set of input shapes. So a clock tells the time by its shape, (period, position + 1), where the
-# position is 0 before the first update and then cycles from 1 to the period.
+# A compiled graph cannot skip work based on a value, but MLX keeps one trace for each set of input
+# shapes. So a "clock" is an array whose shape, (period, position + 1), encodes the position in the
+# period. The position is 0 before the first update, and then cycles from 1 to the period.
 
 
 def new_clock(period: int, position: int = 0) -> mx.array:
@@ -73,7 +76,7 @@ def new_clock(period: int, position: int = 0) -> mx.array:
 
 @contextmanager
 def clocks_rewound(entries: Iterable[Slots]) -> Iterator[None]:
-    """Make all times at which no periodic work is due look alike, so that they share one trace."""
+    """Give all positions with no periodic work one clock shape, so that they share one trace."""
     clocks = [(slots, slots[CLOCK]) for slots in entries if CLOCK in slots]
     clocks = [(s, x) for s, x in clocks if x.ndim == 2 and 0 < x.shape[1] - 1 < x.shape[0]]
     shown = {clock.shape: new_clock(clock.shape[0], 1) for _, clock in clocks}
@@ -87,13 +90,13 @@ def clocks_rewound(entries: Iterable[Slots]) -> Iterator[None]:
 
 
 def read_clock(clock: mx.array, period: int, skippable: bool) -> tuple[dict[str, bool], mx.array]:
-    """What this update may have to do, and the next clock."""
+    """Return flags for the periodic work that this update may need, and the next clock."""
     known = clock.ndim == 2 and clock.shape[0] == period
     position = clock.shape[-1] - 1 if clock.ndim else 0
     flags = {
         "may_be_first": position == 0 or not known,
         "may_be_due": position == period or not known,
     }
-    # Whether a step was skipped is known only on the device, so from then on the time is too.
+    # Only the device knows whether a step was skipped, so the clock then loses its position.
     following = (period, position % period + 2) if known and not skippable else (1,)
     return flags, mx.zeros(following, mx.uint8)

@@ -36,11 +36,11 @@ def parameter_at(location: Path) -> Path:
 
 
 def read_state(tree: Tree) -> Snapshot:
-    """Understand a state dict: ours, MLX's, or either after `tree_unflatten`."""
+    """Parse a state dict: ours, MLX's, or either after `tree_unflatten`."""
     snapshot = Snapshot(kind_of(tree))
     for path, leaf in flatten({key: part for key, part in tree.items() if key != CAPTURED}):
         if not isinstance(leaf, mx.array):
-            raise CheckpointError(f"The state has {leaf!r} at {dotted(path)!r}, no array.")
+            raise CheckpointError(f"The state has {leaf!r} at {dotted(path)!r}, not an array.")
         if len(path) == 1 or path[0] == EXTRAS:
             snapshot.scalars[str(path[-1])] = leaf
         else:
@@ -49,14 +49,14 @@ def read_state(tree: Tree) -> Snapshot:
 
 
 def kind_of(tree: Tree) -> str | None:
-    """Whose state this is, if it says."""
+    """The `KIND` of the optimizer that this state belongs to, if the state records it."""
     if not isinstance(tree, dict):
         raise CheckpointError(f"An optimizer's state is a dict, not {type(tree).__name__}.")
     return getattr(tree, "kind", None)
 
 
 def copied(arrays: Mapping[str, mx.array]) -> Slots:
-    """New handles on the same memory, which `+=` on the old ones cannot reach."""
+    """New arrays that share the memory, but that `+=` on the originals does not change."""
     return {name: copy.copy(array) for name, array in arrays.items()}
 
 
@@ -66,9 +66,9 @@ class StateDict(dict[str, Any]):
 
     kind: str | None = None
     owner: weakref.ref[Any] | None = None
-    """The optimizer that restores it."""
+    """The optimizer that `update` restores this state into."""
     outermost: weakref.ref[Any] | None = None
-    """The optimizer that last handed it out. That may be a `Sharded`, around the owner."""
+    """The optimizer whose `state` last returned this dict. It may be a `Sharded` around `owner`."""
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         """Restore as assigning `state` does. Merely swapping entries could reorder the arrays."""
@@ -78,7 +78,7 @@ class StateDict(dict[str, Any]):
             optimizer.state = self | dict(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # As an argument, since `__setitem__` would take a key with a dot for a nested one.
+        # Pass the items to the constructor: `__setitem__` would treat a dotted key as nested.
         return type(self), (dict(self),), {"kind": self.kind}
 
     def __missing__(self, key: str) -> Any:

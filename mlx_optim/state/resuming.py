@@ -37,12 +37,12 @@ def resumed_options(settings: Settings, snapshot: Snapshot) -> dict[str, Any]:
                 _warn(name, saved, own, "the file's")
             values[name] = saved
         else:
-            raise CheckpointError(f"The file has {name}={saved!r}, but this optimizer {own!r}.")
-    rate = snapshot.scalars.get("learning_rate")
-    if isinstance(values.get("lr"), float) and rate is not None and rate.shape == ():
-        saved_rate = rate.astype(mx.float32).item()
-        if saved_rate != mx.array(values["lr"]).item():
-            values["lr"] = saved_rate
+            raise CheckpointError(f"The file has {name}={saved!r}, but this optimizer has {own!r}.")
+    lr = snapshot.scalars.get("learning_rate")
+    if isinstance(values.get("lr"), float) and lr is not None and lr.shape == ():
+        saved_lr = lr.astype(mx.float32).item()
+        if saved_lr != mx.array(values["lr"]).item():
+            values["lr"] = saved_lr
     return values
 
 
@@ -60,13 +60,13 @@ def _warn(name: str, saved: Any, own: Any, winner: str) -> None:
 
 
 def check_slot_names(rule: type[Rule], settings: Settings, snapshot: Snapshot) -> None:
-    """For state that does not say whose it is: could this rule have written these slots?"""
+    """For a state of unknown origin, check that this rule could have written its slots."""
     variants = [settings.variant((0, at)) for at in range(len(settings.option_sets))]
     shapes = [shape for axes in range(5) for shape in product((2, 1 << 20), repeat=axes)]
     declared = [rule.slots(shape, Values(v)) for v in variants for shape in shapes]
     possible = list(map(set, declared))
     divisors = {name for each in declared for name in each if each[name].kind == "non_negative"}
-    if not any(possible):  # MLX and mlx-rs keep an idle slot for SGD without momentum
+    if not any(possible):  # MLX and mlx-rs keep an unused slot for SGD without momentum
         possible.append({"v"})
     for path, slots in snapshot.slots.items():
         names = set(map(slot_of, slots))
@@ -85,7 +85,10 @@ def check_slot_names(rule: type[Rule], settings: Settings, snapshot: Snapshot) -
 
 
 def warn_if_weights(store: Store, paths: list[Path], parameters: list[mx.array]) -> None:
-    """mlx-rs's file of one momentum looks like a file of weights, until the weights are at hand."""
+    """Warn if a loaded momentum equals the weights.
+
+    An mlx-rs file with one momentum per parameter has the same layout as a file of weights.
+    """
     if store.kind not in ("Lion", "Sgd") or is_transforming() or store.tree["step"] != 0:
         return
     for path, parameter in zip(paths, parameters):

@@ -1,7 +1,7 @@
-"""The `state` dict: one object for life, since a compiled step holds on to it.
+"""The `state` dict. It is always the same object, since a compiled step keeps a reference to it.
 
-Every write is safe to repeat, and makes compiled steps and plans
-start anew if it changes anything that they have baked in.
+Every write is safe to repeat. A write that changes anything baked into compiled steps or plans
+invalidates them.
 """
 
 import copy
@@ -52,16 +52,16 @@ def commit(commits: Sequence[Commit]) -> None:
 
 @dataclass
 class Change:
-    """What one update does to a store. `Store.apply` makes it so."""
+    """The changes of one update to a store, which `Store.apply` writes."""
 
     scalars: Slots = field(default_factory=dict)
     columns: list[tuple[list[Slots], Columns]] = field(default_factory=list)
-    """Entries, with a new array for each under some names."""
+    """Pairs of entries and their new arrays: for each slot name, one array per entry."""
     entries: dict[Path, Slots] = field(default_factory=dict)
     dropped: Iterable[Path] = ()
     counters: SharedCounters | None = None
     changes_code: bool = False
-    """The next update will not be built as this one was."""
+    """The next update needs a different graph, so plans and compiled steps are invalidated."""
 
 
 class Store:
@@ -69,20 +69,20 @@ class Store:
 
     def __init__(self, kind: str, running: Iterable[str] = ()) -> None:
         disable_compile_if_broken()
-        tracing.require_sound_probes()
+        tracing.require_working_probes()
         self.kind, self._running = kind, tuple(running)
         self.entries: dict[Path, Slots] = {}
         self.counters = SharedCounters()
         self.plans: dict[object, Any] = {}
-        """The engine's, by their key. They are dropped whenever one could be out of date."""
+        """The engine's plans by key. All are dropped whenever one could be out of date."""
         self.planned = 0
         self.is_baked_in = False
-        """A step was compiled without this state, and so will not follow new options."""
+        """A step was compiled without capturing this state, and so ignores new options."""
         self.restored = self.released = False
         self._compiled_against = self._was_compiled = False
-        """A compiled step has captured this revision of the state; or any at all."""
+        """Whether a compiled step has captured this revision of the state, and any revision."""
         self._is_local = is_transforming()
-        """It was made inside the function that is being traced, so there is nothing to capture."""
+        """The store was created inside the traced function, so there is nothing to capture."""
         self._by_name: dict[str, Path] = {}
         self._parked: weakref.ref[StateDict] | None = None
         self.captured = Captured(revision=next_revision())
@@ -99,16 +99,16 @@ class Store:
     # Reading
 
     def scalars(self) -> Slots:
-        tree, keys = self.tree, self.tree.keys()  # the dict's own, which looks for no dotted key
+        tree, keys = self.tree, self.tree.keys()  # `in keys` skips the dotted-key lookup
         top = {name: tree[name] for name in TOP_LEVEL if name in keys}
         return top | tree[EXTRAS] if EXTRAS in keys else top
 
     def random_key(self) -> Slots:
-        """It is kept when a loaded state has none, where the metrics are reset."""
+        """The random key, if any. It is kept when a loaded state has none; metrics are reset."""
         return {name: value for name, value in self.scalars().items() if name == "key"}
 
     def scalars_to_read(self) -> Slots:
-        """For users: `optimizer.learning_rate *= 0.5` must not edit the state before it assigns."""
+        """Copies of the scalars, so that `learning_rate *= 0.5` cannot edit the state in place."""
         self.require()
         return copied(self.scalars())
 
@@ -116,17 +116,21 @@ class Store:
         return {name: value for name, value in self.scalars_to_read().items() if name in METRICS}
 
     def entry(self, path: Path, model: ModelIndex) -> Slots | None:
-        """A parameter's slots, which may be nested otherwise if they came in by a dotted name."""
+        """A parameter's slots. They may be nested differently if they came from a dotted name."""
         return self.entries.get(self._stored_as(path, model))
 
     def _stored_as(self, path: Path, model: ModelIndex | None = None) -> Path:
         other = path if path in self.entries else self._by_name.get(dotted(path), path)
-        return path if model is not None and model.has_twins and other in model.paths else other
+        return (
+            path
+            if model is not None and model.has_ambiguous_names and other in model.paths
+            else other
+        )
 
     def align(
         self, paths: Sequence[Path], index: Callable[[], ModelIndex], is_single: bool
     ) -> None:
-        """Nest these parameters' entries as the model does, and check that new ones have room."""
+        """Nest these parameters' entries as the model does, and check new paths for conflicts."""
         stored_as = {p: self._stored_as(p, index()) for p in paths if p not in self.entries}
         newcomers = [path for path, other in stored_as.items() if path == other]
         if self.restored and newcomers and not is_single:
@@ -152,14 +156,14 @@ class Store:
         return error(f"The optimizer's state does not fit {dotted(path)!r}: {problem}.")
 
     def is_intact(self, paths: Iterable[Path]) -> bool:
-        """Whether the dict still holds these entries, or was edited from outside."""
+        """Whether the dict still holds these entries. It is false after an edit from outside."""
         tree, entries = self.tree, self.entries
         return tree.get(CAPTURED) is self.captured and all(
             look_up(tree, location_of(p)) is entries[p] for p in paths if p in entries
         )
 
     def watch(self, paths: Iterable[Path]) -> Callable[[], bool]:
-        """A quick `is_intact` for these paths, for as long as the plans last."""
+        """Return a fast `is_intact` for these paths, which is valid until the plans are dropped."""
         edges: dict[int, tuple[Any, Any, Any]] = {0: (self.tree, CAPTURED, self.captured)}
         for path in paths:
             node: Any = self.tree
@@ -187,7 +191,7 @@ class Store:
         if self.is_captured() or any(map(is_traced, list(self.scalars().values())[:1])):
             self._compiled_against = self._was_compiled = True
             return Trace(self.is_captured(), may_be_mapped=self.may_be_mapped())
-        # `mx.grad` clears the mark of the parameters that it has seen, but not of the gradients.
+        # `mx.grad` clears the tracer flag of the parameters it has seen, but not of the gradients.
         placeholders = (tracing.is_placeholder(arrays[0]) for arrays in inputs if arrays)
         return Trace(False, not self._is_local and any(placeholders), self.may_be_mapped())
 
@@ -196,7 +200,7 @@ class Store:
         return is_traced(self.captured["revision"])
 
     def may_be_mapped(self) -> bool:
-        """Whether what traces this step may have no rule for `mx.depends`."""
+        """Whether the transformation that traces this step may not support `mx.depends`."""
         if not is_transforming() or self.is_captured():
             return tracing.is_shapeless()
         return self._is_local or not self._compiled_against
@@ -230,8 +234,8 @@ class Store:
     def regroup(self, paths: Sequence[Path]) -> None:
         """Let counters that have drifted apart, and are equal again, be shared again.
 
-        Otherwise parameters that take turns, as experts do, end with a call each. This reads
-        the counts on the host.
+        Otherwise parameters that are updated in turn, such as experts, end up with one call each.
+        This reads the counts on the host.
         """
         groups = len(set(map(self.counters.labels.get, paths)))
         if groups > _MANY_GROUPS and not (self._was_compiled or is_transforming()):
@@ -247,7 +251,7 @@ class Store:
             dict.__setitem__(container, name, value)
 
     def configure(self, scalars: Slots, options: Any = (), *, changes_code: bool = False) -> None:
-        """Hold just these scalars, and the options' arrays. With new code, steps trace again."""
+        """Replace all the scalars and the options. `changes_code` forces a retrace."""
         self.write(scalars)
         extras = self.tree.get(EXTRAS, {})
         if (unwanted := extras.keys() - scalars.keys()) or changes_code:
@@ -310,7 +314,7 @@ class Store:
         self.plans = {}
         if counters.is_fresh or self._running or any(COUNT in entry for entry in slots.values()):
             self._invalidate()  # a compiled step has the old counters' sharing baked in
-        # A compiled step matches arrays by position, so keys must keep their order or it must go.
+        # A compiled step matches arrays by position, so keep the keys' order or invalidate it.
         if (
             not self.released
             and self.is_intact(self.entries)
@@ -336,7 +340,7 @@ class Store:
         self.restored, self.released, self._parked = bool(slots), False, None
 
     def release(self) -> None:
-        """Let go of the arrays, but leave the old dict whole for anyone who still holds it."""
+        """Drop the arrays, but leave the old dict intact for any caller that still holds it."""
         if not self.released:
             self._invalidate()
             self._parked, self.released = weakref.ref(self.tree), True

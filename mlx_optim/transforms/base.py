@@ -105,7 +105,7 @@ def run(transform: Transform, gradients: Sequence[mx.array], context: Context) -
 
 
 def steps_of(transforms: Iterable[Transform]) -> list[Transform]:
-    """The transforms in order, with every chain opened."""
+    """The transforms in order, with nested chains flattened."""
     return [
         step
         for transform in transforms

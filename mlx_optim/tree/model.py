@@ -22,7 +22,7 @@ Tag = dict[str, Any]
 """Any of `mask` (true is frozen), `values` (what was frozen) and `optimizer_id`."""
 
 SHARDS = "_optim_shards"
-"""A module's attribute for `{local name: Sharding}`, where its class does not tell."""
+"""A module's attribute for `{local name: Sharding}`, unless its class implies the sharding."""
 
 _SHARDED_LAYERS = (
     distributed.AllToShardedLinear,
@@ -38,7 +38,7 @@ SWAPPED: list[int] = []
 
 @dataclass
 class ModelIndex:
-    """A model's arrays in its own order. One that two paths reach is listed once."""
+    """A model's arrays in the model's order. An array that two paths reach is listed once."""
 
     paths: list[Path] = field(default_factory=list)
     arrays: list[mx.array] = field(default_factory=list)
@@ -52,7 +52,7 @@ class ModelIndex:
     has_shards: bool = False
 
     def routes(self) -> dict[Path, int]:
-        """Every path, second ones included, with the position of its array."""
+        """Every path, aliases included, with the position of its array."""
         routes = dict(zip(self.paths, range(len(self.paths))))
         if len(routes) < len(self.paths):
             twice = next(path for i, path in enumerate(self.paths) if routes[path] != i)
@@ -60,7 +60,7 @@ class ModelIndex:
         return routes | self.aliases if self.aliases else routes
 
     @cached_property
-    def has_twins(self) -> bool:
+    def has_ambiguous_names(self) -> bool:
         """Whether two paths have one dotted spelling, as `{"a.b": x, "a": {"b": y}}` has."""
         return len(set(map(dotted, self.paths))) < len(self.paths)
 
@@ -166,7 +166,7 @@ def plain_path(path: Path, model: ModelIndex) -> Path:
     return tuple(x for x, inside in steps if not isinstance(inside, distributed.FullyShardedModule))
 
 
-def idle_selector(selectors: Iterable[Selector], model: ModelIndex) -> str | None:
+def unmatched_selector_message(selectors: Iterable[Selector], model: ModelIndex) -> str | None:
     """A message about the first glob or predicate that matches nothing, if there is one."""
     named = {dotted(path): model.arrays[position] for path, position in model.routes().items()}
     if model.has_shards:
@@ -180,7 +180,7 @@ def idle_selector(selectors: Iterable[Selector], model: ModelIndex) -> str | Non
 
 
 def warn_of_idle(option: str, selectors: Iterable[Selector], model: ModelIndex) -> None:
-    if message := idle_selector(selectors, model):
+    if message := unmatched_selector_message(selectors, model):
         warnings.warn(f"{option}: {message}", stacklevel=3)
 
 

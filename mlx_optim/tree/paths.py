@@ -14,7 +14,7 @@ Tree = Any
 """Arrays in nested dicts, lists and tuples. An `nn.Module` is such a dict."""
 
 Path = tuple[str | int, ...]
-"""The exact way to a leaf: a string is a dict key, and an integer is a list index."""
+"""The keys that lead to a leaf: a string is a dict key, and an integer is a list index."""
 
 Selector = str | Sequence[str] | Callable[[str, mx.array], bool]
 """A glob over dotted paths, a list of globs, or a predicate `(path, array) -> bool`."""

@@ -24,16 +24,16 @@ class Sharding:
     """Each rank has an equal shard of the tensor, along one axis."""
 
     shape: Shape
-    """That of a shard."""
+    """The shape of one shard."""
     axis: int
     segments: tuple[int, ...]
-    """A shard's lengths along that axis, if parts such as a fused Q, K and V were divided apart."""
+    """A shard's lengths along that axis: several if, say, fused Q, K and V are split separately."""
     rank: int
     ranks: int
     group: Any = field(compare=False)
     """None is the global group."""
     path: Path = field(default=(), compare=False)
-    """Where the model has the tensor when it is not sharded."""
+    """The tensor's path in the unsharded model."""
 
     @classmethod
     def of(cls, shape: Shape, axis: int, group: Any, segments: tuple[int, ...] = ()) -> "Sharding":
@@ -59,7 +59,7 @@ class Sharding:
         return mx.distributed.all_gather(array[None], group=self.group)
 
     def gather(self, shard: mx.array, shape: Shape | None = None) -> mx.array:
-        """The whole tensor. With a `shape`, the arrays hold something for each run of elements."""
+        """The whole tensor. Give `shape` for an array with one value per run of elements."""
         rows = self.of_all_ranks(shard.reshape(self._outer, -1)).swapaxes(0, 1)
         parts = [part.reshape(self._outer, -1) for part in self._segments_of(rows)]
         return mx.concatenate(parts, axis=1).reshape(shape or self.whole_shape)
@@ -87,7 +87,7 @@ Shardings = dict[Path, Sharding]
 
 
 def shardings_of(index: ModelIndex) -> Shardings:
-    """Those that MLX's sharded layers imply, and those that modules are marked with."""
+    """The shardings that MLX's sharded layers imply, and those that modules are marked with."""
     found: Shardings = {}
     for at, path in enumerate(index.paths if index.has_shards else ()):
         ways = [x for x in (_in_layer(index, at), _fully_sharded(index, at)) if x and x.ranks > 1]
@@ -111,7 +111,7 @@ def _in_layer(index: ModelIndex, position: int) -> Sharding | None:
 
 
 def _fully_sharded(index: ModelIndex, position: int) -> Sharding | None:
-    """MLX's wrapper does not say which group it has, so that is taken to be the global one."""
+    """The sharding from `fully_shard`, whose wrapper hides its group: assume the global one."""
     path = index.paths[position]
     for depth in range(len(path)):
         wrapper = index.modules.get(path[:depth])

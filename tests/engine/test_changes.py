@@ -161,7 +161,7 @@ def test_a_layer_unfrozen_at_step_5000_starts_with_a_step_of_lr(start):
     assert step("ab").expected[1] == pytest.approx(0.1, abs=1e-6)
 
 
-def test_halving_a_multi_optimizers_rate_keeps_the_ratios(start):
+def test_halving_a_multi_optimizers_learning_rate_keeps_the_ratios(start):
     optimizer = optim.MultiOptimizer([optim.Sgd(0.02), optim.Sgd(0.001)], ["a"])
     step = start(optimizer, "ab")
     assert [step(), step()] == [[0.02, 0.001]] * 2
@@ -174,7 +174,7 @@ def test_halving_a_multi_optimizers_rate_keeps_the_ratios(start):
     assert step() == [0.4, 0.02]
 
 
-def test_the_rate_can_be_an_argument_of_the_compiled_step(compiled):
+def test_the_learning_rate_can_be_an_argument_of_the_compiled_step(compiled):
     optimizer, model = optim.Sgd(1.0), {"w": mx.ones(3)}
 
     def step(rate):

@@ -20,7 +20,7 @@ OPTIMIZERS = {name: lambda name=name: build(name) for name in RULES} | {
     "int8": lambda: build("AdamW", precision="int8"),
     "L2": lambda: optim.Adam(0.1, weight_decay=0.1),
     "wrapped": lambda: Ema(Lookahead(Accumulate(build("AdamW"), 2), 1), 0.5),
-    "compact Ema": lambda: Ema(build("AdamW"), 0.5, precision="bfloat16"),
+    "bfloat16 Ema": lambda: Ema(build("AdamW"), 0.5, precision="bfloat16"),
 }
 
 

@@ -141,16 +141,14 @@ def test_half_precision_keeps_its_dtype_and_follows_float32(name, dtype, either_
 @pytest.mark.slow
 @every_rule
 @pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.1), ("int8", 0.1), ("int4", 0.5)])
-def test_compact_state_takes_nearly_the_same_path(name, precision, error, either_path):
+def test_low_precision_state_takes_nearly_the_same_path(name, precision, error, either_path):
     shapes = {"wide": (33, 35), "small": (5,)}
     start, steps = tensors(0, shapes), gradient_stream(12, shapes)
-    compact, full = build(name, precision=precision), build(name)
-    moved = [
-        np.array(train(o, dict(start), steps)["wide"] - start["wide"]) for o in (compact, full)
-    ]
+    low, full = build(name, precision=precision), build(name)
+    moved = [np.array(train(o, dict(start), steps)["wide"] - start["wide"]) for o in (low, full)]
     assert np.linalg.norm(moved[0] - moved[1]) < error * np.linalg.norm(moved[1])
-    held = [array for path, array in flatten(compact.state) if path[-1] != "clock"]
-    assert compact.memory(start) == sum(array.nbytes for array in held)
+    held = [array for path, array in flatten(low.state) if path[-1] != "clock"]
+    assert low.memory(start) == sum(array.nbytes for array in held)
 
 
 @pytest.mark.slow
@@ -253,7 +251,7 @@ def test_every_way_to_construct_gives_the_declared_defaults(name):
 
 @pytest.mark.parametrize("name", optim.optimizers.__all__)
 @pytest.mark.parametrize("lr", [-0.1, float("nan"), float("inf"), "fast"])
-def test_a_bad_rate_is_named_with_its_range(name, lr):
+def test_a_bad_learning_rate_is_named_with_its_range(name, lr):
     with pytest.raises(optim.BuildError, match=rf"lr must be a number in .0, inf\), but is '?{lr}"):
         getattr(optim, name)(lr=lr)
 

@@ -52,14 +52,14 @@ class Run:
             self.model[key] = self.grow(part, self.model, key, (key,))
         self.use(optim.AdamW(**options, skip_nonfinite=True))
 
-    def grow(self, spec, holder, key, path):
+    def grow(self, spec, container, key, path):
         if spec is None:
             return nn.ReLU()
         if isinstance(spec, tuple):
             array = mx.array(self.random.integers(-4, 5, spec[0]).astype(np.float32))
             expected = np.array(array, np.float64)
             self.leaves.append(
-                {"holder": holder, "key": key, "path": path, "expected": expected, "count": 0}
+                {"container": container, "key": key, "path": path, "expected": expected, "count": 0}
                 | {"state": {"m": 0, "v": 0}, "dtype": getattr(mx, spec[1])}
             )
             return array.astype(self.leaves[-1]["dtype"])
@@ -136,7 +136,7 @@ class Run:
     def check(self):
         assert self.optimizer.step.item() == self.steps
         for leaf in self.leaves:
-            actual = leaf["holder"][leaf["key"]]
+            actual = leaf["container"][leaf["key"]]
             assert actual.dtype == leaf["dtype"]
             rounding = 0 if actual.dtype == mx.int32 else mx.finfo(actual.dtype).eps
             np.testing.assert_allclose(

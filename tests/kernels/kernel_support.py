@@ -20,7 +20,7 @@ on_cpu_kernels = pytest.mark.skipif(
 
 
 @contextmanager
-def graph_path():
+def fallback_path():
     with patch.dict(os.environ, {paths.SWITCH: "0"}):
         yield
 

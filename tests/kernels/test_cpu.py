@@ -1,4 +1,4 @@
-"""The CPU's kernels against the graph path, to the bit, and what they may and may not overwrite."""
+"""The CPU's kernels against the fallback, to the bit, and what they may and may not overwrite."""
 
 import copy
 import math
@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_optim as optim
-from kernel_support import address, assert_same_values, graph_path, kernel_count, on_cpu_kernels
+from kernel_support import address, assert_same_values, fallback_path, kernel_count, on_cpu_kernels
 from mlx_optim.kernels import cpu
 from mlx_optim.kernels.paths import global_norm
 from support import RULES, as_numpy, assert_identical, build, gradient_stream, tensors, train
@@ -81,13 +81,13 @@ def test_the_paths_agree(dtype, precision, shape, count, layouts, alias, special
             mx.eval(model if evaluates else [])
         return [model, optimizer.state]
 
-    with graph_path():
+    with fallback_path():
         expected = run()
     assert_same_values(run(), expected)
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_every_rule_has_its_kernels_and_the_graphs_bits(name):
+def test_every_rule_has_its_kernels_and_the_fallbacks_bits(name):
     shapes = {"w": (40, 27)}
 
     def run():
@@ -96,11 +96,11 @@ def test_every_rule_has_its_kernels_and_the_graphs_bits(name):
         optimizer.update(model, tensors(1, shapes))
         return [model, optimizer.state]
 
-    with graph_path():
+    with fallback_path():
         expected = run()
     assert kernel_count(expected) == 0
-    actual, has_codes = run(), any(key.endswith("_codes") for key in expected[1]["w"])
-    assert kernel_count(actual) == (1 if getattr(optim, name).ELEMENTWISE else 1 + has_codes)
+    actual, is_quantized = run(), any(key.endswith("_codes") for key in expected[1]["w"])
+    assert kernel_count(actual) == (1 if getattr(optim, name).ELEMENTWISE else 1 + is_quantized)
     assert_same_values(actual, expected)
 
 
@@ -119,7 +119,7 @@ def test_the_code_for_other_processors_agrees_too(dtype, precision, without, mon
         model, *gradients = ([awkward(random, (9001,), dtype, "dense", i < 2)] for i in range(4))
         return [train(optimizer, model, gradients[::-1]), optimizer.state]
 
-    with graph_path():
+    with fallback_path():
         expected = run()
     assert_same_values(run(), expected)
 
@@ -133,7 +133,7 @@ def test_gradients_of_mixed_dtypes_in_one_batch():
 
 
 @pytest.mark.parametrize(("weight", "gradient"), [(mx.float64, mx.float32), (mx.float32, mx.int64)])
-def test_wide_dtypes_take_the_graph(weight, gradient):
+def test_wide_dtypes_take_the_fallback(weight, gradient):
     model = [mx.ones(3, weight)]
     optim.Sgd(0.5).update(model, [mx.ones(3, gradient)])
     assert kernel_count(model) == 0
@@ -183,7 +183,7 @@ def test_a_compiled_step_works_in_place(compiled):
     assert list(map(address, model)) == before
 
 
-HOLDERS = {
+REFERENCES = {
     "the array": lambda x: x,
     "a copy": copy.copy,
     "a NumPy view": lambda x: np.array(x, copy=False),
@@ -196,11 +196,11 @@ HOLDERS = {
 
 
 @sizes
-@pytest.mark.parametrize("holder", HOLDERS)
-def test_an_array_that_someone_holds_never_changes(holder, size, count):
+@pytest.mark.parametrize("reference", REFERENCES)
+def test_an_array_that_someone_holds_never_changes(reference, size, count):
     model, optimizer, gradients = started(size, count)
     expected = [np.array(model[1]), np.array(optimizer.state["1"]["v"])]
-    held = [HOLDERS[holder](model[1]), HOLDERS[holder](optimizer.state["1"]["v"])]
+    held = [REFERENCES[reference](model[1]), REFERENCES[reference](optimizer.state["1"]["v"])]
     train(optimizer, model, [gradients] * 2)
     np.testing.assert_array_equal([np.ravel(each) for each in held], expected)
     assert not np.array_equal(model[1], expected[0])

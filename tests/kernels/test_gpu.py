@@ -1,4 +1,4 @@
-"""The Metal and CUDA kernels against the graph path: on a GPU if there is one, or simulated."""
+"""The Metal and CUDA kernels against the fallback: on a GPU if there is one, or simulated."""
 
 import ctypes
 import math
@@ -16,7 +16,7 @@ import simulator
 from benchmarks.launches import launches
 from benchmarks.metal_launches import metal_launches, operations_per_element, recording_metal
 from benchmarks.workloads import SHAPES
-from kernel_support import DIALECTS, graph_path, simulated, use_gpu
+from kernel_support import DIALECTS, fallback_path, simulated, use_gpu
 from mlx_optim.kernels.agreement import disagreement
 from mlx_optim.kernels.gpu import CUDA, METAL, Gpu, device
 from mlx_optim.kernels.paths import global_norm
@@ -84,7 +84,7 @@ def masked_model(shape, dtype, count=1):
     return model
 
 
-def assert_follows_the_graph(optimizer, shape, dtype, count=1, compile_it=False):
+def assert_matches_fallback(optimizer, shape, dtype, count=1, compile_it=False):
     """Three steps, the second of them skipped, each from one state on both paths."""
     model, shapes = masked_model(shape, dtype, count), {f"w.{n}": shape for n in range(count)}
     steps = gradient_stream(3, shapes, dtype)
@@ -102,7 +102,7 @@ def assert_follows_the_graph(optimizer, shape, dtype, count=1, compile_it=False)
         old, twin = stored(optimizer, model), optimizer.clone()
         twin_model = masked_model(shape, dtype, count)
         twin_model.w = list(model.w)
-        with graph_path():
+        with fallback_path():
             twin.update(twin_model, gradients)
         if compile_it:
             mx.enable_compile()
@@ -117,10 +117,10 @@ def assert_follows_the_graph(optimizer, shape, dtype, count=1, compile_it=False)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ELEMENTWISE)
-def test_every_elementwise_rule_at_every_precision_matches_the_graph(name, on):
+def test_every_elementwise_rule_at_every_precision_matches_the_fallback(name, on):
     backend = on(DIALECTS[0])
     for dtype, precision in CONVERTING:
-        assert_follows_the_graph(build(name, precision=precision, **GUARDED), (33, 35), dtype, 2)
+        assert_matches_fallback(build(name, precision=precision, **GUARDED), (33, 35), dtype, 2)
     assert backend.tensors == 3 * 2 * len(CONVERTING)
 
 
@@ -129,7 +129,7 @@ def test_every_elementwise_rule_at_every_precision_matches_the_graph(name, on):
 )
 def test_every_elementwise_rule_runs_inside_a_compiled_step(name, on):
     backend, optimizer = on(DIALECTS[0]), build(name, precision="int8", **GUARDED)
-    assert_follows_the_graph(optimizer, (33, 35), mx.bfloat16, count=3, compile_it=True)
+    assert_matches_fallback(optimizer, (33, 35), mx.bfloat16, count=3, compile_it=True)
     assert backend.tensors == 3  # Python ran only for the trace
 
 
@@ -137,7 +137,7 @@ def test_every_elementwise_rule_runs_inside_a_compiled_step(name, on):
 @pytest.mark.parametrize(("dtype", "precision"), [FORMS[0], (mx.bfloat16, "int4")], ids=str)
 def test_small_tensors_share_launches(dtype, precision, dialect, on):
     backend = on(dialect)
-    assert_follows_the_graph(build("AdamW", precision=precision, **GUARDED), (33, 35), dtype, 11)
+    assert_matches_fallback(build("AdamW", precision=precision, **GUARDED), (33, 35), dtype, 11)
     assert backend.tensors == 3 * 11
 
 
@@ -159,16 +159,16 @@ def test_both_dialects_at_awkward_sizes(dialect, dtype, precision, on, monkeypat
     monkeypatch.setattr(device, "_MOST_FOR_32_BITS", 2000)  # and indices of 64 bits
     backend, shapes = on(dialect), [(), (7,), (8,), (2, 1297)]
     for shape in shapes:
-        assert_follows_the_graph(build("AdamW", precision=precision, **GUARDED), shape, dtype)
+        assert_matches_fallback(build("AdamW", precision=precision, **GUARDED), shape, dtype)
     assert backend.tensors == 3 * len(shapes)
 
 
 @pytest.mark.parametrize("name", sorted(set(RULES) - set(ELEMENTWISE)))
 def test_other_rules_decode_and_store_in_kernels(name, on):
     backend, optimizer = on(DIALECTS[0]), build(name, precision="int8", skip_nonfinite=True)
-    assert_follows_the_graph(optimizer, (33, 35), mx.bfloat16)
-    has_codes = any(key.endswith("_codes") for key in optimizer.state["w"][0])
-    assert backend.tensors == 3 * (1 + has_codes)
+    assert_matches_fallback(optimizer, (33, 35), mx.bfloat16)
+    is_quantized = any(key.endswith("_codes") for key in optimizer.state["w"][0])
+    assert backend.tensors == 3 * (1 + is_quantized)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int4"])
@@ -181,7 +181,7 @@ def test_the_wrappers_arrays_have_kernels_too(precision, on):
         model = train(optimizer, tensors(0, shapes, mx.bfloat16), gradient_stream(2, shapes))
         return np.array(optimizer.averaged_parameters(model)["w"].astype(mx.float32))
 
-    with graph_path():
+    with fallback_path():
         expected = run()
     assert np.mean(run() == expected) > 0.99  # a last bit may round the other way
     assert backend.tensors == 2 + 2 + 1
@@ -195,7 +195,7 @@ def test_a_weight_that_is_set_to_zero_stays_zero_where_subnormals_are_flushed(on
     assert not train(optimizer, model, [{"w": mx.zeros(500)}])["w"].any()
 
 
-def test_float32_keeps_the_graph(on):
+def test_float32_keeps_the_fallback(on):
     backend = on(DIALECTS[0])
     train(build("AdamW"), tensors(0), gradient_stream(1))
     assert backend.tensors == 0
@@ -243,7 +243,7 @@ def test_the_norm_is_float64s_at_any_scale(dialect, dtype, on):
         assert backend.norm(arrays).item() == pytest.approx(expected, rel=2e-6, abs=0)
 
 
-def test_a_gradient_through_a_kernel_is_the_graphs(on, monkeypatch):
+def test_a_gradient_through_a_kernel_is_the_fallbacks(on, monkeypatch):
     backend = on(DIALECTS[0])
     monkeypatch.setattr(device, "is_transforming", lambda: True)  # as in a compiled step
 
@@ -286,7 +286,7 @@ def test_a_broken_kernel_is_caught_and_training_goes_on(breakage, monkeypatch):
     with pytest.warns(UserWarning, match=f"AdamW.*{message}.*mlx_optim check") as caught:
         actual = run()
     assert len(caught) == 1
-    with graph_path():
+    with fallback_path():
         assert_identical(actual, run())
 
 

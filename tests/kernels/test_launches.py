@@ -1,4 +1,4 @@
-"""The graph path's launch counts are the same on every back end, so they are tests."""
+"""The fallback's launch counts are the same on every back end, so they are tests."""
 
 import mlx.core as mx
 import mlx.nn as nn

@@ -47,11 +47,11 @@ def test_a_compiled_step_frees_each_gradient_too(clips, compiled):
 
 
 @pytest.mark.slow
-def test_the_graph_path_is_bounded_too():
+def test_the_fallback_is_bounded_too():
     assert peak("int8", path="graph") <= 6.5
 
 
-def excess_on_the_graph_path(shapes):
+def excess_on_the_fallback(shapes):
     model = [mx.ones(shape, mx.bfloat16) + 0 for shape in shapes]
     optimizer = optim.AdamW(1e-5, precision="int8")
     with memory.on_path("graph"):
@@ -64,14 +64,14 @@ def excess_on_the_graph_path(shapes):
     return mx.get_peak_memory() - resting
 
 
-def test_the_graph_paths_excess_does_not_grow_with_the_number_of_tensors():
-    few, many = (excess_on_the_graph_path([(256, 256), (128, 600)] * n) for n in (6, 36))
+def test_the_fallbacks_excess_does_not_grow_with_the_number_of_tensors():
+    few, many = (excess_on_the_fallback([(256, 256), (128, 600)] * n) for n in (6, 36))
     assert many < 1.25 * few
 
 
 def test_a_huge_embedding_needs_no_whole_float32_copy():
     """Its gradient and new arrays take 6.2 bytes, and their pieces 4.2 until they are joined."""
-    assert excess_on_the_graph_path([(16_384, 256)]) < 11 * 16_384 * 256
+    assert excess_on_the_fallback([(16_384, 256)]) < 11 * 16_384 * 256
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])

@@ -1,4 +1,4 @@
-"""When the graph path runs, and that a kernel's failure costs one warning and nothing else."""
+"""When the fallback runs, and that a kernel's failure costs one warning and nothing else."""
 
 import gc
 import json
@@ -85,7 +85,7 @@ def test_a_transformation_within_a_compiled_step(transformation):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 @pytest.mark.parametrize("in_compiled_step", [False, True])
-def test_a_gradient_passes_by_compact_slots(precision, in_compiled_step):
+def test_a_gradient_passes_by_low_precision_slots(precision, in_compiled_step):
     optimizer = optim.Sgd(0.5, momentum=0.9, precision=precision)
     if not in_compiled_step:
         mx.disable_compile()

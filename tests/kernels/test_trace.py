@@ -1,11 +1,11 @@
-"""A user's rule gets a kernel if its trace is elementwise, and the graph's result always."""
+"""A user's rule gets a kernel if its trace is elementwise, and the fallback's result always."""
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlx_optim as optim
-from kernel_support import graph_path, kernel_count, on_cpu_kernels
+from kernel_support import fallback_path, kernel_count, on_cpu_kernels
 from mlx_optim.kernels.cpu import runtime
 
 pytestmark = [on_cpu_kernels, pytest.mark.usefixtures("kernels", "uncompiled")]
@@ -78,14 +78,14 @@ def stepped(function):
 @pytest.mark.parametrize("name", ELEMENTWISE | NOT_ELEMENTWISE)
 def test_a_users_rule(name):
     function = (ELEMENTWISE | NOT_ELEMENTWISE)[name]
-    with graph_path():
+    with fallback_path():
         expected = stepped(function)
     actual = stepped(function)
     assert kernel_count(actual) == (name in ELEMENTWISE)
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, equal_nan=False)
 
 
-def test_a_coded_slot_may_be_the_same_in_every_element():
+def test_a_quantized_slot_may_be_the_same_in_every_element():
     class Forgetful(optim.Sgd):
         @classmethod
         def rule(cls, g, p, s, o):

@@ -196,7 +196,7 @@ def assign_in_place(cls, g, p, s, o):
         ({"rule": lambda self, g, p, s, o: (-g, {})}, "must be a @classmethod"),
         ({"slots": classmethod(lambda cls, shape, o: {"m": mx.zeros(shape)})}, "Slot.signed"),
         ({"apply_single": lambda self, g, p, s: p}, "subclass compat.Optimizer"),
-        ({"__annotations__": {"learning_rate": float}}, "must call its rate `lr`"),
+        ({"__annotations__": {"learning_rate": float}}, "must call its learning rate `lr`"),
         ({"DEFAULT_EPS": 1.0, "eps": 2.0}, "a default other than DEFAULT_EPS"),
     ],
 )

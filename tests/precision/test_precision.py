@@ -1,4 +1,4 @@
-"""Half-precision weights and compact state must learn as float32 does."""
+"""Half-precision weights and low-precision state must learn as float32 does."""
 
 import mlx.core as mx
 import numpy as np
@@ -11,7 +11,7 @@ from mlx_optim.precision.slots import decode
 from support import as_numpy, assert_identical, gradient_stream, tensors, train
 
 half = pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
-compact = pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+low_precision = pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 
 
 def repeat(optimizer, weight, gradient, steps):
@@ -99,7 +99,7 @@ def test_the_model_may_change_dtype_during_a_run():
 
 @pytest.mark.parametrize(("precision", "limit"), [("bfloat16", 4), ("int8", 2.25), ("int4", 1.15)])
 @half
-def test_compact_state_is_within_its_budget(precision, limit, dtype):
+def test_low_precision_state_is_within_its_budget(precision, limit, dtype):
     optimizer, weight = optim.AdamW(1e-3, precision=precision), mx.ones((100, 33), dtype)
     assert repeat(optimizer, weight, weight, 1).dtype == dtype
     assert bytes_per_parameter(optimizer, weight) <= limit
@@ -115,7 +115,7 @@ def test_memory_allocates_nothing():
 
 
 @pytest.mark.slow
-@compact
+@low_precision
 def test_the_second_moment_decays_after_gradients_shrink(precision, kernels):
     shapes = {"w": (2048,)}
     loud = gradient_stream(50, shapes)
@@ -132,7 +132,7 @@ def test_the_second_moment_decays_after_gradients_shrink(precision, kernels):
     )
 
 
-@compact
+@low_precision
 @half
 def test_stochastically_rounded_weights_move_rightly_on_average(precision, dtype):
     moved = repeat(
@@ -141,7 +141,7 @@ def test_stochastically_rounded_weights_move_rightly_on_average(precision, dtype
     assert 1 - as_numpy([moved])["0"].mean() == pytest.approx(0.01, rel=0.03)
 
 
-@compact
+@low_precision
 def test_rounding_is_reproducible_and_the_same_when_fused(precision, uncompiled):
     shapes = {"w": (40, 32)}
     steps = gradient_stream(3, shapes)
@@ -170,7 +170,7 @@ def test_rounding_to_half_precision_is_unbiased(dtype, value):
 
 @pytest.mark.parametrize("dtype", [mx.int8, mx.uint8], ids=str)
 @pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
-def test_eight_bit_codes_are_unbiased_at_any_scale(dtype, scale):
+def test_eight_bit_values_are_unbiased_at_any_scale(dtype, scale):
     row = np.geomspace(1e-3, 1, 32) * (np.resize([1, -1], 32) if dtype == mx.int8 else 1)
     values = mx.array(np.tile(row * scale, (4000, 1)).astype(np.float32))
     decoded = blocks.dequantize(*blocks.quantize(values, dtype, Dither(mx.array(1))))
@@ -197,12 +197,12 @@ def test_precision_can_change_during_a_run():
     )
 
 
-# Codes that neither drift nor spike
+# Quantized values that neither drift nor spike
 
-coded = pytest.mark.parametrize("precision", ["int8", "int4"])
+quantized = pytest.mark.parametrize("precision", ["int8", "int4"])
 
 
-@coded
+@quantized
 @pytest.mark.parametrize("width", [32, 24], ids=["own blocks", "shared blocks"])
 def test_a_row_without_gradients_is_not_rounded_again(precision, width, kernels):
     shapes = {"w": (64, width)}
@@ -219,7 +219,7 @@ def test_a_row_without_gradients_is_not_rounded_again(precision, width, kernels)
     assert np.median(idle[-1] / idle[0]) == pytest.approx(1, abs=0.01)
 
 
-@coded
+@quantized
 def test_a_maximum_that_never_decays_does_not_wander(precision, kernels):
     shapes = {"w": (2048,)}
     optimizer = optim.Adam(0.1, betas=(0.9, 0.9), amsgrad=True, precision=precision)
@@ -230,7 +230,7 @@ def test_a_maximum_that_never_decays_does_not_wander(precision, kernels):
     assert_identical([decode(optimizer.state["w"], "v_max")], [before])
 
 
-@coded
+@quantized
 @pytest.mark.parametrize("ratio", [1e2, 1e4, 1e7])
 def test_an_outlier_column_makes_no_spikes(precision, ratio, kernels):
     def largest_step(precision):
@@ -256,7 +256,7 @@ def test_any_nan_reaches_the_weight(dtype, precision, bits, either_path):
 
 
 @pytest.mark.parametrize("dtype", [mx.int8, mx.uint8], ids=str)
-def test_four_bit_codes_are_unbiased_and_pack_without_loss(dtype):
+def test_four_bit_values_are_unbiased_and_pack_without_loss(dtype):
     row = np.geomspace(1e-2, 1, 32) * (np.resize([1, -1], 32) if dtype == mx.int8 else 1)
     values = mx.array(np.tile(row, (40_000, 1)).astype(np.float32))
     codes, scales = blocks.quantize(values, dtype, Dither(mx.array(1)), bits=4)

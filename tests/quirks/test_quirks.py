@@ -54,7 +54,7 @@ def test_a_stray_tracer_counts_as_traced_during_any_transformation(transform):
 @pytest.mark.parametrize("verdict", [True, False])
 def test_probes_that_no_longer_work_stop_the_first_optimizer(verdict, monkeypatch):
     monkeypatch.setattr(tracing, "_runs_in_python", lambda _: verdict)
-    monkeypatch.setattr(tracing, "_are_sound", tracing._are_sound.__wrapped__)
+    monkeypatch.setattr(tracing, "_probes_work", tracing._probes_work.__wrapped__)
     with pytest.raises(RuntimeError, match="cannot tell when this version of MLX is compiling"):
         optim.Sgd(0.1)
 

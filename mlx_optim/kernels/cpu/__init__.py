@@ -26,12 +26,12 @@ def missing_compiler() -> str | None:
 
 @cache
 def why_mlx_cannot_compile() -> str | None:
-    """Call it while compilation is on."""
+    """Why `mx.compile` fails on the CPU, or None. Call this only while compilation is enabled."""
     if (error := build_error()) is None:
         return None
-    return compiler.fault([MLX_COMPILER]) or (
-        f"MLX cannot build or load its kernels ({compiler.gist(error)}). Set MLX_CPU_CACHE_DIR to "
-        "a folder that you can write to, and that is not mounted noexec."
+    return compiler.why_unusable([MLX_COMPILER]) or (
+        f"MLX cannot build or load its kernels ({compiler.error_summary(error)}). "
+        "Set MLX_CPU_CACHE_DIR to a folder that you can write to, and that is not mounted noexec."
     )
 
 

@@ -1,4 +1,4 @@
-"""Compiles the runtime and the kernels, and names all that each depends on."""
+"""Compiles the runtime and the kernels, and caches each under all that it depends on."""
 
 import sys
 from functools import cache
@@ -10,14 +10,14 @@ from mlx_optim.kernels.backend import KernelFailure
 from mlx_optim.kernels.cpu import compiler
 from mlx_optim.kernels.cpu.disk import cached
 
-# No fast math, which would hide NaN from the guard. No fused products either, so that results are
-# the fallback's to the bit, on any processor.
+# No fast math, which would hide NaN from the guard. No fused multiply-add either, so that results
+# match the fallback bit for bit on any processor.
 FLAGS = [
     compiler.STANDARD, "-shared", "-fPIC", "-pipe", "-march=native", "-fwrapv",
     "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off",
 ]  # fmt: skip
 _FOR_KERNELS = ["-O2"]
-# A block's vectors are more than the registers hold, so their order decides how many spill.
+# A block has more vectors than there are registers, so instruction order decides how many spill.
 _GCC_SCHEDULING = ["-fno-tree-ter", "-fschedule-insns", "-fsched-pressure"]
 _FOR_RUNTIME = ["-O1", "-DNDEBUG", "-pthread", "-fvisibility=hidden"]  # -O2 takes seconds more
 
@@ -36,7 +36,7 @@ def kernel_library(source: str) -> Path:
 
 
 def runtime_library() -> Path:
-    """It is proved in a child process, where a change in MLX's internals can do no harm."""
+    """Build the runtime, and test it in a child process, where a crash can do no harm."""
     bindings = Path(mx.__file__)
     include, mlx = bindings.parent / "include", bindings.parent / "lib" / "libmlx.so"
     if not (include.is_dir() and mlx.is_file()):

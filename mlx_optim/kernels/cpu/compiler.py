@@ -12,8 +12,8 @@ from mlx_optim.kernels.backend import KernelFailure
 from mlx_optim.quirks.compiler import MLX_COMPILER
 
 STANDARD = "-std=c++20"
-_PATIENCE_SECONDS = 300
-# MLX's headers use it. g++ 10 takes the flag for C++20, but lacks this.
+_TIMEOUT_SECONDS = 300
+# MLX's headers use `atomic::notify_all`. g++ 10 accepts the flag for C++20, but lacks that method.
 _NEWEST_FEATURE = "#include <atomic>\nvoid wake(std::atomic<int>& x) { x.notify_all(); }\n"
 
 
@@ -38,14 +38,14 @@ def version() -> str:
 
 
 def compile_with(arguments: list[str], meaning: str, source: str = "") -> None:
-    """`meaning` is what a failure means, unless the compiler itself is at fault."""
+    """Run the compiler. A failure is reported as `meaning`, unless the compiler is unusable."""
     try:
         run([*command(), *arguments], meaning, source)
     except KernelFailure as failure:
-        raise KernelFailure(fault(command()) or failure) from None
+        raise KernelFailure(why_unusable(command()) or failure) from None
 
 
-def fault(compiler: list[str]) -> str | None:
+def why_unusable(compiler: list[str]) -> str | None:
     """Why this compiler can build no kernel at all, if that is so."""
     who = shlex.join(compiler)
     trial = [*compiler, "-x", "c++", "-c", "-", "-o", os.devnull]
@@ -68,7 +68,7 @@ def run(words: list[str], meaning: str, given: str = "", retries: int = 2) -> st
             capture_output=True,
             errors="replace",
             env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             start_new_session=True,  # Ctrl-C is for this process, which may want to finish its step
         )
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -76,11 +76,13 @@ def run(words: list[str], meaning: str, given: str = "", retries: int = 2) -> st
     if retries and -done.returncode in (signal.SIGINT, signal.SIGTERM):
         return run(words, meaning, given, retries - 1)  # Slurm signals every process of a job
     if done.returncode:
-        raise KernelFailure(f"{meaning} ({gist(done.stderr) or f'exit status {done.returncode}'}).")
+        raise KernelFailure(
+            f"{meaning} ({error_summary(done.stderr) or f'exit status {done.returncode}'})."
+        )
     return done.stdout
 
 
-def gist(output: str) -> str:
+def error_summary(output: str) -> str:
     """The first line that reports an error, or else the last line."""
     lines = output.strip().splitlines() or [""]
     return next((line for line in lines if "error" in line.lower()), lines[-1]).strip()[:300]

@@ -6,7 +6,7 @@
 #include "pool.h"
 #include "python.h"
 
-// Off, a step takes the memory that it would on a GPU, where a kernel's outputs are always new.
+// If false, outputs are always newly allocated, so a step uses as much memory as on a GPU.
 static std::atomic<bool> reuses_memory{true};
 
 struct Operand {
@@ -58,8 +58,8 @@ struct Kernel : std::enable_shared_from_this<Kernel> {
   const array* spare_for(size_t position, const Arrays& given) const {
     if (output(position).replaces < 0 || !reuses_memory) return nullptr;
     const array& old = given[numbers + position / outputs * inputs + output(position).replaces];
-    const bool is_snug = old.is_donatable() && old.buffer_size() <= old.nbytes() + 16384;
-    return is_snug && Memory::lies_densely(old) ? &old : nullptr;
+    const bool is_reusable = old.is_donatable() && old.buffer_size() <= old.nbytes() + 16384;
+    return is_reusable && Memory::is_dense(old) ? &old : nullptr;
   }
 
  private:

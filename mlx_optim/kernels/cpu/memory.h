@@ -13,7 +13,7 @@ namespace mx = mlx::core;
 using mx::array;
 using Arrays = std::vector<array>;
 
-// One thread's share of a tensor. It is fixed, so that no result depends on the number of threads.
+// The elements in one unit of work. It is fixed, so that no result depends on the thread count.
 constexpr size_t CHUNK = 1 << 15;
 
 static size_t divide_up(size_t size, size_t part) { return (size + part - 1) / part; }
@@ -28,19 +28,19 @@ class Memory {
       : data(const_cast<char*>(array.data<char>())),
         bytes(array.nbytes()),
         item_(array.itemsize()) {
-    if (!lies_densely(array, any_order)) {
+    if (!is_dense(array, any_order)) {
       strided_ = std::make_shared<Strided>(Strided{array.shape(), array.strides()});
       if (array.ndim() == 0) *strided_ = {{1}, {0}};
     }
   }
 
-  static bool lies_densely(const mx::array& array, bool any_order = false) {
+  static bool is_dense(const mx::array& array, bool any_order = false) {
     const auto flags = array.flags();
     const bool aligned = uintptr_t(array.data<char>()) % array.itemsize() == 0;
     return aligned && (flags.row_contiguous || (any_order && flags.col_contiguous));
   }
 
-  // Whether these bytes can be used where they lie.
+  // Whether these bytes can be used in place, without a copy.
   bool holds(size_t start, size_t length) const { return !strided_ && start + length <= bytes; }
 
   // Copies bytes in row-major order, and zeros for those past the end.

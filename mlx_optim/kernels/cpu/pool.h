@@ -19,7 +19,7 @@ class Pool {
     Job job{count, work};
     std::unique_lock turn(turn_, std::try_to_lock);
     if (count < 2 || threads < 2 || !turn) return job.drain();
-    hire();
+    start_workers();
     publish(&job);
     job.drain();
     publish(nullptr);
@@ -38,11 +38,12 @@ class Pool {
     }
   };
 
-  void hire() {
+  void start_workers() {
     try {
-      for (; hired_ < threads - 1; hired_++) std::thread(&Pool::serve, this, hired_ + 1).detach();
+      for (; workers_ < threads - 1; workers_++)
+        std::thread(&Pool::serve, this, workers_ + 1).detach();
     } catch (const std::system_error&) {
-      threads = hired_ + 1;
+      threads = workers_ + 1;
     }
   }
 
@@ -77,7 +78,7 @@ class Pool {
   std::condition_variable wake_;
   std::atomic<uint64_t> published_{0};
   Job* job_ = nullptr;
-  int hired_ = 0;
+  int workers_ = 0;
 };
 
 // Never destroyed, since its threads outlive the interpreter.

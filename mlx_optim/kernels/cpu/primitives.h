@@ -12,8 +12,9 @@ static void allocate(array& output) {
   if (!output.buffer().ptr()) throw std::bad_alloc();
 }
 
-// MLX allocates for fifty nodes ahead of the one that runs, but for only ten of its "tasks". So a
-// kernel with new outputs counts as more tasks the larger they are, and a long one is waited for.
+// Limits memory use. MLX allocates up to fifty nodes ahead of the running one, but only ten of its
+// "tasks" ahead. So a kernel queues more empty tasks the larger its new outputs are, and MLX waits
+// for a large kernel to finish.
 static void hold_back(mx::Stream stream, size_t allocated) {
   const size_t tasks = std::min<size_t>(11, allocated >> 17);
   for (size_t i = 0; i < tasks; i++) {
@@ -22,7 +23,8 @@ static void hold_back(mx::Stream stream, size_t allocated) {
   }
 }
 
-// Its inputs are the numbers and then each tensor's inputs, and its outputs each tensor's.
+// A node that runs a kernel. It takes the numbers and then each tensor's inputs, and gives each
+// tensor's outputs.
 class Generated : public Transformable {
  public:
   Generated(mx::Stream stream, const Kernel& kernel)
@@ -57,8 +59,8 @@ class Generated : public Transformable {
 };
 
 // For many small tensors, MLX's bookkeeping costs more than the kernel, and it grows with a node's
-// inputs times its outputs. So one node takes all the inputs, and its only output is a parcel of
-// the results, from which nodes with only that input hand them out.
+// inputs times its outputs. So this node takes all the inputs and has one output, the "parcel",
+// which points to the results. `Unpack` nodes take only the parcel, and output those results.
 class Parcel : public mx::Primitive {
  public:
   Parcel(mx::Stream stream, const Kernel& kernel) : Primitive(stream), kernel_(kernel) {}
@@ -78,11 +80,11 @@ class Parcel : public mx::Primitive {
                                        Arrays{}));
       }
     }
-    // The parcel's bytes are the address of the results, which live as long as they do.
+    // The parcel's buffer holds the address of the results, and keeps them alive.
     array address(uint64_t(results.get()));
     outputs[0].set_data({address.buffer(), [address, results](mx::allocator::Buffer) {}});
     kernel_.dispatch(stream(), inputs, *results);
-    // They keep the inputs alive too, which is far cheaper than MLX's way of doing so.
+    // The results keep the inputs alive too, which is far cheaper than MLX's way of doing so.
     if (!outputs[0].is_tracer())
       std::ranges::move(std::exchange(outputs[0].inputs(), {}), std::back_inserter(*results));
   }

@@ -1,4 +1,4 @@
-"""Tries a new runtime on all that it assumes of MLX. A crash or an error here rejects it."""
+"""Tests a new runtime's assumptions about MLX. A crash or an error here rejects the runtime."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_optim.kernels.backend import Scalars
 from mlx_optim.kernels.cpu.runtime import Runtime
-from mlx_optim.kernels.generated import draw_up
+from mlx_optim.kernels.generated import make_blueprint
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import Stage
 from mlx_optim.options.values import Numbers
@@ -17,8 +17,8 @@ def _mix(arrays: Slots, numbers: Numbers) -> Slots:
     return {"x": arrays["x"] + numbers["k"] * arrays["y"], "y": arrays["y"] - arrays["x"]}
 
 
-def _enumerated(arrays: Slots, numbers: Numbers) -> Slots:
-    """The primitives whose meaning a trace gives as a number."""
+def _enum_primitives(arrays: Slots, numbers: Numbers) -> Slots:
+    """Use the primitives whose operation a trace identifies only by an enum value."""
     x, n = arrays["x"], arrays["x"].astype(mx.int32)
     bitwise = (n & 5) + 3 * (n | 6) + 5 * (n ^ 9) + 7 * (n << 2) + 11 * (n >> 1)
     logarithms = mx.log(x) + 3 * mx.log2(x) + 5 * mx.log10(x) + mx.sqrt(x) + 7 * mx.rsqrt(x)
@@ -27,7 +27,9 @@ def _enumerated(arrays: Slots, numbers: Numbers) -> Slots:
 
 def prove_tracing(runtime: Runtime) -> None:
     x = mx.arange(1.0, 65.0).reshape(2, 32)
-    blueprint = draw_up((Stage(_enumerated, True),), x.shape, {"x": (x.shape, x.dtype)}, {})
+    blueprint = make_blueprint(
+        (Stage(_enum_primitives, True),), x.shape, {"x": (x.shape, x.dtype)}, {}
+    )
     [[result]] = runtime.build(blueprint)(Scalars([]), [[x]]) or []
     _require("a trace means what it did", mx.allclose(result, blueprint.on_fallback([x])[0]))
 
@@ -39,7 +41,9 @@ def _require(fact: str, holds: mx.array | bool) -> None:
 
 def prove(runtime: Runtime, shape: tuple[int, ...], tensors: int) -> None:
     forms = dict.fromkeys("xy", (shape, mx.float32))
-    launch = runtime.build(draw_up((Stage(_mix, False),), shape, forms, {"k": mx.array(2.0)}))
+    launch = runtime.build(
+        make_blueprint((Stage(_mix, False),), shape, forms, {"k": mx.array(2.0)})
+    )
 
     def fresh() -> list[list[mx.array]]:
         x, y = mx.full(shape, 1.0), mx.full(shape[::-1], 3.0)

@@ -52,8 +52,9 @@ class Object {
   PyObject* object_;
 };
 
-// A thread that computes must not wait for Python's lock, so it leaves its references here.
-// Neither is ever destroyed, since MLX's threads may outlive this library's statics.
+// A compute thread must not wait for the GIL, so it queues references here to be released later.
+// The lock and the queue are never destroyed, since MLX's threads may outlive this library's
+// statics.
 static auto& unwanted_lock = *new std::mutex;
 static auto& unwanted = *new std::vector<PyObject*>;
 
@@ -71,8 +72,8 @@ static void release_unwanted() {
   for (PyObject* object : objects) Py_DecRef(object);
 }
 
-// nanobind keeps the offset of the C++ object just after Python's header. Linking to nanobind
-// would tie us to its version; this is proved in a child process instead.
+// nanobind keeps the offset of the C++ object just after Python's header. Linking to nanobind would
+// tie us to its version, so proof.py tests this layout in a child process instead.
 static array& unwrap(PyObject* object) {
   if (!object || PyObject_IsInstance(object, array_type) != 1) {
     throw std::invalid_argument("[mlx_optim] Expected an mx.array.");
@@ -84,7 +85,7 @@ static array& unwrap(PyObject* object) {
 static Object wrap(const array& value) {
   Object object(PyObject_CallFunctionObjArgs(new_array, nullptr));
   unwrap(object.get()).overwrite_descriptor(value);
-  // It refers to no Python object, and thousands in each step would set off the cycle collector.
+  // An array refers to no Python object, and tracking thousands per step would trigger the GC.
   if (PyObject_GC_IsTracked(object.get())) PyObject_GC_UnTrack(object.get());
   return object;
 }

@@ -64,7 +64,8 @@ void use_threads(int count) { pool.threads = count; }
 
 void reuse_memory(bool reuses) { reuses_memory = reuses; }
 
-// The caller must `release` it. Lazy arrays and compiled functions keep it alive for themselves.
+// Creates a kernel, which the caller must `release`. Lazy arrays and compiled functions hold their
+// own references.
 const SharedKernel* prepare(void* body, size_t size, size_t numbers, size_t inputs,
                             PyObject* examples, const int* block_bytes, const int* replaces,
                             PyObject* on_fallback) {
@@ -114,7 +115,8 @@ PyObject* launch(const SharedKernel* shared, PyObject* number_list, PyObject* co
   });
 }
 
-// The lazy norm of a list of arrays, or None if one has another dtype. `on_fallback` must live on.
+// The lazy norm of a list of arrays, or None if a dtype is unsupported. The caller must keep
+// `on_fallback` alive.
 PyObject* norm(PyObject* list, PyObject* on_fallback) {
   return python::guarded([&] {
     Arrays arrays = python::unwrap_all(list);

@@ -20,7 +20,7 @@ from mlx_optim.kernels.norms import fallback_norm
 from mlx_optim.kernels.program import Extent, Program
 from mlx_optim.precision.blocks import BLOCK
 
-# Memory bandwidth gives out long before a large machine's cores do.
+# Memory bandwidth saturates long before all of a large machine's cores are busy.
 _MOST_THREADS = 16
 _PER_BLOCK = {Extent.TENSOR: 0, Extent.BLOCK: 1, Extent.ELEMENT: BLOCK}
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -46,7 +46,7 @@ class Runtime:
         self.use_threads(min(_usable_cores(), _MOST_THREADS))
 
     def beats_one_launch(self, tensors: int, size: int) -> bool:
-        return True  # that launch has one thread, and cannot work in place
+        return True  # the fallback uses one thread, and cannot work in place
 
     def use_threads(self, count: int) -> None:
         self._library.use_threads(count)

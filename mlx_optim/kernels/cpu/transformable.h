@@ -6,11 +6,11 @@
 #include "python.h"
 
 [[noreturn]] static void refuse_gpu() {
-  throw std::runtime_error("[mlx_optim] This node is the CPU's.");
+  throw std::runtime_error("[mlx_optim] This node can run only on the CPU.");
 }
 
-// Inside mx.compile nothing tells us of an mx.grad or mx.vmap around the update. If there is one,
-// it is given the fallback.
+// Inside mx.compile, an mx.grad or mx.vmap around the update cannot be detected. So this primitive
+// implements those transformations with the fallback.
 class Transformable : public mx::Primitive {
  public:
   Transformable(mx::Stream stream, PyObject* on_fallback)

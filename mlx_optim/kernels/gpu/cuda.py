@@ -1,4 +1,4 @@
-"""CUDA's spellings."""
+"""The CUDA syntax for each operation of a generated kernel."""
 
 from mlx_optim.kernels.gpu.source import Dialect
 from mlx_optim.kernels.render import calls

@@ -27,11 +27,15 @@ class Gpu:
     def __init__(self, dialect: Dialect) -> None:
         self.name, self._dialect = dialect.name, dialect
         self._kernel_for = cache(partial(source.kernel_for, dialect=dialect))
-        self._norm_for = cache(self._tried_norm)
+        self._norm_for = cache(self._checked_norm_kernel)
         self._verdicts: dict[tuple[Program, int, str, bool], KernelFailure | None] = {}
 
     def beats_one_launch(self, tensors: int, size: int) -> bool:
-        """Only by sharing launches. `mx.vmap` and `mx.jvp` could not pass it in a compiled step."""
+        """A kernel is faster only if several tensors share a launch.
+
+        It is not used under a transformation, since `mx.vmap` and `mx.jvp` cannot go through a
+        custom kernel in a compiled step.
+        """
         return tensors > 2 and FEW <= size < LARGE and not is_transforming()
 
     def build(self, blueprint: Blueprint) -> Launch:
@@ -46,7 +50,7 @@ class Gpu:
                 sample, self._runner(sample, together, index), together
             )
         if failure := self._verdicts[key]:
-            raise KernelFailure(*failure.args)  # a new one, which keeps no frames of older steps
+            raise KernelFailure(*failure.args)  # a fresh exception holds no earlier step's frames
 
         def launch(scalars: Scalars, columns: list[list[mx.array]]) -> list[list[mx.array]] | None:
             if any((x.shape, x.dtype) != form for form, xs in zip(forms, columns) for x in xs):
@@ -103,7 +107,7 @@ class Gpu:
         return self._norm(*arrays)[0]
 
     def _norm(self, *arrays: mx.array) -> list[mx.array]:
-        """The norm of the partial norms, until one is left. Tensors stay in the model's order."""
+        """Reduce partial norms repeatedly, until one is left. Tensors keep the model's order."""
         alike: dict[tuple[mx.Dtype, bool, str], list[mx.array]] = {}
         for array in arrays:
             alike.setdefault(_kind(array), []).append(array)
@@ -114,7 +118,9 @@ class Gpu:
             parts += [kernel(members[at : at + TENSORS]) for at in range(0, len(members), TENSORS)]
         return [parts[0].reshape(())] if sum(x.size for x in parts) == 1 else self._norm(*parts)
 
-    def _tried_norm(self, dtype: mx.Dtype, is_small: bool, index: str) -> PartialNorms | None:
+    def _checked_norm_kernel(
+        self, dtype: mx.Dtype, is_small: bool, index: str
+    ) -> PartialNorms | None:
         if dtype not in (mx.float32, *HALF):
             return None
         kernel = norm_kernel(dtype, index, self._dialect)
@@ -143,7 +149,10 @@ def _without_first(count: int, function: Callable[..., Any], *arguments: Any) ->
 def _differentiable(
     run: Callable[..., list[mx.array]], on_fallback: OnFallback
 ) -> Callable[..., list[mx.array]]:
-    """Inside mx.compile nothing tells us of an `mx.grad` around the update. It gets the graph."""
+    """Give a kernel the fallback's gradient.
+
+    Inside `mx.compile`, an `mx.grad` around the update cannot be detected.
+    """
     function = mx.custom_function(lambda *arrays: tuple(run(*arrays)))
 
     @function.vjp

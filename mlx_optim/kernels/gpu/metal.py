@@ -1,9 +1,9 @@
-"""Metal's spellings."""
+"""The Metal syntax for each operation of a generated kernel."""
 
 from mlx_optim.kernels.gpu.source import VECTOR, Dialect
 from mlx_optim.kernels.render import FUNCTIONS, calls
 
-# The bare functions are the fast variants, and Metal has none at all for these.
+# Metal lacks these functions. The others use `metal::precise`, since the default is fast math.
 _LACKING = ("expm1", "log1p", "erf")
 
 METAL = Dialect(

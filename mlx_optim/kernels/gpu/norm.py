@@ -14,7 +14,7 @@ from mlx_optim.kernels.gpu.trial import verdict
 from mlx_optim.kernels.norms import fallback_norm
 
 TENSORS = 28
-"""In one launch, of Metal's 31 buffers."""
+"""The most tensors in one launch, given Metal's limit of 31 buffers."""
 
 PartialNorms = Callable[[Sequence[mx.array]], mx.array]
 """From up to `TENSORS` arrays to a shorter one with the same norm."""

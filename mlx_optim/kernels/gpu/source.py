@@ -66,13 +66,13 @@ class Dialect:
         source = "\n".join([self.spell("prologue"), place, *lines])
         name = "mlx_optim_" + hashlib.sha256(source.encode()).hexdigest()[:16]
         arguments = (name, list(inputs), list(outputs), source)
-        # It is made in its first call, which is its trial, so that a failure is caught there.
+        # Create the kernel on its first call. That call is the trial, which catches any failure.
         made = cache(lambda: getattr(mx.fast, self.constructor)(*arguments, header=self.header))
         return lambda **call: made()(**call)
 
 
 def filler(like: mx.array) -> mx.array:
-    """For a buffer that no row of the grid reads. MLX declares it as it would `like`."""
+    """A dummy for a buffer that the kernel never reads. MLX declares it with the type of `like`."""
     return _filler(like.dtype, like.ndim and min(like.size, FEW))
 
 
@@ -87,7 +87,11 @@ def of_this_tensor(choices: Sequence[str]) -> str:
 
 
 def packs_numbers(program: Program, tensors: int, dialect: Dialect) -> bool:
-    """Packing takes a launch for each scalar, so a lone tensor's kernel reads them as they are."""
+    """Whether to pack the scalars into one buffer.
+
+    Packing costs a launch per scalar, so a kernel for one tensor avoids it if it has enough
+    buffers.
+    """
     is_crowded = tensors > 1 or 1 + len(program.operands) > dialect.most_buffers
     return is_crowded and bool(program.numbers)
 
@@ -108,7 +112,7 @@ def kernel_for(program: Program, tensors: int, index: str, dialect: Dialect) -> 
         choices = [form.format(f"in{at}_{tensor}") for tensor in range(tensors)]
         lines.append(f"const auto a{at} = {of_this_tensor(choices)};")
     lines += [
-        # A simdgroup leaves only as a whole, since its threads exchange values.
+        # A simdgroup returns early only as a whole, since its threads exchange values.
         f"if ({index}(column / {SIMDGROUP}) * {SIMDGROUP * PER_THREAD} >= size) return;",
         f"const {index} blocks = (size + {BLOCK - 1}) / {BLOCK}, block = column / {_SHARING};",
         f"const {index} first = block * {BLOCK} + column % {_SHARING} * {VECTOR};",
@@ -163,7 +167,7 @@ def _name(program: Program, at: int) -> str:
 
 
 def _body(program: Program, dialect: Dialect) -> Iterator[str]:
-    """A loop over the thread's elements ends wherever a block's maximum is needed."""
+    """The kernel's arithmetic. The loop over a thread's elements is split at each block maximum."""
     spellings = {**_SCALAR, **dialect.spellings}
     rounds: list[int] = []
     once: dict[int, list[str]] = {}

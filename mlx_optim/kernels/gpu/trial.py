@@ -1,4 +1,4 @@
-"""Runs a new kernel once on throwaway arrays, beside the fallback. Time plays no part in it."""
+"""Checks a new kernel's results against the fallback on throwaway arrays. Nothing is timed."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -30,8 +30,11 @@ def verdict(find_disagreement: Callable[[], str | None]) -> KernelFailure | None
 
 
 def try_kernel(blueprint: Blueprint, run: Run, tensors: int) -> KernelFailure | None:
-    """With every flag true, the guard's among them; the same with a tiny `eps`; and with no flag
-    true and a NaN. The first round fills every row of the grid."""
+    """Compare the kernel with the fallback in three rounds, and return the failure, if any.
+
+    Round 1 sets every flag (the guard's too) and fills every row of the grid. Round 2 sets the same
+    flags and a tiny `eps`. Round 3 clears every flag and puts a NaN in the gradient.
+    """
     program, shape = blueprint.program, blueprint.shape
     names = [str(output.name) for output in program.outputs]
 
@@ -48,7 +51,7 @@ def try_kernel(blueprint: Blueprint, run: Run, tensors: int) -> KernelFailure | 
                 for _ in range(count)
             ]
             if not flag and GRADIENT in olds[0]:
-                olds[0][GRADIENT] = _spoilt(olds[0][GRADIENT])
+                olds[0][GRADIENT] = _with_nan(olds[0][GRADIENT])
             given = [array for old in olds for array in old.values()]
             actual = iter(run(scalars, *given))
             expected = iter(blueprint.on_fallback([*numbers.values(), *given]))
@@ -78,16 +81,16 @@ def _array(operand: Operand, blueprint: Blueprint, key: mx.array) -> mx.array:
     if not mx.issubdtype(dtype, mx.floating):
         limit = min(mx.iinfo(dtype).max, 1 << 15)
         return ((2 * uniform - 1 if mx.iinfo(dtype).min else uniform) * limit).astype(dtype)
-    # Most are positive, or a root of a slot would leave nothing but NaN to compare.
+    # Most values are positive, or the square root of a slot would leave only NaN to compare.
     extreme = 1e3 if dtype == mx.float16 else 1e12
     scales = mx.array([0.0, extreme, 1 / extreme, *[-1.0] * 3, *[1.0] * 10])
     kinds = mx.random.randint(0, len(scales), shape, key=second)
-    # The blocks of the second half have no outliers, so that their quantized values say more.
+    # The second half has no outliers, so that its quantized values are a stricter test.
     is_plain = mx.arange(math.prod(shape)).reshape(shape) >= math.prod(shape) // 2
     return ((uniform + 0.1) * mx.where(is_plain, 1.0, scales[kinds])).astype(dtype)
 
 
-def _spoilt(gradient: mx.array) -> mx.array:
+def _with_nan(gradient: mx.array) -> mx.array:
     if not mx.issubdtype(gradient.dtype, mx.floating):
         return gradient
     return mx.where(mx.arange(gradient.size).reshape(gradient.shape) == 0, math.nan, gradient)
