@@ -40,7 +40,7 @@ def loss_fn(model, tokens):
 @contextmanager
 def on_path(path):
     """On the path "no reuse", a kernel's outputs are always new, as they are on a GPU."""
-    with patch.dict(os.environ, {SWITCH: "0"} if path == "graph" else {}):
+    with patch.dict(os.environ, {SWITCH: "0"} if path == "fallback" else {}):
         backend = choose_path()
         reuse = backend.reuse_memory if isinstance(backend, Runtime) else lambda _: None
         reuse(path != "no reuse")
@@ -89,7 +89,7 @@ def main(argv=None):
     parser.add_argument("--layers", type=int, default=24)
     args = parser.parse_args(argv)
     setups = [(THEIRS, "kernels")]
-    setups += [(p, path) for path in ("kernels", "no reuse", "graph") for p in PRECISIONS]
+    setups += [(p, path) for path in ("kernels", "no reuse", "fallback") for p in PRECISIONS]
     rows = []
     for precision, path in setups:
         row = {"AdamW": precision, "path": None if precision == THEIRS else path, "at rest": None}

@@ -18,7 +18,7 @@ from mlx_optim.state.store import Commit, commit
 from mlx_optim.storage import files, host_values, model_state
 from mlx_optim.storage.limits import dump_json
 from mlx_optim.storage.native import Checkpoint
-from mlx_optim.storage.shards import Cutter, Gatherer
+from mlx_optim.storage.shards import Gatherer, ShardCutter
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.model import index_model, require_training_weights
 from mlx_optim.tree.paths import Tree, dotted
@@ -120,18 +120,18 @@ def load(
             require_training_weights(index := index_model(model))
             saved = _require_saved(run.model, "a model")
             if shardings:
-                saved = model_state.with_own_marks(saved, index, Cutter(shardings))
+                saved = model_state.with_own_marks(saved, index, ShardCutter(shardings))
             last.append(model_state.Restoration(index, saved))
             last.append(host_values.Restoration(model, saved.values))
     if inner is not None and shardings:
-        last.append(partial(inner._remember, shardings))
+        last.append(partial(inner._set_shardings, shardings))
     if random_state and run.random is not None:
         last.append(partial(mx.random.seed, seed_for(run.random)))
     first = (
         []
         if inner is None
         else inner._prepare(
-            _require_saved(run.optimizer, "an optimizer").meant_for(inner._snapshot_header())
+            _require_saved(run.optimizer, "an optimizer").adapted_to(inner._snapshot_header())
         )
     )
     if pending:

@@ -76,10 +76,10 @@ def kernels(monkeypatch):
 
 
 @pytest.fixture
-def graph(monkeypatch):
+def fallback_only(monkeypatch):
     monkeypatch.setenv(paths.SWITCH, "0")
 
 
-@pytest.fixture(params=["graph", "kernels"])
+@pytest.fixture(params=["fallback_only", "kernels"])
 def either_path(request):
     request.getfixturevalue(request.param)

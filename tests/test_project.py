@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import mlx_optim as optim
+from mlx_optim.cli.lora import optimizers, parsing, settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -75,6 +76,24 @@ def test_the_manual_has_each_optimizers_defaults(name):
     assert [(n, p.default) for n, p in documented.items()] == [
         (n, p.default) for n, p in actual.items() if n not in common
     ]
+
+
+def test_the_manual_has_the_defaults_that_each_name_gets():
+    def built(code):
+        if code.startswith("--"):
+            given = parsing.given_by(["--train", *code.split()])
+            return optimizers.build(settings.complete(given), {}).optimizer
+        return eval(code, vars(optim) | {"lr": 0.5})
+
+    section = (ROOT / "docs/optimizers.md").read_text().split("## The defaults")[1].split("## ")[0]
+    rows = [line.strip("| ").split(" | ") for line in section.splitlines() if line[:3] == "| `"]
+    assert len(rows) == 6
+    for code, _, lr, correction, decay, guard in rows:
+        optimizer = built(code.strip("`"))
+        assert optimizer.lr == (0.5 if lr == "given" else float(lr)), code
+        assert optimizer.weight_decay == float(decay), code
+        assert optimizer.bias_correction == (correction == "yes"), code
+        assert optimizer.skip_nonfinite == (guard == "on"), code
 
 
 def test_too_old_a_python_gets_a_plain_message(tmp_path):

@@ -5,7 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import choosing, fit, language, memory, metal, precision, soak, speed, workloads
+from benchmarks import (
+    choosing,
+    fit,
+    language,
+    memory,
+    metal,
+    precision,
+    sizes,
+    soak,
+    speed,
+    workloads,
+)
 from benchmarks.entrants import Entrant
 
 
@@ -51,7 +62,7 @@ def test_memory_reports_every_path(results, monkeypatch, uncompiled):
     monkeypatch.setattr(memory, "PRECISIONS", ["int4"])
     monkeypatch.setattr(memory, "TOKENS", 1)
     rows = results(memory, "--layers", "1")
-    assert [row["path"] for row in rows] == [None, "kernels", "no reuse", "graph"]
+    assert [row["path"] for row in rows] == [None, "kernels", "no reuse", "fallback"]
     assert all(row["at rest"] < row["peak"] for row in rows)
 
 
@@ -64,6 +75,17 @@ def test_fit_reports_both_commands_and_both_losses(results, monkeypatch, uncompi
     weights = 2 * fit.DIVIDED["hidden_size"] * fit.DIVIDED["vocab_size"] / 1e9
     assert peaks[fit.OURS] > weights and peaks[fit.THEIRS] > weights
     assert list(times) == ["Seconds", "mlx-lm's loss", "in chunks", "ratio"]
+
+
+@pytest.mark.slow
+def test_sizes_plans_each_setting_for_metal(results, monkeypatch, compiled):
+    monkeypatch.setitem(sizes.MODELS, "3B", ((256, 16, 1024, 2, 2), 64, True))
+    monkeypatch.setattr(sizes, "TOKENS", 32)
+    names = ["Full", "Full, int4, per tensor", "QLoRA"]
+    monkeypatch.setattr(sizes, "RUNS", {name: sizes.RUNS[name] for name in names})
+    full, quantized, adapters = results(sizes, "--models", "3B")["3B"].values()
+    parameters = 16 * (4 * 256**2 + 3 * 256 * 1024) / 1e9
+    assert full > 14 * parameters > quantized > 3 * parameters > adapters > parameters / 2
 
 
 def test_choosing_trains_each_run_once(results, tmp_path, monkeypatch):

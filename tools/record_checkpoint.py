@@ -21,9 +21,9 @@ def new_run():
     """A run that uses every section of the format. Tests rebuild it to load the fixture."""
     model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2))
     model.layers[0].set_dtype(mx.bfloat16)
-    compact = optim.AdamW(0.01, bias_correction=True, precision="int8")
+    quantized = optim.AdamW(0.01, bias_correction=True, precision="int8")
     plain = optim.Sgd(0.1, momentum=0.9)
-    optimizer = training.Ema(optim.MultiOptimizer([compact, plain], ["layers.0.*"]), 0.9)
+    optimizer = training.Ema(optim.MultiOptimizer([quantized, plain], ["layers.0.*"]), 0.9)
     scheduler = schedules.get_scheduler("exponential", plain, {"gamma": 0.5})
     return {"model": model, "optimizer": optimizer, "helpers": {"scheduler": scheduler}}
 

@@ -62,7 +62,7 @@ def draw():
     return {key: torch.randn(shape).round(decimals=2) for key, shape in SHAPES.items()}
 
 
-def follow(name, options, start, gradients):
+def run_reference(name, options, start, gradients):
     keys = ["matrix"] if name == "Muon" else list(start)  # it takes nothing else
     weights = {key: start[key].clone().requires_grad_() for key in keys}
     optimizer = getattr(torch.optim, name)(weights.values(), **options)
@@ -116,7 +116,7 @@ def main():
     classes = (getattr(torch.optim, name) for name in torch.optim.__all__)
     names = [c.__name__ for c in classes if isinstance(c, type) and c is not torch.optim.Optimizer]
     cases = [
-        follow(name, options, start, gradients)
+        run_reference(name, options, start, gradients)
         for name in names
         if name != "LBFGS"
         for options in [{}, *OPTIONS[name]]

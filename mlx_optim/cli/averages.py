@@ -10,7 +10,7 @@ from mlx_optim.optimizers import ASGD, ScheduleFreeSgd
 from mlx_optim.options.types import BETA
 from mlx_optim.options.values import Values, Variant
 from mlx_optim.precision.residual import RESIDUAL, exact_weight
-from mlx_optim.precision.slots import decode, misfit_of, slot_of
+from mlx_optim.precision.slots import decode, mismatch_of, slot_of
 from mlx_optim.storage.native import ModelState
 from mlx_optim.storage.snapshot import COUNT, Snapshot
 from mlx_optim.tree.paths import Path, dotted, selects
@@ -72,7 +72,7 @@ def _tag(model: ModelState, path: Path) -> dict[str, Any]:
 
 
 def _slot(stored: _Stored, slot: str, name: str, weight: mx.array) -> mx.array:
-    if problem := misfit_of(stored, slot, weight.shape):
+    if problem := mismatch_of(stored, slot, weight.shape):
         raise CheckpointError(f"The optimizer's state does not fit {name!r}: {problem}.")
     return decode(stored, slot, weight.shape)
 

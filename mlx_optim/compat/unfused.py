@@ -186,11 +186,11 @@ class Unfused(Updatable):
             self._store.swap_tree(draft.tree, draft)
             return function(self, *trees), self._initialized
 
-        def put_back() -> None:
+        def restore_arrays() -> None:
             self._store.swap_tree(live, None)
             self._initialized = was_initialized
 
-        result, initialized = _with_cleanup(run, put_back)
+        result, initialized = _with_cleanup(run, restore_arrays)
 
         def commit() -> None:
             self._store.overwrite(draft.tree)

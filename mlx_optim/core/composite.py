@@ -165,7 +165,7 @@ class Composite(Wrapper[Inner]):
         self._shell = StateDict()
         self._is_built = True
 
-    def _first_scalars(self, at_hand: Slots) -> Slots:
+    def _first_scalars(self, existing: Slots) -> Slots:
         """The initial values of the wrapper's own scalars."""
         return {}
 

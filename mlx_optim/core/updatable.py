@@ -23,7 +23,7 @@ from mlx_optim.quirks.tracing import is_traced, is_transforming
 from mlx_optim.state.layout import StateDict
 from mlx_optim.state.store import Commit, Store, commit
 from mlx_optim.storage import files
-from mlx_optim.storage.shards import Cutter, Gatherer
+from mlx_optim.storage.shards import Gatherer, ShardCutter
 from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.tree.model import ModelIndex, index_model
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten, nest, replace_leaves, undotted
@@ -226,7 +226,7 @@ class Updatable(ABC):
             snapshot = files.load_optimizer(
                 path, self._snapshot_header(), self._read, self._shardings
             )
-        commit(self._prepare(snapshot.as_file().meant_for(self._snapshot_header())))
+        commit(self._prepare(snapshot.as_file().adapted_to(self._snapshot_header())))
 
     @property
     def step(self) -> mx.array:
@@ -321,15 +321,15 @@ class Updatable(ABC):
             if any(path in known and known[path].shape == x.shape for path, x in pairs):
                 return replace(request, shardings=known, key=(request.key, "shards"))
         elif request.shardings != self._shardings:
-            cutter, snapshot = Cutter(request.shardings), self._snapshot()
+            cutter, snapshot = ShardCutter(request.shardings), self._snapshot()
             if cutter.is_needed_for(snapshot):  # it was loaded without a model
                 if is_transforming():
                     raise GradientError("Call optimizer.init(model) between a load and this step.")
                 commit(self._prepare(cutter.snapshot(snapshot)))
-            self._remember(request.shardings)
+            self._set_shardings(request.shardings)
         return request
 
-    def _remember(self, shardings: Shardings) -> None:
+    def _set_shardings(self, shardings: Shardings) -> None:
         for part in self._walk():
             part._shardings = shardings
 

@@ -22,7 +22,7 @@ from mlx_optim.state.resuming import warn_if_weights
 from mlx_optim.state.store import UNCAPTURED, Change, Commit, Store, commit
 from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.transforms.noise import key_for
-from mlx_optim.tree.model import warn_of_idle
+from mlx_optim.tree.model import warn_of_unmatched
 from mlx_optim.tree.paths import Path
 
 NOT_PER_TENSOR = "cannot leave one tensor out of a step. Use skip_nonfinite=True, not 'per_tensor'."
@@ -40,7 +40,7 @@ def reconcile(rule: type[Rule], settings: Settings, store: Store, request: Reque
         if is_guarded_per_tensor(settings, request):
             raise BuildError(f"{store.kind} {NOT_PER_TENSOR}")
     if not request.is_single:
-        warn_of_idle("groups", settings.unchecked_selectors, request.model)
+        warn_of_unmatched("groups", settings.unchecked_selectors, request.model)
         settings.unchecked_selectors = []
     elif preprocessor_of(settings).steps:
         warnings.warn("update_single does not apply `transforms`; `update` does.", stacklevel=7)
@@ -104,7 +104,7 @@ class EntryMaker:
         # `init` may have been given a dict of shards, and have treated them as whole tensors.
         is_blank = path in self._request.shardings and self._store.counters.is_fresh
         has_misfits = is_blank and any(
-            stored.misfit_of(old, n, x.shape) for n, x in step.slots.items()
+            stored.mismatch_of(old, n, x.shape) for n, x in step.slots.items()
         )
         slots = self._slots(
             path, {} if has_misfits and not self._store.restored else old, step
@@ -130,7 +130,7 @@ class EntryMaker:
             raise self._store.misfit(path, f"it has {sorted(held)}, not {list(step.slots)}")
         shapes = {name: slot.shape for name, slot in step.slots.items() if name in held}
         for name, shape in (shapes | ({RESIDUAL: step.shape} if RESIDUAL in old else {})).items():
-            if problem := stored.misfit_of(old, name, shape):
+            if problem := stored.mismatch_of(old, name, shape):
                 raise self._store.misfit(path, problem)
 
         slots: Slots = {}

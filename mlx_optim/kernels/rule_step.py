@@ -18,7 +18,7 @@ from mlx_optim.kernels.step import (
 )
 from mlx_optim.options.values import Numbers, Values, Variant
 from mlx_optim.precision import residual
-from mlx_optim.precision.residual import HALF, RESIDUAL, finite_part, shifted
+from mlx_optim.precision.residual import HALF, RESIDUAL, add_to_weight, finite_part
 from mlx_optim.precision.slots import Shape, Slot, decode, slot_of
 from mlx_optim.quirks.fusion import both, boundary, choose, together, together_with_later
 from mlx_optim.storage.snapshot import CLOCK, COUNT
@@ -88,16 +88,18 @@ class RuleStep(Step):
         moves = both(applied, ~arrays[MASK] if MASK in arrays else None)
         if parameter.dtype not in HALF:
             new[PARAMETER] = together(
-                choose(moves, shifted(parameter, change)[0], parameter), fused
+                choose(moves, add_to_weight(parameter, change)[0], parameter), fused
             )
         elif RESIDUAL not in arrays:
-            rounded, _ = shifted(parameter, together(change, fused), dither_for(arrays, numbers, 0))
+            rounded, _ = add_to_weight(
+                parameter, together(change, fused), dither_for(arrays, numbers, 0)
+            )
             new[PARAMETER] = choose(moves, rounded, parameter)
         else:
             # For mx.compile the rule and the rounding are too much for one kernel.
             change = boundary(together(change, fused))
             remainder = self._remainder(arrays)
-            rounded, rest = shifted(parameter, remainder + change)
+            rounded, rest = add_to_weight(parameter, remainder + change)
             assert rest is not None
             new[RESIDUAL] = choose(moves, rest, arrays[RESIDUAL])
             rounded = together(choose(moves, rounded, parameter), [remainder])

@@ -17,7 +17,7 @@ from mlx_optim.precision.slots import (
     Slot,
     decode,
     encode,
-    is_fixed,
+    is_shape_record,
     layout_of,
     slot_of,
     storage_of,
@@ -67,7 +67,7 @@ class Step(ABC):
         self.layout: Layout = {}
         for name, slot in slots.items():
             self.layout |= layout_of(name, slot.shape, self.storage[name])
-        self.inputs = [k for k in self.layout if slot_of(k) in self.used and not is_fixed(k)]
+        self.inputs = [k for k in self.layout if slot_of(k) in self.used and not is_shape_record(k)]
         self.is_dithered = precision != "float32"
         self.is_paced = self.is_dithered
         """Update tensors in turn, since the fallback's temporaries are larger than the state."""

@@ -19,7 +19,7 @@ from mlx_optim.options.types import Numeric, canonical_names
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.state.store import Commit
 from mlx_optim.transforms.base import Transforms, check_transforms
-from mlx_optim.tree.model import ModelIndex, spellings, warn_of_idle
+from mlx_optim.tree.model import ModelIndex, spellings, warn_of_unmatched
 from mlx_optim.tree.paths import Path, Selector, check_selector, selects
 
 _LEARNING_RATE = Numeric(checks.non_negative)
@@ -137,9 +137,9 @@ class MultiOptimizer(Composite[Updatable]):
     def _is_shardable(self) -> bool:
         return all(part._is_shardable() for part in self.optimizers)
 
-    def _first_scalars(self, at_hand: Slots) -> Slots:
-        scalars = self._preprocessor().scalars({n: x for n, x in at_hand.items() if n == "key"})
-        if "ratios" in at_hand:
+    def _first_scalars(self, existing: Slots) -> Slots:
+        scalars = self._preprocessor().scalars({n: x for n, x in existing.items() if n == "key"})
+        if "ratios" in existing:
             scalars["ratios"] = mx.ones(len(self._parts_with_lr()))
         elif (ratios := self._store.scalars().get("ratios")) is not None:
             scalars["ratios"] = ratios  # the learning rates are still zero after `state = {}`
@@ -164,7 +164,9 @@ class MultiOptimizer(Composite[Updatable]):
         if routes is not None:
             return routes
         if not (self._filters_checked or request.is_single):
-            warn_of_idle("filters", [f for f in self.filters if not callable(f)], request.model)
+            warn_of_unmatched(
+                "filters", [f for f in self.filters if not callable(f)], request.model
+            )
             self._filters_checked = True
         routes = [[] for _ in self.optimizers]
         for position, (path, tag) in enumerate(zip(request.paths, request.tags)):

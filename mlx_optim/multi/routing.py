@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_optim.multi.roles import MAPS, Role, output_layers, role_of
 from mlx_optim.precision.slots import Shape
-from mlx_optim.tree.model import ModelIndex, spellings, warn_of_idle
+from mlx_optim.tree.model import ModelIndex, spellings, warn_of_unmatched
 from mlx_optim.tree.paths import Selector, dotted, selects
 
 OUTER_LAYERS = ("*head.*", "*classifier.*", "output.*", "*embed*")
@@ -33,7 +33,7 @@ class HiddenMaps:
     def within(cls, index: ModelIndex, include: Selector, exclude: Selector) -> "HiddenMaps":
         for option, selector in (("include", include), ("exclude", exclude)):
             each = selector if isinstance(selector, tuple) else [selector]
-            warn_of_idle(option, [x for x in each if x not in OUTER_LAYERS], index)
+            warn_of_unmatched(option, [x for x in each if x not in OUTER_LAYERS], index)
         roles = [
             role_of(dotted(path), array.shape, index.owner(position))
             for position, (path, array) in enumerate(zip(index.paths, index.arrays))

@@ -44,7 +44,7 @@ def finite_part(weight: mx.array) -> mx.array:
     return mx.where(mx.abs(weight) == mx.inf, 0.0, weight)
 
 
-def shifted(
+def add_to_weight(
     parameter: mx.array, change: mx.array, dither: Dither | None = None
 ) -> tuple[mx.array, mx.array | None]:
     """`parameter + change` in the parameter's dtype. Every writer of weights comes through here.

@@ -93,7 +93,7 @@ def is_packed(key: str) -> bool:
     return key.endswith(_NIBBLES)
 
 
-def is_fixed(key: str) -> bool:
+def is_shape_record(key: str) -> bool:
     """Whether the array only describes a slot, and no update reads or changes it."""
     return key.endswith(_SHAPE)
 
@@ -126,14 +126,14 @@ def layout_of(name: str, shape: Shape, storage: Storage) -> Layout:
 
 def blank(key: str, layout: Layout, shape: Shape) -> mx.array:
     """One of the arrays that store a slot of zeros."""
-    return mx.array(shape, mx.int32) if is_fixed(key) else mx.zeros(*layout[key])
+    return mx.array(shape, mx.int32) if is_shape_record(key) else mx.zeros(*layout[key])
 
 
 def has_layout(stored: Mapping[str, mx.array], layout: Layout) -> bool:
     return all(k in stored and (stored[k].shape, stored[k].dtype) == x for k, x in layout.items())
 
 
-def misfit_of(stored: Mapping[str, mx.array], name: str, shape: Shape) -> str | None:
+def mismatch_of(stored: Mapping[str, mx.array], name: str, shape: Shape) -> str | None:
     """What is wrong with a stored slot that should have this shape, if anything."""
     quantized_bits = 0 if name in stored else 4 if name + _NIBBLES in stored else 8
     for key, (wanted, _) in layout_of(name, shape, Storage(mx.int8, quantized_bits)).items():
@@ -146,7 +146,11 @@ def misfit_of(stored: Mapping[str, mx.array], name: str, shape: Shape) -> str | 
             return f"{key} is not eight-bit"
         if is_scale(key) and stored[key].dtype != mx.bfloat16:
             return f"{key} is not bfloat16"
-        if is_fixed(key) and not is_traced(stored[key]) and stored[key].tolist() != list(shape):
+        if (
+            is_shape_record(key)
+            and not is_traced(stored[key])
+            and stored[key].tolist() != list(shape)
+        ):
             return f"{name} has shape {tuple(stored[key].tolist())}, not {shape}"  # type: ignore[arg-type]
     return None
 
@@ -181,7 +185,7 @@ def encode(
 def converted(value: mx.array, name: str, storage: Storage) -> dict[str, mx.array]:
     """All the arrays that store a slot's value after a change of precision."""
     layout = layout_of(name, value.shape, storage)
-    fixed = {key: blank(key, layout, value.shape) for key in layout if is_fixed(key)}
+    fixed = {key: blank(key, layout, value.shape) for key in layout if is_shape_record(key)}
     return encode(value, name, storage, Dither(mx.array(0))) | fixed
 
 

@@ -63,7 +63,7 @@ def get_optimizer(
         raise BuildError(f"optimizer_config must be a dict, but is {config!r}.")
     if isinstance(parameters, list) and any(_is_param_group(item) for item in parameters):
         raise BuildError("Pass the model, and PyTorch's parameter groups as the option `groups`.")
-    if isinstance(name, str) and (theirs := spelt_as(name, huggingface.NAMES)):
+    if isinstance(name, str) and (theirs := match_name(name, huggingface.NAMES)):
         config = huggingface.from_huggingface(theirs, config)
     kind, options = from_pytorch(get_optimizer_class(name), config)
     optimizer = kind(**options)
@@ -72,7 +72,7 @@ def get_optimizer(
     return optimizer
 
 
-def spelt_as(name: str, known: Iterable[str]) -> str | None:
+def match_name(name: str, known: Iterable[str]) -> str | None:
     """The known name that equals `name`, ignoring letter case, spaces, hyphens and underscores."""
     return next((each for each in known if _letters(each) == _letters(name)), None)
 
@@ -82,7 +82,7 @@ def _letters(name: str) -> str:
 
 
 def _look_up(name: str) -> Any:
-    if (known := spelt_as(name, NAMES)) is None:
+    if (known := match_name(name, NAMES)) is None:
         raise BuildError(f"There is no optimizer {name!r}. {suggest(name, NAMES)}")
     return huggingface.NAMES[known][0] if known in huggingface.NAMES else getattr(optimizers, known)
 

@@ -14,7 +14,7 @@ from mlx_optim.storage.atomic import Location, destination, replacing
 from mlx_optim.storage.background import submit, wait_for_saves
 from mlx_optim.storage.container import Reader, Writer
 from mlx_optim.storage.native import Checkpoint
-from mlx_optim.storage.shards import Cutter
+from mlx_optim.storage.shards import ShardCutter
 from mlx_optim.storage.snapshot import Remote, Snapshot
 from mlx_optim.tree.paths import Tree
 from mlx_optim.tree.shards import Shardings
@@ -70,7 +70,7 @@ def load_optimizer(
     """`header` describes the optimizer that is loading, and `read` understands its state tree."""
     with _opened(location) as reader:
         if not native.is_native(reader):
-            return Cutter(shardings).snapshot(foreign.unpack(reader, header, read))
+            return ShardCutter(shardings).snapshot(foreign.unpack(reader, header, read))
         snapshot = native.unpack(reader, shardings, model=False, optimizer=True).optimizer
         if snapshot is None:
             raise CheckpointError("It is a checkpoint that was saved without an optimizer.")

@@ -10,8 +10,8 @@ from mlx.nn.layers.normalization import BatchNorm
 from mlx_optim.errors import CheckpointError, suggest
 from mlx_optim.quirks.private import frozen_names
 from mlx_optim.storage.native import ModelState, ModuleMarks
-from mlx_optim.storage.shards import Cutter, Gatherer
-from mlx_optim.tree.model import TAGS, ModelIndex, Tag, plain_path
+from mlx_optim.storage.shards import Gatherer, ShardCutter
+from mlx_optim.tree.model import TAGS, ModelIndex, Tag, unsharded_path
 from mlx_optim.tree.paths import Path, dotted, undotted
 
 
@@ -31,16 +31,16 @@ def capture(index: ModelIndex, left_out: Collection[int]) -> ModelState:
 def gathered(state: ModelState, index: ModelIndex, gatherer: Gatherer) -> ModelState:
     """Convert a sharded model's state to the state of the unsharded model."""
     modules = {
-        plain_path(path, index): _with_tags(marks, path, gatherer.weight)
+        unsharded_path(path, index): _with_tags(marks, path, gatherer.weight)
         for path, marks in state.modules.items()
     }
     left_out = list(map(gatherer.path, state.left_out))
     return ModelState(gatherer.weights(state.weights), left_out, modules, state.values)
 
 
-def with_own_marks(state: ModelState, index: ModelIndex, cutter: Cutter) -> ModelState:
+def with_own_marks(state: ModelState, index: ModelIndex, cutter: ShardCutter) -> ModelState:
     """Reverse `gathered` for the modules' marks. The weights were already cut when read."""
-    own = {plain_path(path, index): path for path in index.modules}
+    own = {unsharded_path(path, index): path for path in index.modules}
     modules = {
         own.get(path, path): _with_tags(marks, path, lambda at, x: cutter.weight(at, x)[1])
         for path, marks in state.modules.items()

@@ -11,7 +11,7 @@ from mlx_optim.errors import CheckpointError
 from mlx_optim.precision.slots import needs_format_2
 from mlx_optim.storage.container import BLANK_CHECKSUM, CHECKSUM, Reader, Tensors, Writer
 from mlx_optim.storage.limits import check_tree, dump_json, expect, parse_json
-from mlx_optim.storage.shards import Cutter
+from mlx_optim.storage.shards import ShardCutter
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.model import Tag
 from mlx_optim.tree.paths import Path, dotted
@@ -84,7 +84,7 @@ def unpack(reader: Reader, shardings: Shardings, *, model: bool, optimizer: bool
     wanted = {"model": model, "optimizer": optimizer}
     unwanted = tuple(f"{part}." for part in wanted if not wanted[part])
     tensors = reader.deferred() if shardings else reader.tensors(unwanted)
-    unpacker = _Unpacker(tensors, Cutter(shardings))
+    unpacker = _Unpacker(tensors, ShardCutter(shardings))
     contents = parse_json(reader.metadata[_CONTENTS], "the table of contents")
     run = Checkpoint(
         drivers=_get(contents, "drivers", list),
@@ -171,7 +171,7 @@ def _in_model(path: Path) -> str:
 class _Unpacker:
     """Validates every field: a correct checksum shows that a file is intact, not well formed."""
 
-    def __init__(self, tensors: dict[str, Any], cutter: Cutter) -> None:
+    def __init__(self, tensors: dict[str, Any], cutter: ShardCutter) -> None:
         self._unused, self._cutter = tensors, cutter
 
     def tensor(self, name: Any) -> mx.array:

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
 from mlx_optim.precision.blocks import BLOCK, block_count
-from mlx_optim.precision.slots import Shape, decode, is_fixed, is_packed, is_scale, slot_of
+from mlx_optim.precision.slots import Shape, decode, is_packed, is_scale, is_shape_record, slot_of
 from mlx_optim.storage.atomic import Location
 from mlx_optim.storage.snapshot import Remote, Snapshot
 from mlx_optim.tree.paths import Path, dotted
@@ -44,11 +44,13 @@ def _moved(entry: Entry, sharding: Sharding, old: Shape, new: Shape, move: Move)
             for key in keys:
                 blocks = (block_count(math.prod(new)), *entry[key].shape[1:])
                 shape = blocks if is_scale(key) or is_packed(key) else new
-                moved[key] = mx.array(new, mx.int32) if is_fixed(key) else move(entry[key], shape)
+                moved[key] = (
+                    mx.array(new, mx.int32) if is_shape_record(key) else move(entry[key], shape)
+                )
     return moved
 
 
-class Cutter:
+class ShardCutter:
     """Cuts this rank's shards from whole tensors. Tensors that are already shards are unchanged."""
 
     def __init__(self, shardings: Shardings) -> None:

@@ -52,7 +52,7 @@ class Snapshot:
     def as_file(self) -> "Snapshot":
         return replace(self, is_share=False, parts=[part.as_file() for part in self.parts])
 
-    def meant_for(self, header: "Snapshot") -> "Snapshot":
+    def adapted_to(self, header: "Snapshot") -> "Snapshot":
         """Adapt this snapshot to the optimizer that `header` describes.
 
         A saved `Accumulate` that the optimizer lacks is dropped, since it holds nothing between
@@ -63,10 +63,10 @@ class Snapshot:
                 raise CheckpointError(
                     f"The state is Accumulate's, not {header.kind}'s, and was saved within a batch."
                 )
-            return self.parts[0].meant_for(header)
+            return self.parts[0].adapted_to(header)
         if len(self.parts) != len(header.parts):
             return self
-        return replace(self, parts=[a.meant_for(b) for a, b in zip(self.parts, header.parts)])
+        return replace(self, parts=[a.adapted_to(b) for a, b in zip(self.parts, header.parts)])
 
     def walk(self) -> list["Snapshot"]:
         """This snapshot and all those inside it."""

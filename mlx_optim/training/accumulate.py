@@ -60,8 +60,8 @@ class Accumulate(SlotWrapper[Inner]):
     def _fixed_settings(self, snapshot: Snapshot) -> dict[str, Any]:
         return self._settings() if mx.any(snapshot.scalars.get("position", mx.array(0))) else {}
 
-    def _first_scalars(self, at_hand: Slots) -> Slots:
-        weighted = {_MEAN_WEIGHT: mx.array(1.0)} if _MEAN_WEIGHT in at_hand else {}
+    def _first_scalars(self, existing: Slots) -> Slots:
+        weighted = {_MEAN_WEIGHT: mx.array(1.0)} if _MEAN_WEIGHT in existing else {}
         return {"position": mx.array(0, mx.int32), **weighted}
 
     def _accumulates(self) -> bool:
@@ -112,7 +112,7 @@ class Accumulate(SlotWrapper[Inner]):
             when = None if due is True else due
             if weight is not None and not self._is_sharded():  # other ranks may have weight
                 when = both(when, weight != 0)
-            means = self._handed_over(means)
+            means = self._means_to_apply(means)
             batch = replace(request, gradients=means, when=when, weight=weight, flush=())
             proposal = self.optimizer._propose(batch)
         if due is True:
@@ -125,7 +125,7 @@ class Accumulate(SlotWrapper[Inner]):
         proposal.commits.append(partial(self._store.apply, Change(dropped=finished)))
         return proposal
 
-    def _handed_over(self, means: list[mx.array]) -> list[mx.array]:
+    def _means_to_apply(self, means: list[mx.array]) -> list[mx.array]:
         return means
 
     def _next(self, request: Request, known: int | None) -> tuple[bool | mx.array, int | mx.array]:

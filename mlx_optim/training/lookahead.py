@@ -9,7 +9,7 @@ from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.options import checks
-from mlx_optim.precision.residual import exact_weight, finite_part, remainder, shifted
+from mlx_optim.precision.residual import add_to_weight, exact_weight, finite_part, remainder
 from mlx_optim.precision.rounding import Dither
 from mlx_optim.training.ema import Ema
 from mlx_optim.training.wrapper import SlotWrapper
@@ -42,7 +42,7 @@ class Lookahead(SlotWrapper[Inner]):
     def _settings(self) -> dict[str, Any]:
         return {"steps": self.steps, "alpha": self.alpha}
 
-    def _first_scalars(self, at_hand: Slots) -> Slots:
+    def _first_scalars(self, existing: Slots) -> Slots:
         return {"position": mx.array(0, mx.int32)}
 
     def _propose(self, request: Request) -> Proposal:
@@ -74,7 +74,7 @@ def _moved(
     parameter, residual = weight
     change = factor * lead + (0.0 if residual is None else remainder(parameter, residual))
     # `~step` gives other rounding noise than the optimizer has just used.
-    moved, rest = shifted(parameter, change, Dither(~step) if residual is None else None)
+    moved, rest = add_to_weight(parameter, change, Dither(~step) if residual is None else None)
     if rest is not None and residual is not None:
         residual = mx.where(moves, rest, residual)
     return mx.where(moves, moved, parameter), residual

@@ -43,4 +43,4 @@ def _repeating(module: Any, key: mx.array) -> Iterator[None]:
         yield
     finally:
         mx.random.bernoulli = bernoulli
-        index.put_back()
+        index.restore_arrays()

@@ -113,7 +113,7 @@ def _differentiate(
         # `loss(net, x, mask=None)` also accepts `(x, mask)`, and then takes `x` for the model.
         if not _accepts(loss_fn, (model, *batch), options):
             raise
-        index.put_back()
+        index.restore_arrays()
         try:
             return with_model()
         except Exception as other:

@@ -24,9 +24,9 @@ from mlx_optim.precision.slots import (
     converted,
     decode,
     has_layout,
-    is_fixed,
+    is_shape_record,
     layout_of,
-    misfit_of,
+    mismatch_of,
     storage_of,
 )
 from mlx_optim.quirks.fusion import both, choose
@@ -88,7 +88,7 @@ class SlotWrapper(Composite[Inner]):
         storage = storage_of(Slot.signed(shape), self.precision)
         if has_layout(stored, layout_of(self._slot, shape, storage)):
             return stored
-        if stored and misfit_of(stored, name := self._stored_name(stored), shape):
+        if stored and mismatch_of(stored, name := self._stored_name(stored), shape):
             raise self._store.misfit(path, f"it has no {name} of shape {shape}")
         if (value := self._value(stored, parameter)) is None:
             return self._zeros(shape)
@@ -99,7 +99,7 @@ class SlotWrapper(Composite[Inner]):
         layout = layout_of(self._slot, shape, storage_of(Slot.signed(shape), self.precision))
         return {
             key: blank(key, layout, shape)
-            if is_fixed(key)
+            if is_shape_record(key)
             else mx.broadcast_to(mx.array(0, dtype), own)
             for key, (own, dtype) in layout.items()
         }
@@ -114,7 +114,7 @@ class SlotWrapper(Composite[Inner]):
     ) -> tuple[list[Slots], list[mx.array]]:
         """Run `formula` on each slot and its `given` arrays. Return the new slots and results."""
         tensors = [
-            {key: x for key, x in stored.items() if not is_fixed(key)} | more
+            {key: x for key, x in stored.items() if not is_shape_record(key)} | more
             for stored, more in zip(kept, given)
         ]
         for path, arrays in zip(request.paths, tensors if self._is_low_precision else ()):

@@ -78,7 +78,7 @@ class ModelIndex:
                     "place. Use a list, or `apply_gradients`."
                 )
 
-    def put_back(self) -> None:
+    def restore_arrays(self) -> None:
         """Undo whatever has replaced the model's arrays since it was indexed."""
         for (container, key), array in zip(self.places, self.arrays):
             if container[key] is not array:
@@ -156,10 +156,10 @@ def spellings(path: Path, model: ModelIndex) -> list[str]:
     if not (model.aliases or model.has_shards):
         return [dotted(path)]
     others = (alias for alias, position in model.aliases.items() if model.paths[position] == path)
-    return list(dict.fromkeys(map(dotted, [path, *others, plain_path(path, model)])))
+    return list(dict.fromkeys(map(dotted, [path, *others, unsharded_path(path, model)])))
 
 
-def plain_path(path: Path, model: ModelIndex) -> Path:
+def unsharded_path(path: Path, model: ModelIndex) -> Path:
     """The path without the steps that MLX's `fully_shard` has put into it."""
     wrappers = (model.modules.get(path[:depth]) for depth in range(len(path)))
     steps = zip(path, wrappers)
@@ -170,7 +170,7 @@ def unmatched_selector_message(selectors: Iterable[Selector], model: ModelIndex)
     """A message about the first glob or predicate that matches nothing, if there is one."""
     named = {dotted(path): model.arrays[position] for path, position in model.routes().items()}
     if model.has_shards:
-        named |= {dotted(plain_path(p, model)): x for p, x in zip(model.paths, model.arrays)}
+        named |= {dotted(unsharded_path(p, model)): x for p, x in zip(model.paths, model.arrays)}
     for selector in selectors:
         for each in selector if isinstance(selector, tuple) and selector else [selector]:
             if not any(selects(each, name, array) for name, array in named.items()):
@@ -179,7 +179,7 @@ def unmatched_selector_message(selectors: Iterable[Selector], model: ModelIndex)
     return None
 
 
-def warn_of_idle(option: str, selectors: Iterable[Selector], model: ModelIndex) -> None:
+def warn_of_unmatched(option: str, selectors: Iterable[Selector], model: ModelIndex) -> None:
     if message := unmatched_selector_message(selectors, model):
         warnings.warn(f"{option}: {message}", stacklevel=3)
 

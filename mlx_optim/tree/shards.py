@@ -10,7 +10,7 @@ from mlx.nn.layers import distributed as layers
 
 from mlx_optim.errors import GradientError
 from mlx_optim.quirks.private import fully_sharded_names
-from mlx_optim.tree.model import SHARDS, ModelIndex, plain_path
+from mlx_optim.tree.model import SHARDS, ModelIndex, unsharded_path
 from mlx_optim.tree.paths import Path, dotted
 
 Shape = tuple[int, ...]
@@ -60,27 +60,32 @@ class Sharding:
 
     def gather(self, shard: mx.array, shape: Shape | None = None) -> mx.array:
         """The whole tensor. Give `shape` for an array with one value per run of elements."""
-        rows = self.of_all_ranks(shard.reshape(self._outer, -1)).swapaxes(0, 1)
-        parts = [part.reshape(self._outer, -1) for part in self._segments_of(rows)]
-        return mx.concatenate(parts, axis=1).reshape(shape or self.whole_shape)
+        shard, axis = self._with_axis(shard, self.shape)
+        stacked = mx.moveaxis(self.of_all_ranks(shard), 0, axis)
+        parts = [part.flatten(axis, axis + 1) for part in self._segments_of(stacked, axis + 1)]
+        return mx.concatenate(parts, axis).reshape(shape or self.whole_shape)
 
     def by_rank(self, whole: mx.array) -> mx.array:
-        """A row for each rank's shard."""
-        segments = self._segments_of(whole.reshape(self._outer, -1))
-        parts = [part.reshape(self._outer, self.ranks, -1) for part in segments]
-        return mx.concatenate(parts, axis=2).swapaxes(0, 1)
+        """Each rank's shard, along a new first axis."""
+        whole, axis = self._with_axis(whole, self.whole_shape)
+        parts = [mx.unflatten(x, axis, (self.ranks, -1)) for x in self._segments_of(whole, axis)]
+        return mx.moveaxis(mx.concatenate(parts, axis + 1), axis, 0)
 
     def cut(self, whole: mx.array, shape: Shape | None = None) -> mx.array:
         """This rank's shard. It does not keep the whole tensor alive."""
         return mx.contiguous(self.by_rank(whole)[self.rank]).reshape(shape or self.shape)
 
-    @property
-    def _outer(self) -> int:
-        return math.prod(self.shape[: self.axis])
+    def _with_axis(self, array: mx.array, shape: Shape) -> tuple[mx.array, int]:
+        """The array and the axis to divide. Only quantized blocks are flattened for it, since a
+        stack of experts can have more elements than one axis may."""
+        if array.shape == shape:
+            return array, self.axis
+        return array.reshape(math.prod(self.shape[: self.axis]), -1), 1
 
-    def _segments_of(self, rows: mx.array) -> list[mx.array]:
-        ends = [end * rows.shape[-1] // self.shape[self.axis] for end in accumulate(self.segments)]
-        return list(mx.split(rows, ends[:-1], axis=-1)) if ends[1:] else [rows]
+    def _segments_of(self, array: mx.array, axis: int) -> list[mx.array]:
+        length = array.shape[axis]
+        ends = [end * length // self.shape[self.axis] for end in accumulate(self.segments)]
+        return list(mx.split(array, ends[:-1], axis)) if ends[1:] else [array]
 
 
 Shardings = dict[Path, Sharding]
@@ -94,7 +99,7 @@ def shardings_of(index: ModelIndex) -> Shardings:
         if len(ways) > 1:
             raise GradientError(f"{dotted(path)!r} is sharded twice, which is not supported.")
         if ways:
-            found[path] = replace(ways[0], path=plain_path(path, index))
+            found[path] = replace(ways[0], path=unsharded_path(path, index))
     if len({(sharding.rank, sharding.ranks) for sharding in found.values()}) > 1:
         raise GradientError("The model is sharded over several groups, which is not supported.")
     return found

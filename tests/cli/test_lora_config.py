@@ -299,7 +299,7 @@ def test_what_only_the_model_can_tell_is_named_too(train, tmp_path, capsys):
 
 
 def test_the_manual_has_every_key_that_is_added_and_its_config_is_valid(settings_of):
-    page = (ROOT / "docs/fine-tuning.md").read_text()
+    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("fine-tuning", "commands"))
     assert [name for name, key in KEYS.items() if key.help and f"`{name}`" not in page] == []
     for config in re.findall(r"^```yaml\n(.*?)^```", page, flags=re.DOTALL | re.MULTILINE):
         optimizers.build(settings_of(config, "--train"), {})

@@ -14,7 +14,7 @@ SENT = {2: [1.0, 1.0], 3: [1.5, 2.0]}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", [0, 1], ids=["graph", "kernels"])
+@pytest.mark.parametrize("kernels", [0, 1], ids=["fallback", "kernels"])
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_that_evaluate_differently_match_one_process(ranks, kernels, tmp_path):
     seeds = range(first := 100 * ranks + 10 * kernels, first + (6 if ranks == 2 else 2))

@@ -8,7 +8,9 @@ import pytest
 
 import mlx_optim as optim
 from benchmarks.ranks import launch
+from mlx_optim.cli.peak.ranks import FakeGroup, without_exchanges
 from mlx_optim.training.recompute import checkpointed
+from mlx_optim.tree.shards import Sharding
 from support import assert_identical
 
 SCRIPT = Path(__file__).with_name("split_ranks.py")
@@ -59,3 +61,11 @@ def test_a_checkpointed_layer_repeats_its_dropout_and_counts_its_batch_once(eith
         return [mx.compile(differentiate, state, state)(), model.parameters(), mx.random.uniform()]
 
     assert_identical(run(lambda m, x: checkpointed(m, type(m).__call__, x)), run(lambda m, x: m(x)))
+
+
+def test_a_tensor_with_more_elements_than_an_axis_may_have_is_divided():
+    experts = mx.zeros((256, 2048, 7168), mx.bfloat16)  # never evaluated
+    sharding = Sharding.of((64, 2048, 7168), 0, FakeGroup(4))
+    with without_exchanges(4):
+        shard = sharding.cut(experts)
+        assert (shard.shape, sharding.gather(shard).shape) == ((64, 2048, 7168), experts.shape)

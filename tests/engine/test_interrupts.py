@@ -127,5 +127,5 @@ def test_wrappers_and_subclasses(make, steps, uncompiled):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("steps", [0, 2], ids=["first", "later"])
-def test_a_compiled_step(steps, compiled, graph):
+def test_a_compiled_step(steps, compiled, fallback_only):
     check_every_line(adam, steps, is_compiled=True)

@@ -12,7 +12,7 @@ import pytest
 
 import mlx_optim as optim
 from mlx_optim.tree.paths import flatten
-from reference import SETTINGS, follow
+from reference import SETTINGS, run_reference
 from support import (
     RULES,
     SHAPES,
@@ -38,7 +38,7 @@ def test_matches_the_float64_reference(name, options, monkeypatch, either_path):
         mx.disable_compile()  # or other tests would be handed a cached trace without noise
         monkeypatch.setattr(mx.random, "normal", lambda shape, key: mx.zeros(shape))
     trained = train(getattr(optim, name)(**options), tensors(0), STEPS)
-    assert_close(trained, follow(name, options, tensors(0), STEPS))
+    assert_close(trained, run_reference(name, options, tensors(0), STEPS))
 
 
 IN_MLX = [
@@ -171,7 +171,7 @@ def test_guard_mask_and_half_precision_together_follow_the_float64_reference(
         build(name, precision=precision, skip_nonfinite=True), model, [*steps[:3], bad, *steps[3:]]
     )
 
-    expected = follow(
+    expected = run_reference(
         name, SETTINGS[name][0], as_numpy(start), map(as_numpy, steps), {"w": frozen}
     )["w"]
     before, after = as_numpy(start)["w"], as_numpy(model)["w"]
@@ -283,6 +283,6 @@ def test_muon_is_accurate_on_wide_ill_conditioned_matrices(rank):
     factors = tensors(5, {"left": (8, rank), "right": (rank, 576)})
     gradient = {"w": factors["left"] * 0.2 ** mx.arange(rank) @ factors["right"]}
     start = {"w": mx.zeros((8, 576))}
-    expected = follow("Muon", {"lr": 1.0}, start, [gradient])["w"]
+    expected = run_reference("Muon", {"lr": 1.0}, start, [gradient])["w"]
     actual = np.array(train(optim.Muon(1.0), dict(start), [gradient])["w"])
     assert np.linalg.norm(actual - expected) < 1e-3 * np.linalg.norm(expected)

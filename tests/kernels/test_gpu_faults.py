@@ -13,7 +13,7 @@ import mlx_optim as optim
 from benchmarks.launches import dot_graph
 from mlx_optim.distributed.collectives import Collectives
 from mlx_optim.rules import Decay
-from reference import follow
+from reference import run_reference
 from support import build, gradient_stream, tensors, train
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -37,7 +37,7 @@ def test_muon_under_tf32_is_as_accurate_as_mlxs(rank, noise, tf32):
     parts = tensors(rank, {"left": (16, rank), "right": (rank, 512), "noise": (16, 512)})
     gradient = {"w": mx.matmul(parts["left"], parts["right"]) + noise * parts["noise"]}
     start = {"w": mx.zeros((16, 512))}
-    expected = follow("Muon", {"lr": 1.0}, start, [gradient])["w"]
+    expected = run_reference("Muon", {"lr": 1.0}, start, [gradient])["w"]
     ours, theirs = (
         np.linalg.norm(train(optimizer, dict(start), [gradient])["w"] - expected)
         for optimizer in (optim.Muon(1.0), mlx.optimizers.Muon(1.0))

@@ -8,7 +8,7 @@ import mlx_optim as optim
 from benchmarks.launches import dot_graph, launches
 from support import RULES, build
 
-pytestmark = pytest.mark.usefixtures("compiled", "graph")
+pytestmark = pytest.mark.usefixtures("compiled", "fallback_only")
 
 GUARDED = {"skip_nonfinite": True, "transforms": [optim.transforms.clip_by_global_norm(1.0)]}
 

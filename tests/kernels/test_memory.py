@@ -48,13 +48,13 @@ def test_a_compiled_step_frees_each_gradient_too(clips, compiled):
 
 @pytest.mark.slow
 def test_the_fallback_is_bounded_too():
-    assert peak("int8", path="graph") <= 6.5
+    assert peak("int8", path="fallback") <= 6.5
 
 
 def excess_on_the_fallback(shapes):
     model = [mx.ones(shape, mx.bfloat16) + 0 for shape in shapes]
     optimizer = optim.AdamW(1e-5, precision="int8")
-    with memory.on_path("graph"):
+    with memory.on_path("fallback"):
         train(optimizer, model, [[-w for w in model]])
         mx.synchronize()
         resting = mx.get_active_memory()
@@ -80,7 +80,7 @@ def test_pieces_give_the_bits_of_a_whole_update(precision, monkeypatch):
 
     def run():
         optimizer = optim.AdamW(0.1, precision=precision, skip_nonfinite=True)
-        with memory.on_path("graph"):
+        with memory.on_path("fallback"):
             model = train(optimizer, tensors(0, shapes, mx.bfloat16), gradient_stream(2, shapes))
         return [model, optimizer.state]
 
@@ -102,6 +102,6 @@ def test_a_rule_that_would_notice_is_not_cut(divisor, monkeypatch):
 
     monkeypatch.setattr(pacing, "_SMALLEST_PIECE", 1024)
     model, gradient = [mx.zeros((64, 100))], mx.arange(6400.0).reshape(64, 100)
-    with memory.on_path("graph"):
+    with memory.on_path("fallback"):
         Scaled(1.0, precision="int8").update(model, [gradient])
     assert_same_values(model, [-gradient / divisor(gradient)])

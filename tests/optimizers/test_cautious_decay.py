@@ -69,7 +69,7 @@ def test_growing_weights_stay_undecayed_in_every_precision(name, precision, requ
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Lion"])
-def test_it_costs_no_launch(name, compiled, graph):
+def test_it_costs_no_launch(name, compiled, fallback_only):
     def count(size):
         model, optimizer = tensors(0, {f"w{i}": (4,) for i in range(size)}), careful(name)
         optimizer.init(model)

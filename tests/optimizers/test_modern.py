@@ -50,7 +50,7 @@ def test_matches_an_outside_implementation(case):
 @pytest.mark.parametrize("name", ["ScheduleFreeAdamW", "ScheduleFreeSgd", "AdEMAMix"])
 @pytest.mark.parametrize(("dtype", "expected"), [(mx.float32, 1), (mx.bfloat16, 2)], ids=str)
 @pytest.mark.parametrize("guard", [False, True])
-def test_elementwise_rules_fuse(name, dtype, expected, guard, compiled, graph):
+def test_elementwise_rules_fuse(name, dtype, expected, guard, compiled, fallback_only):
     def count(size):
         model = tensors(0, {f"w{i}": (4,) for i in range(size)}, dtype)
         optimizer = build(name, weight_decay=0.1, skip_nonfinite=guard)

@@ -10,7 +10,7 @@ import pytest
 
 import mlx_optim as optim
 from benchmarks.launches import launches
-from reference import follow
+from reference import run_reference
 from reference.muon import POLAR_EXPRESS
 from support import as_numpy, assert_close, assert_identical, gradient_stream, tensors, train
 
@@ -42,7 +42,7 @@ def first_step(optimizer, gradient):
 
 def exact_first_step(gradient, **options):
     start = {"w": np.zeros(gradient.shape)}
-    return follow("Muon", {"lr": 1.0} | options, start, [{"w": gradient}])["w"]
+    return run_reference("Muon", {"lr": 1.0} | options, start, [{"w": gradient}])["w"]
 
 
 def distance(actual, expected):

@@ -162,7 +162,13 @@ def test_mypy_catches_misspelt_setters_and_wrong_types(tmp_path):
         "print(float(same.lr), same.momentum.value, same.nesterov == True)",
     ]
     (tmp_path / "user.py").write_text("\n".join(program))
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(tmp_path / "user.py")]
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--follow-imports=silent",
+        str(tmp_path / "user.py"),
+    ]
     report = subprocess.run(
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True
     ).stdout

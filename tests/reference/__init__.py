@@ -27,7 +27,7 @@ def reference(*settings, whole_tree=False):
     return register
 
 
-def follow(name, options, parameters, gradients, frozen=None):
+def run_reference(name, options, parameters, gradients, frozen=None):
     """The parameters after each of the gradient dicts in turn. `frozen` has masks by key."""
     rule = REFERENCES[name]
     current = {key: np.array(value, np.float64) for key, value in parameters.items()}

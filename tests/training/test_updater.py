@@ -13,7 +13,7 @@ from mlx.utils import tree_map
 import mlx_optim as optim
 from mlx_optim import checkpoint, schedules
 from mlx_optim.training import LossScaler, ScheduledOptimizer, Updater, gradient_noise_
-from reference import follow
+from reference import run_reference
 from support import as_numpy, assert_close, assert_identical, gradient_stream, tensors
 
 SHAPES = {"w": (4, 3), "bias": (3,)}
@@ -62,7 +62,7 @@ def test_clips_by_value_then_by_norm_and_corrects_adams_bias():
     for key, decay in (("w", 0.5), ("bias", 0)):
         options = {"lr": 0.1, "eps": 0.1, "weight_decay": decay, "bias_correction": True}
         assert_close(
-            updater.network[key], follow("AdamW", options, tensors(0, SHAPES), clipped)[key]
+            updater.network[key], run_reference("AdamW", options, tensors(0, SHAPES), clipped)[key]
         )
 
 

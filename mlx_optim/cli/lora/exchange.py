@@ -21,7 +21,7 @@ class AccumulateOverRanks(Accumulate[Any]):
 
     KIND = Accumulate.KIND
 
-    def _handed_over(self, means: list[mx.array]) -> list[mx.array]:
+    def _means_to_apply(self, means: list[mx.array]) -> list[mx.array]:
         return Collectives(mx.distributed.init(), is_traced=True, is_chained=False).average(means)
 
     @property
@@ -33,7 +33,7 @@ class AccumulateOverRanks(Accumulate[Any]):
         if not self.is_within_batch:
             return
         for _, entry in sorted(self._store.entries.items(), key=lambda item: dotted(item[0])):
-            (mean,) = self._handed_over([decode(entry, self._slot)])
+            (mean,) = self._means_to_apply([decode(entry, self._slot)])
             storage = storage_of(Slot.signed(mean.shape), self.precision)
             entry.update(converted(mean, self._slot, storage))
             mx.eval(entry)

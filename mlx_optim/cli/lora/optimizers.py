@@ -18,7 +18,7 @@ from mlx_optim.multi import muon_with_adamw
 from mlx_optim.optimizers import LBFGS, SOAP
 from mlx_optim.options.checks import PER_TENSOR
 from mlx_optim.options.scalars import Scalar, scaled
-from mlx_optim.registry.lookup import NAMES, get_optimizer, spelt_as
+from mlx_optim.registry.lookup import NAMES, get_optimizer, match_name
 from mlx_optim.training import Accumulate, Ema
 from mlx_optim.transforms import clip_by_global_norm, clip_by_norm
 from mlx_optim.tree.paths import Tree
@@ -56,7 +56,7 @@ class Built:
 def proper_name(name: str) -> str:
     if "." in name:  # the import path of a custom class
         return name
-    if (known := spelt_as(name, _NAMES)) is None:
+    if (known := match_name(name, _NAMES)) is None:
         raise BuildError(f"There is no optimizer {name!r}. {suggest(name, _NAMES)}")
     return known
 
@@ -66,7 +66,7 @@ def own_options(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     options, others = {}, []
     for key, value in config.items():
         is_section = isinstance(value, Mapping) and key != "groups" and "name" not in value
-        if not (is_section or (spelt_as(key, _NAMES) and not isinstance(value, str))):
+        if not (is_section or (match_name(key, _NAMES) and not isinstance(value, str))):
             options[key] = value
         elif proper_name(key) == name:
             options |= mapping(f"optimizer_config.{key}", value or {})

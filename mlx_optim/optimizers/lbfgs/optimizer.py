@@ -92,7 +92,7 @@ class LBFGS(Optimizer):
             objective = Objective(index, closure)
             commits = self._descend(objective) if objective.request.paths else []
         except BaseException as error:
-            index.put_back()
+            index.restore_arrays()
             if not isinstance(error, NotFinite):
                 raise
             if not self.skip_nonfinite:
@@ -135,7 +135,7 @@ class LBFGS(Optimizer):
         slots = [dict(zip(columns, row)) for row in zip(*columns.values())]
         for own, old, new in zip(slots, request.parameters, objective.split(end)):
             rounded = new.astype(old.dtype)
-            if (rest := residual.shifted(rounded, new - rounded)[1]) is not None:
+            if (rest := residual.add_to_weight(rounded, new - rounded)[1]) is not None:
                 own[RESIDUAL] = rest
         scalars |= {
             "step": self.step + 1,

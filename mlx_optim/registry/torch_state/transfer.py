@@ -15,7 +15,7 @@ from mlx_optim.multi import MultiOptimizer
 from mlx_optim.optimizers import LBFGS
 from mlx_optim.options.checks import MAX_STEP
 from mlx_optim.options.values import Values
-from mlx_optim.precision.slots import Shape, decode, misfit_of, slot_of
+from mlx_optim.precision.slots import Shape, decode, mismatch_of, slot_of
 from mlx_optim.registry.torch_state import groups, lbfgs
 from mlx_optim.registry.torch_state.classes import BY_KIND, Options, State, TorchClass
 from mlx_optim.registry.torch_state.parameters import Names, Parameter, look_up, names_in, names_out
@@ -196,7 +196,7 @@ def _decoded(optimizer: Optimizer, parameter: Parameter, entry: Slots) -> Slots:
             continue
         if isinstance(optimizer, LBFGS) and name in ("s", "y"):  # `history_size` may have changed
             shape = (len(entry[name]), *shape[1:])
-        if problem := misfit_of(entry, name, shape):
+        if problem := mismatch_of(entry, name, shape):
             raise CheckpointError(f"The state does not fit {parameter.name!r}: {problem}.")
         slots[name] = decode(entry, name, shape)
     return slots
