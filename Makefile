@@ -17,7 +17,6 @@ test: $(VENV)/.has-test
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-all: test
-	$(PYTEST) -m slow
 	$(PYTEST) --compile-all
 
 lint: $(VENV)/.has-test

@@ -40,6 +40,15 @@ def pytest_addoption(parser):
     parser.addoption("--compile-all", action="store_true", help="compile in every test (slow)")
 
 
+def pytest_collection_modifyitems(config, items):
+    """--compile-all leaves out the quick tests that it would not change: `make test` ran them."""
+    if config.getoption("--compile-all"):
+        modes = {"compiled", "uncompiled", "either_mode"}
+        items[:] = [
+            x for x in items if x.get_closest_marker("slow") or modes.isdisjoint(x.fixturenames)
+        ]
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_uncompiled(request):
     mx.random.seed(0)

@@ -258,7 +258,7 @@ def test_data_from_the_hub_is_announced(monkeypatch, capsys):
     """An empty `data:` leaves mlx-lm's default."""
     monkeypatch.setattr(data, "find_spec", lambda name: True)
     assert data.read_local(complete({"train": True})) is None
-    assert "no folder mlx-community/WikiSQL, so the data is" in capsys.readouterr().out
+    assert "no folder mlx-community/WikiSQL, so loading that dataset" in capsys.readouterr().out
 
 
 def test_each_of_several_datasets_has_its_own_columns_and_mask(loaded):

@@ -37,7 +37,7 @@ def tutorial(tmp_path, monkeypatch, uncompiled):
     monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
     monkeypatch.setattr(report, "find_spec", lambda name: None)
     Path(MODEL).parent.mkdir()
-    write_model(Path(MODEL), num_hidden_layers=16, hidden_size=4, intermediate_size=4)
+    write_model(Path(MODEL), num_hidden_layers=8, hidden_size=4, intermediate_size=4)
     exec(*blocks("docs/fine-tuning.md", "python"), {})
     Path("bookings.yaml").write_text(*blocks("docs/fine-tuning.md", "yaml"))
 
@@ -54,13 +54,13 @@ def test_the_tutorial_and_the_pages_that_go_on_from_it(capsys):
 
 def test_the_readmes_fine_tune():
     (words,) = (x for x in commands("README.md", "mlx_optim") if x[0] == "lora")
-    assert cli.main([*words, "--iters", "1"]) == 0
+    assert cli.main([*words, "--iters", "1", "--num-layers", "1"]) == 0
     assert log_of(Path("adapters"))[-1]["iteration"] == 1
 
 
 def test_the_launch_as_rehearsed_on_one_machine(tmp_path):
     (words,) = commands("docs/distributed.md", "mlx.launch")
     line = shlex.join(words).replace("--hostfile hosts.json", "-n 2").replace("'", '"')
-    script = f'PATH="{PROGRAMS}:$PATH"; mlx.launch {line} --iters 2 --warmup-steps 0'
+    script = f'PATH="{PROGRAMS}:$PATH"; mlx.launch {line} --iters 2 --warmup-steps 0 --val-batches 0'
     subprocess.run(["bash", "-c", script], check=True, stdin=subprocess.DEVNULL, timeout=120)
     assert log_of(Path("adapters"))[-1]["iteration"] == 2

@@ -24,7 +24,7 @@ QUICK = [
 ]
 
 
-def test_two_ranks_match_one_process(tmp_path):
+def test_two_ranks_match_one_process(tmp_path, uncompiled):
     launch(2, tmp_path, SCRIPT, tmp_path, *QUICK)
 
 

@@ -318,9 +318,9 @@ def nvrtc_errors(source):
     assert (
         nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"k", 0, None, None) == 0
     )
-    options = ["--gpu-architecture=compute_80", "--device-as-default-execution-space"]
+    options = ["--gpu-architecture=compute_80", "--device-as-default-execution-space", "-w"]
     options = [option.encode() for option in (*options, f"-I{root / 'include'}")]
-    failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 3)(*options))
+    failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 4)(*options))
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     nvrtc.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
     return log.value.decode() if failed else None
@@ -354,7 +354,7 @@ def test_every_kernel_compiles_for_cuda(monkeypatch):
     assert len(functions) > 0.7 * len(ELEMENTWISE) * len(CONVERTING)  # some rules trace alike
 
     types = "using int8_t = signed char; using uint8_t = unsigned char; using int16_t = short;"
-    types += "using uint32_t = unsigned; using uint64_t = unsigned long;"
+    types += "using int32_t = int; using uint32_t = unsigned; using uint64_t = unsigned long;"
     start = f"#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n{types}{CUDA.header}"
     # Unrolling takes minutes, and can find no other error. The last kernels keep it.
     rolled = [text.replace("#pragma unroll", "#pragma unroll 1") for text in list(functions)[:-2]]
