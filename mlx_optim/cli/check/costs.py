@@ -48,8 +48,13 @@ class CompiledByMlx:
 
 def bandwidth() -> float:
     """The bytes that the device reads and writes in a second, when it adds 1 to a large array."""
-    mx.eval(array := mx.arange(1 << 26, dtype=mx.float32))
-    return 2 * array.nbytes / _seconds(lambda: array + 1)
+    mx.eval(arrays := [mx.arange(1 << 26, dtype=mx.float32)])
+
+    def add_in_place() -> list[mx.array]:  # a new array would time the page faults
+        arrays.append(arrays.pop() + 1)
+        return arrays
+
+    return 2 * arrays[0].nbytes / _seconds(add_in_place)
 
 
 def updates(size: Size, bandwidth: float) -> Iterator[dict[str, str]]:
