@@ -53,46 +53,65 @@ def through_frozen_layers(body, rows, learning):
     return mx.concatenate(outputs)
 
 
-def main(argv=None):
-    parser = parser_for(__doc__)
+class Task:
+    """A model's last layers, which learn one passage after another."""
+
+    def __init__(self, args):
+        model, tokenizer = mlx_lm.load(args.model)
+        model.set_dtype(mx.bfloat16)  # so that every setup starts from the very same values
+        model.set_dtype(mx.float32)
+        self.steps, self.batch, self.body = args.steps, args.batch, model.model
+        self.rows = passages(tokenizer, HELD_OUT + args.steps * args.batch)
+        self.head = model.lm_head if "lm_head" in model else self.body.embed_tokens.as_linear
+        self.hidden = through_frozen_layers(self.body, self.rows, args.layers)
+        self.tail = Tail(self.body.layers[-args.layers :])
+        self.start = self.tail.parameters()
+
+    def loss(self, first, count):
+        rows = slice(first, first + count)
+        logits = self.head(self.body.norm(self.tail(self.hidden[rows])))
+        return nn.losses.cross_entropy(logits, self.rows[rows, 1:], reduction="mean")
+
+    def held_out_loss(self):
+        return np.mean([self.loss(first, 4).item() for first in range(0, HELD_OUT, 4)])
+
+    def train(self, optimizer, dtype, spoil=lambda step, gradients: gradients):
+        """From the first weights to the held-out loss."""
+        self.tail.update(tree_map(lambda weight: weight.astype(dtype), self.start))
+        loss_and_grad = nn.value_and_grad(self.tail, self.loss)
+        for step in range(self.steps):
+            _, gradients = loss_and_grad(HELD_OUT + step * self.batch, self.batch)
+            optimizer.update(self.tail, spoil(step, gradients))
+            mx.eval(self.tail.parameters(), optimizer.state)
+        return self.held_out_loss()
+
+
+def parser_for_task(description):
+    parser = parser_for(description)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--lr", type=float, default=1e-5)
+    return parser
+
+
+def main(argv=None):
+    parser = parser_for_task(__doc__)
     parser.add_argument("--bias-correction", action="store_true", help="off, as in mlx-lm")
     args = parser.parse_args(argv)
 
-    model, tokenizer = mlx_lm.load(args.model)
-    model.set_dtype(mx.bfloat16)  # so that every setup starts from the very same values
-    model.set_dtype(mx.float32)
-    body, rows = model.model, passages(tokenizer, HELD_OUT + args.steps * args.batch)
-    head = model.lm_head if "lm_head" in model else body.embed_tokens.as_linear
-    hidden, tail = through_frozen_layers(body, rows, args.layers), Tail(body.layers[-args.layers :])
-    start = tail.parameters()
-
-    def loss(first, count):
-        logits = head(body.norm(tail(hidden[first : first + count])))
-        return nn.losses.cross_entropy(logits, rows[first : first + count, 1:], reduction="mean")
-
-    def held_out_loss():
-        return np.mean([loss(first, 4).item() for first in range(0, HELD_OUT, 4)])
-
-    before, after = held_out_loss(), {}
+    task = Task(args)
+    before, after = task.held_out_loss(), {}
     for name, (dtype, make) in SETUPS.items():
         print(name, file=sys.stderr)
-        tail.update(tree_map(lambda weight, dtype=dtype: weight.astype(getattr(mx, dtype)), start))
         optimizer = make(args.lr)
         optimizer.bias_correction = args.bias_correction
-        for step in range(args.steps):
-            _, gradients = nn.value_and_grad(tail, loss)(HELD_OUT + step * args.batch, args.batch)
-            optimizer.update(tail, gradients)
-            mx.eval(tail.parameters(), optimizer.state)
-        after[name] = held_out_loss()
+        after[name] = task.train(optimizer, getattr(mx, dtype))
         if dtype == "float32":
             gain = before - after[name]
-            tail.set_dtype(mx.bfloat16)
-            after["the same, rounded to bfloat16 at the end"] = held_out_loss()
+            task.tail.set_dtype(mx.bfloat16)
+            after["the same, rounded to bfloat16 at the end"] = task.held_out_loss()
     results = [
         {"setup": name, "held-out loss before": f"{before:.4f}", "after": f"{value:.4f}"}
         | {"of float32's gain": f"{(before - value) / gain:.1%}"}

@@ -61,6 +61,8 @@ def test_the_readmes_fine_tune():
 def test_the_launch_as_rehearsed_on_one_machine(tmp_path):
     (words,) = commands("docs/distributed.md", "mlx.launch")
     line = shlex.join(words).replace("--hostfile hosts.json", "-n 2").replace("'", '"')
-    script = f'PATH="{PROGRAMS}:$PATH"; mlx.launch {line} --iters 2 --warmup-steps 0 --val-batches 0'
+    script = (
+        f'PATH="{PROGRAMS}:$PATH"; mlx.launch {line} --iters 2 --warmup-steps 0 --val-batches 0'
+    )
     subprocess.run(["bash", "-c", script], check=True, stdin=subprocess.DEVNULL, timeout=120)
     assert log_of(Path("adapters"))[-1]["iteration"] == 2

@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 
 import mlx_optim as optim
 from benchmarks import finetune as full_finetune
+from benchmarks import spikes
 from mlx_optim import compat
 from support import assert_close, assert_identical
 
@@ -101,6 +102,15 @@ def test_the_benchmark_of_full_fine_tuning_runs_every_setup(folder, tmp_path, mo
     full_finetune.main(map(str, options))
     rows = json.loads((tmp_path / "finetune.json").read_text())["results"]
     assert len(rows) == 7 and all(row["after"] < row["held-out loss before"] for row in rows)
+
+
+def test_the_benchmark_of_spikes_learns_through_every_fault(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(full_finetune, "HELD_OUT", 4)
+    monkeypatch.setattr(spikes, "EVERY", 1)
+    options = ["--model", folder, "--layers", 1, "--steps", 5, "--lr", 1e-3, "--out", tmp_path]
+    spikes.main(map(str, options))
+    rows = json.loads((tmp_path / "spikes.json").read_text())["results"]
+    assert len(rows) == 3 and all(row["after"] < row["held-out loss before"] for row in rows)
 
 
 @pytest.fixture
