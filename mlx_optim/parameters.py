@@ -10,6 +10,7 @@ from mlx_optim.errors import BuildError, suggest
 from mlx_optim.options import checks
 from mlx_optim.tree.model import TAGS, ModelIndex, index_model, unmatched_selector_message
 from mlx_optim.tree.paths import Selector, Tree, check_selector, dotted, nest, selects
+from mlx_optim.tree.shards import with_whole_arrays
 
 __all__ = [
     "disable_optimization",
@@ -101,9 +102,10 @@ def split_optimizer_parameters(model: Tree) -> list[Tree]:
 def _select(model: Tree, selector: Selector) -> tuple[ModelIndex, dict[str, int]]:
     index, selector = index_model(model), check_selector(selector)
     named = {dotted(path): position for path, position in index.routes().items()}
-    if message := unmatched_selector_message([selector], index):
+    whole = with_whole_arrays(index)
+    if message := unmatched_selector_message([selector], whole):
         raise BuildError(message)
-    chosen = {name: at for name, at in named.items() if selects(selector, name, index.arrays[at])}
+    chosen = {name: at for name, at in named.items() if selects(selector, name, whole.arrays[at])}
     for name, position in chosen.items():
         if index.owner(position) is None:
             raise BuildError(

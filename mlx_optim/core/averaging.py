@@ -24,6 +24,7 @@ from mlx_optim.tree.model import (
     swapped,
 )
 from mlx_optim.tree.paths import Tree, nest
+from mlx_optim.tree.shards import with_whole_arrays
 
 
 class Averaging(Updatable):
@@ -70,10 +71,11 @@ class AveragingOptimizer(Optimizer, Averaging):
         store, settings, averages = self._store, self._settings, {}
         store.require()
         options = options_at(step := signed(store.tree["step"]), settings, store)
+        whole = with_whole_arrays(model).arrays
         for at, (path, parameter) in enumerate(zip(model.paths, model.arrays)):
             if (stored := store.entry(path, model)) is None:
                 continue
-            variant = settings.variant(ids := settings.match(spellings(path, model), parameter))
+            variant = settings.variant(ids := settings.match(spellings(path, model), whole[at]))
             o = Values(variant, merge_options(options, ids, variant))
             shapes = {name: slot.shape for name, slot in self.slots(parameter.shape, o).items()}
             shapes |= dict.fromkeys(self.RUNNING, ())

@@ -1,12 +1,15 @@
 """What `diagnose` reports: the sizes in an update that is proposed and never committed."""
 
+import copy
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from mlx_optim.engine.pairing import locate, pair
 from mlx_optim.engine.request import Proposal, Request
@@ -98,7 +101,11 @@ def _without_accumulation(optimizer: "Updatable") -> "Updatable":
 
     The clone shares the arrays, and keeps a subclass's side effects away from the original.
     """
-    clone = optimizer.clone()
+    parts = optimizer._walk()
+    options: Any = tree_flatten([vars(part) for part in parts])
+    # A schedule may be a method of the user's trainer, which must not be copied with it.
+    owners = (x.__self__ for _, x in options if inspect.ismethod(x))
+    clone = copy.deepcopy(optimizer, {id(x): x for x in owners if not any(x is p for p in parts)})
     for part in reversed(clone._walk()):
         if part._accumulates():
             (inner,) = part._parts().values()
@@ -108,8 +115,10 @@ def _without_accumulation(optimizer: "Updatable") -> "Updatable":
 
 def _rounding_would_hide_updates(optimizer: "Updatable") -> bool:
     """Whether half-precision weights are rounded at random, or have residuals on other ranks."""
-    rules = (part for part in optimizer._walk() if not part._parts())
-    return optimizer._is_sharded() or any(vars(r)["precision"] != "float32" for r in rules)
+    rules = [vars(part) for part in optimizer._walk() if not part._parts()]
+    option_sets = [*rules, *(x for rule in rules for x in dict(rule.get("groups", ())).values())]
+    is_rounded = any(x.get("precision", "float32") != "float32" for x in option_sets)
+    return optimizer._is_sharded() or is_rounded
 
 
 def _residuals(proposal: Proposal, path: Path) -> list[mx.array]:

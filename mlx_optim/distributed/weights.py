@@ -36,6 +36,7 @@ def shard_weights(model: Model, group: mx.distributed.Group | None = None) -> Mo
     as under gradient checkpointing. Give each rank its own data: the gradients that come back are
     already the means over the ranks. Paths and classes' names stay as they are.
 
+    A module inside a layer has its whole weights only during that layer's call.
     A lazily loaded model is read one tensor at a time. Add any adapters first.
     """
     group = mx.distributed.init() if group is None else group
@@ -130,7 +131,15 @@ def _gathering(base: type[Module], is_layer: bool) -> type[Module]:
 
         return call
 
+    def attribute(module: Module, name: str) -> Any:
+        """A model may read a weight without calling its module, as in `self.positions.weight`."""
+        if not isinstance(module.get(name), mx.array) or name.startswith("_"):
+            return base.__getattr__(module, name)
+        with whole_weights([module]):
+            return module[name]
+
     members: dict[str, Any] = {n: method(n) for n in ("__call__", "as_linear") if hasattr(base, n)}
+    members["__getattr__"] = attribute
     members[WHOLE_WEIGHTS] = lambda module, hidden: whole_weights([module], hidden)
     return type(base.__name__, (base,), members)
 
@@ -177,7 +186,7 @@ def _gather(module: Module, unit: _Unit, inputs: list[mx.array], undo: ExitStack
     whole = _gather_in_order([shardings[at] for at in frozen], pick(index.arrays, frozen), inputs)
     if trained:
         gather = _with_mean_gradients([shardings[at] for at in trained], unit, inputs + whole[-1:])
-        # else they are token ids
+        # Only floating-point inputs have gradients to wait for. Token ids do not.
         is_floating = all(mx.issubdtype(x.dtype, mx.floating) for x in inputs)
         results = list(gather(*pick(index.arrays, trained), *inputs * is_floating))
         whole, inputs = whole + results[: len(trained)], results[len(trained) :] or inputs

@@ -54,7 +54,7 @@ class Plan:
     preprocessor: Preprocessor | None
     groups: list[Group]
     batches: list[Batch]
-    is_intact: Callable[[], bool] = bool
+    is_intact: Callable[[], bool] = lambda: False
     """Whether `state` still holds these entries. It is false after an edit from outside."""
 
     def executors(self) -> list[Executor]:
@@ -76,7 +76,7 @@ def find_plan(
     kinds, entries = [], []
     for position in owned:
         path, parameter = request.paths[position], request.parameters[position]
-        ids = settings.match(spellings(path, request.model), parameter)
+        ids = settings.match(spellings(path, request.model), request.whole_parameter(position))
         label = path if is_per_tensor else store.counters.labels.get(path)
         number = numbered.setdefault((label, ids), len(groups))
         if number == len(groups):

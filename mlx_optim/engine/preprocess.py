@@ -115,6 +115,9 @@ class Preprocessor:
             self.guard == PER_TENSOR and bool(request.paths),
         )
         context = Context(request.paths, request.parameters, step, scalars.get("key"))
+        if request.when_each and steps and not is_per_tensor:
+            # An outer guard skips single tensors, whose NaNs must not reach the others.
+            result.gradients = request.applied_gradients()
 
         def each() -> list[mx.array]:
             return _norms(request, result.gradients, trace.is_captured)

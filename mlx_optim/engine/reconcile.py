@@ -24,8 +24,12 @@ from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
 from mlx_optim.transforms.noise import key_for
 from mlx_optim.tree.model import warn_of_unmatched
 from mlx_optim.tree.paths import Path
+from mlx_optim.tree.shards import with_whole_arrays
 
-NOT_PER_TENSOR = "cannot leave one tensor out of a step. Use skip_nonfinite=True, not 'per_tensor'."
+NOT_PER_TENSOR = (
+    "cannot leave one tensor out of a step. Use skip_nonfinite=True, not 'per_tensor' "
+    "(in the command, --no-per-tensor)."
+)
 
 
 def is_guarded_per_tensor(settings: Settings, request: Request) -> bool:
@@ -40,7 +44,8 @@ def reconcile(rule: type[Rule], settings: Settings, store: Store, request: Reque
         if is_guarded_per_tensor(settings, request):
             raise BuildError(f"{store.kind} {NOT_PER_TENSOR}")
     if not request.is_single:
-        warn_of_unmatched("groups", settings.unchecked_selectors, request.model)
+        whole = with_whole_arrays(request.model) if request.shardings else request.model
+        warn_of_unmatched("groups", settings.unchecked_selectors, whole)
         settings.unchecked_selectors = []
     elif preprocessor_of(settings).steps:
         warnings.warn("update_single does not apply `transforms`; `update` does.", stacklevel=7)

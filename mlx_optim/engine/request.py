@@ -68,6 +68,15 @@ class Request:
         every = range(len(self.paths))
         return every if self.share is None else [i for i in every if self.share.owns(self.paths[i])]
 
+    def applied_gradients(self) -> list[mx.array]:
+        """The gradients, with zeros for each tensor that `when_each` skips."""
+        return [mx.where(x, g, 0) for x, g in zip(self.when_each or (), self.gradients)]
+
+    def whole_parameter(self, position: int) -> mx.array:
+        """What a selector sees. A shard is gathered lazily, so its whole shape costs nothing."""
+        sharding, parameter = self.shardings.get(self.paths[position]), self.parameters[position]
+        return sharding.gather(parameter) if sharding else parameter
+
     def require_whole(self, reason: str) -> None:
         if self.is_single:
             raise GradientError(f"{reason}. Use `update`, not `update_single`.")

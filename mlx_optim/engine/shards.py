@@ -82,7 +82,7 @@ def _on_whole_tensors(rule: type[Rule], sharding: Sharding, _: type) -> type[Rul
     """Every rank runs the rule on the whole tensor, and keeps its shard of the results.
 
     Slots with the tensor's shape are sharded too. Each rank keeps all of any other slot. The
-    group's type is in the cache's key, since a memory plan has a stand-in for it.
+    group's type is in the cache's key, since `lora --plan` passes a fake group.
     """
 
     def is_sharded(array: mx.array, shape: Shape) -> bool:

@@ -20,6 +20,7 @@ from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Transforms
 from mlx_optim.tree.model import index_model, spellings
 from mlx_optim.tree.paths import Selector, Tree, check_selector, selects
+from mlx_optim.tree.shards import with_whole_arrays
 
 _BY_NAME = {"muon": Muon, "normuon": NorMuon}
 _SEPARATE_MATRICES = {"batch_axes": 1}
@@ -54,7 +55,9 @@ def muon_with_adamw(
         muon = _BY_NAME[checks.Choice(tuple(_BY_NAME))("muon", muon)]
     if not (isinstance(muon, type) and issubclass(muon, Muon)):
         raise BuildError(f"muon must be a subclass of Muon, or a name, but is {muon!r}.")
-    maps = HiddenMaps.within(index_model(model), check_selector(include), check_selector(exclude))
+    maps = HiddenMaps.within(
+        with_whole_arrays(index_model(model)), check_selector(include), check_selector(exclude)
+    )
     for_muon, for_adamw = _split_options(options, muon)
     for_adamw.setdefault("bias_correction", True)
     first = muon(lr, weight_decay=weight_decay, **for_muon)
@@ -96,7 +99,7 @@ class MuonWithAdamW(MultiOptimizer):
 
     def routing(self, model: Tree) -> Routing:
         """The optimizer, the shape and the reason of each trainable tensor, by its path."""
-        index, table = index_model(model), Routing()
+        index, table = with_whole_arrays(index_model(model)), Routing()
         for position, (path, array) in enumerate(zip(index.paths, index.arrays)):
             if position in index.frozen:
                 continue

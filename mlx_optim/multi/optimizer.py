@@ -132,7 +132,8 @@ class MultiOptimizer(Composite[Updatable]):
         return Preprocessor(self.transforms, self._guard())
 
     def _guard(self) -> checks.Guard:
-        return self.skip_nonfinite or super()._guard()
+        inner = super()._guard()
+        return inner is True or self.skip_nonfinite or inner
 
     def _is_shardable(self) -> bool:
         return all(part._is_shardable() for part in self.optimizers)
@@ -170,7 +171,7 @@ class MultiOptimizer(Composite[Updatable]):
             self._filters_checked = True
         routes = [[] for _ in self.optimizers]
         for position, (path, tag) in enumerate(zip(request.paths, request.tags)):
-            names, parameter = spellings(path, request.model), request.parameters[position]
+            names, parameter = spellings(path, request.model), request.whole_parameter(position)
             if (restored := self._restored_part(path, request.model)) is not None:
                 index = restored
             elif self.filters:

@@ -91,7 +91,8 @@ def _import(path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise BuildError(f"Cannot import the optimizer {path!r}: {error}") from error
+        hint = ". Is its folder on PYTHONPATH?" * isinstance(error, ModuleNotFoundError)
+        raise BuildError(f"Cannot import the optimizer {path!r}: {error}{hint}") from error
 
 
 def _path(kind: type) -> str:

@@ -35,6 +35,7 @@ UNCAPTURED = (
 _MANY_GROUPS = 16
 METRICS = ("grad_norm", "skipped_steps", "skipped_tensors")
 
+_WITHOUT_SLOTS = -2
 Commit = Callable[[], None]
 """Writes results that are already computed. It cannot fail, and may be called twice."""
 
@@ -319,13 +320,13 @@ class Store:
             not self.released
             and self.is_intact(self.entries)
             and _names(slots) == _names(self.entries)
-            and slots.keys() <= self.entries.keys()  # even an empty entry says "in every step"
+            and slots.keys() <= self.entries.keys()  # an empty entry still shares the step count
         ):
             for path, entry in slots.items():
                 self.entries[path].update(entry)
             # Entries without slots, which a flattened state lacks, share a label of their own.
             counters = replace(
-                counters, labels=dict.fromkeys(self.entries, -2) | {**counters.labels}
+                counters, labels=dict.fromkeys(self.entries, _WITHOUT_SLOTS) | {**counters.labels}
             )
         else:
             self._invalidate()

@@ -91,10 +91,9 @@ class Accumulate(SlotWrapper[Inner]):
         if request.flush and self not in request.flush:
             return self.optimizer._propose(request)
         if request.when_each is not None:  # a skipped tensor adds nothing to its sum
-            sound = [mx.where(x, g, 0) for x, g in zip(request.when_each, request.gradients)]
             request = replace(
                 request,
-                gradients=sound,
+                gradients=request.applied_gradients(),
                 when_each=None,
                 when_any=None,
                 key=(request.key, self.KIND),

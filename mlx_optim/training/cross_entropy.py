@@ -9,9 +9,11 @@ from typing import Any, Literal
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_flatten
 
 from mlx_optim.errors import GradientError
+from mlx_optim.tree.model import index_model
+from mlx_optim.tree.paths import dotted, pick
 
 __all__ = ["chunked_cross_entropy"]
 
@@ -92,12 +94,14 @@ def using_parameters(module: Any, parameters: dict[str, mx.array]) -> Iterator[N
     if not parameters:
         yield
         return
-    own = [(name, x) for name, x in trainable(module).items() if name in parameters]
-    module.update(tree_unflatten(list(parameters.items())))
+    index = index_model(module)
+    by_name = {dotted(path): position for path, position in index.routes().items()}
+    positions = [by_name[name] for name in parameters]
+    index.write(positions, list(parameters.values()))
     try:
         yield
     finally:
-        module.update(tree_unflatten(own))
+        index.write(positions, pick(index.arrays, positions))
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ def _weighted_sum(logits_of: _Logits, expects_gradients: bool) -> Callable[..., 
             losses, saved = _with_gradients(logits_of, hidden, targets, weights, parameters)
         else:
             losses, saved = _losses(logits_of, hidden, targets, parameters), []
-        return [(losses * weights).sum(), losses, *saved]
+        return [mx.where(weights == 0, 0.0, losses * weights).sum(), losses, *saved]
 
     @forward.vjp
     def backward(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
@@ -146,7 +150,7 @@ def _weighted_sum(logits_of: _Logits, expects_gradients: bool) -> Callable[..., 
         losses, *saved = _without_gradient(
             [losses, *saved], "chunked_cross_entropy has no second derivative."
         )
-        scale = cotangents[0] * _largest(weights)
+        scale = cotangents[0] * _divisor(weights, hidden, parameters)
         for_hidden, *for_parameters = (
             (scale * gradient).astype(primal.dtype)
             for gradient, primal in zip(saved, (hidden, *parameters))
@@ -176,12 +180,8 @@ def _with_gradients(
     weights: mx.array,
     parameters: list[mx.array],
 ) -> tuple[mx.array, list[mx.array]]:
-    """Each token's loss, and the gradients for `hidden` and the parameters.
-
-    The gradients are for `weights` scaled to a maximum of 1, to keep float16 from underflowing.
-    A loss scale cannot do that, because it is only applied afterwards.
-    """
-    weights = weights / _largest(weights)
+    """Each token's loss, and the gradients for `hidden` and the parameters, over `_divisor`."""
+    weights = weights / _divisor(weights, hidden, parameters)
     losses, for_hidden = [], []
     sums: list[mx.array] = []
     previous: list[mx.array] = []
@@ -232,9 +232,15 @@ def _after(arrays: list[mx.array], previous: list[mx.array]) -> list[mx.array]:
     return list(mx.depends(arrays, previous)) if previous else arrays
 
 
-def _largest(weights: mx.array) -> mx.array:
+def _divisor(weights: mx.array, hidden: mx.array, parameters: list[mx.array]) -> mx.array:
+    """Keeps float16 gradients in range. A loss scale cannot, as it is only applied afterwards.
+
+    Dividing by the largest weight prevents underflow. A head's gradient is a sum over a chunk's
+    tokens, so it is also divided by about the root of their number, against overflow.
+    """
     largest = mx.abs(weights).max()
-    return mx.where(largest == 0, 1.0, largest)
+    tokens = _chunks(hidden, is_head_trained=True)[0].stop if parameters else 1
+    return mx.where(largest == 0, 1.0, largest) * (1 << tokens.bit_length() // 2)
 
 
 def _without_gradient(arrays: list[mx.array], message: str) -> list[mx.array]:

@@ -6,6 +6,7 @@ which makes the gradients wrong, and BatchNorm would count the batch twice.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -14,6 +15,11 @@ import mlx.core as mx
 from mlx_optim.quirks.random import current_key
 from mlx_optim.training.cross_entropy import trainable, using_parameters
 from mlx_optim.tree.model import index_model
+
+_SAMPLERS = (
+    *("bernoulli", "categorical", "gumbel", "laplace", "multivariate_normal", "normal"),
+    *("permutation", "randint", "truncated_normal", "uniform"),
+)
 
 
 def checkpointed(module: Any, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -30,17 +36,22 @@ def checkpointed(module: Any, call: Callable[..., Any], *arguments: Any, **optio
 
 @contextmanager
 def _repeating(module: Any, key: mx.array) -> Iterator[None]:
-    """MLX's random state cannot be set inside a trace, so dropout is handed its keys instead."""
-    index, bernoulli, state = index_model(module), mx.random.bernoulli, [key]
+    """MLX's random state cannot be set inside a trace, so samplers are handed their keys."""
+    index, state = index_model(module), [key]
+    samplers = {name: getattr(mx.random, name) for name in _SAMPLERS}
 
-    def with_old_key(*arguments: Any, **options: Any) -> mx.array:
-        if options.get("key") is None:
+    def with_old_key(sampler: Callable[..., mx.array], *arguments: Any, **options: Any) -> mx.array:
+        if options.get("key") is None and not any(map(_is_key, arguments)):
             state[0], options["key"] = mx.random.split(state[0])
-        return bernoulli(*arguments, **options)
+        return sampler(*arguments, **options)
 
-    mx.random.bernoulli = with_old_key
+    vars(mx.random).update({name: partial(with_old_key, x) for name, x in samplers.items()})
     try:
         yield
     finally:
-        mx.random.bernoulli = bernoulli
+        vars(mx.random).update(samplers)
         index.restore_arrays()
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, mx.array) and (value.dtype, value.shape) == (mx.uint32, (2,))

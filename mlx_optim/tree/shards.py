@@ -105,6 +105,13 @@ def shardings_of(index: ModelIndex) -> Shardings:
     return found
 
 
+def with_whole_arrays(index: ModelIndex) -> ModelIndex:
+    """The index that selectors see. Shards are gathered lazily, so their shapes cost nothing."""
+    found = shardings_of(index)
+    arrays = [found[p].gather(x) if p in found else x for p, x in zip(index.paths, index.arrays)]
+    return replace(index, arrays=arrays)
+
+
 def _in_layer(index: ModelIndex, position: int) -> Sharding | None:
     module, name = index.owner(position) or (None, "")
     if module is not None and name in (marks := vars(module).get(SHARDS, {})):

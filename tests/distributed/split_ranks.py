@@ -31,8 +31,15 @@ RECIPES = {
         groups={"layers.0.up.weight": {"lr_scale": 3.0}},
     ),
     "muon_with_adamw": lambda model: optim.muon_with_adamw(model, 0.01, 0.01, eps=1e-3, **CLIPPED),
+    "selected by size": lambda model: optim.MultiOptimizer(
+        [build("Sgd", groups={is_up: {"lr_scale": 3.0}}), build("Sgd", lr=0.001)], [is_up]
+    ),
     "wrapped": lambda model: Accumulate(Ema(build("LAMB", eps=1e-3), 0.5), 2),
 }
+
+
+def is_up(_, array):
+    return array.shape == (2 * WIDE, WIDTH)
 
 
 class Block(nn.Module):
@@ -243,6 +250,28 @@ def chunked_loss_and_diagnosis():
     assert_close(
         *({n: list(x) for n, x in each.items()} for each in (actual, expected)), 1e-3, 1e-7
     )
+
+
+def weights_read_outside_their_modules_call():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.positions = mx.ones(WIDTH), nn.Embedding(8, WIDTH)
+            self.layers = [nn.Linear(WIDTH, WIDTH)]
+
+        def encode(self, tokens):
+            x = tokens[..., None] / VOCABULARY + self.positions.weight[: tokens.shape[1]]
+            return self.layers[0](x * self.scale).square().mean()
+
+        __call__ = encode
+
+    def trained(way):
+        mx.random.seed(0)
+        model = shard_weights(Positions()) if way else Positions()
+        optim.Sgd(0.5).update(model, nn.value_and_grad(model, model.encode)(tokens_of(0, way))[1])
+        return [model.scale, model.positions.weight, model.layers[0].weight]
+
+    assert_close(trained("shard_weights"), trained(None), 1e-4, 1e-6)
 
 
 def refusals():

@@ -20,6 +20,7 @@ QUICK = [
     "no_rank_holds_the_whole",
     "marks_and_masks",
     "chunked_loss_and_diagnosis",
+    "weights_read_outside_their_modules_call",
     "refusals",
 ]
 
@@ -52,10 +53,15 @@ def test_segments_that_cannot_have_divided_a_layer_are_refused():
         optim.distributed.mark_sharded(nn.Linear(4, 4), "all-to-sharded", segments=3)
 
 
-def test_a_checkpointed_layer_repeats_its_dropout_and_counts_its_batch_once(either_mode):
+def test_a_checkpointed_layer_repeats_its_noise_and_counts_its_batch_once(either_mode):
+    def noisy(x):
+        fixed = mx.random.uniform(0, 1, x.shape, mx.float32, mx.array([1, 2], mx.uint32))
+        return x * mx.random.normal(x.shape) * mx.random.randint(1, 9, x.shape) * fixed
+
     def run(call):
         mx.random.seed(0)
-        model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5), nn.BatchNorm(8), nn.Dropout(0.5))
+        layers = nn.Linear(8, 8), nn.Dropout(0.5), nn.BatchNorm(8), noisy, nn.Dropout(0.5)
+        model = nn.Sequential(*layers)
         x, state = mx.random.normal((4, 8)), [model.state, mx.random.state]
         differentiate = nn.value_and_grad(model, lambda: call(model, x).sum())
         return [mx.compile(differentiate, state, state)(), model.parameters(), mx.random.uniform()]

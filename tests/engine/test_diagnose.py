@@ -134,3 +134,21 @@ def test_ranks_report_the_update_from_their_mean_gradient(tmp_path):
         report = json.loads((tmp_path / f"rank{rank}").read_text())
         assert report["updates"] == pytest.approx([3e-4, 3e-4], rel=1e-3)
         assert report["gradients"] == pytest.approx([1 + 2 * rank] * 2) and report["step"] == 2
+
+
+def test_a_groups_precision_does_not_hide_a_small_update():
+    model = {"w": mx.ones(64, mx.bfloat16)}
+    optimizer = optim.Sgd(1e-6, groups={"w": {"precision": "bfloat16"}})
+    assert optimizer.diagnose(model, model)["w"].update_rms.item() == pytest.approx(1e-6, rel=0.05)
+
+
+def test_the_owner_of_a_schedule_is_not_copied():
+    class Trainer:
+        def __init__(self):
+            self.batches = (x for x in ())  # like an open file, it cannot be copied
+
+        def lr(self, step):
+            return 0.5
+
+    model = {"w": mx.ones(4)}
+    assert optim.Sgd(Trainer().lr).diagnose(model, model)["w"].update_rms.item() == 0.5

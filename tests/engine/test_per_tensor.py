@@ -131,3 +131,26 @@ def test_a_driver_that_counts_invalid_steps_gives_the_guard_back():
     assert optimizer.skip_nonfinite is True
     optim.training.Updater(config={"optimizer": optimizer}, network=model)
     assert optimizer.skip_nonfinite == "per_tensor"
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_skipped_tensor_stays_out_of_an_inner_global_norm(is_nested):
+    def make(**guard):
+        clip = {"transforms": [clip_by_global_norm(0.1)]}
+        parts = [optim.Sgd(0.1), optim.Sgd(0.1)]
+        inner = optim.MultiOptimizer(parts, ["b"], **clip) if is_nested else optim.Sgd(0.1, **clip)
+        return optim.MultiOptimizer([optim.Sgd(0.1), inner], ["a"], **guard)
+
+    shapes = SHAPES | {"c": (4, 3)}
+    with_nan, without = spoilt(2, {(1, "b")}, shapes)
+    actual = train(make(**APART), tensors(0, shapes), with_nan)
+    assert_close(actual, train(make(), tensors(0, shapes), without))
+
+
+def test_a_part_with_the_global_guard_skips_the_whole_step():
+    parts = [optim.Sgd(0.1), optim.Sgd(0.1, skip_nonfinite=True)]
+    optimizer = optim.MultiOptimizer(parts, ["a"], **APART)
+    assert_identical(
+        train(optimizer, tensors(0, SHAPES), spoilt(1, {(0, "b")})[0]), tensors(0, SHAPES)
+    )
+    assert optimizer.metrics["skipped_steps"].item() == 1

@@ -273,3 +273,35 @@ def test_bad_input_is_named(change, error, message):
             **{"hidden": mx.ones((2, 3, 4)), "head": head, "targets": targets} | change
         )
     assert head.weight is weight
+
+
+def test_a_masked_token_adds_nothing_even_if_its_loss_is_infinite():
+    head, hidden = linear(), mx.random.normal((3, WIDTH))
+    ban = mx.where(mx.arange(VOCABULARY) == 0, -mx.inf, 0.0)
+    targets, weights = mx.array([1, 2, -100]), mx.array([1, 1, 0])
+    loss = chunked_cross_entropy(hidden, head, targets, weights, transform=lambda x: x + ban)
+    assert_close(loss, nn.losses.cross_entropy(head(hidden[:2]) + ban, targets[:2]).mean())
+
+
+def test_a_float16_heads_gradient_does_not_overflow_in_a_chunk(uncompiled):
+    head = nn.Linear(2, 4, bias=False)
+    head.weight = mx.zeros((4, 2), mx.float16)
+    hidden, targets = mx.full((8192, 2), 512, mx.float16), mx.zeros(8192, mx.int32)
+    _, found = nn.value_and_grad(head, lambda: chunked_cross_entropy(hidden, head, targets))()
+    assert found["weight"][:, 0].tolist() == [512 * (0.25 - 1), *[512 * 0.25] * 3]
+
+
+def test_a_head_may_keep_its_layers_under_any_keys():
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = {"0": linear(), "en.v1": linear()}
+
+        def __call__(self, x):
+            return self.parts["0"](x) + self.parts["en.v1"](x)
+
+    head, hidden, targets = Head(), mx.random.normal((3, WIDTH)), mx.arange(3)
+    assert_close(
+        nn.value_and_grad(head, lambda: chunked_cross_entropy(hidden, head, targets))(),
+        nn.value_and_grad(head, lambda: nn.losses.cross_entropy(head(hidden), targets).mean())(),
+    )
