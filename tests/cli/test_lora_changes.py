@@ -8,6 +8,8 @@ import mlx.core as mx
 import pytest
 
 from mlx_optim.cli.lora.batches import Batches
+from mlx_optim.cli.lora.settings import complete
+from mlx_optim.errors import BuildError
 from mlx_optim.storage import files
 from support import assert_close
 from tiny_lm import ROOT, adapters_of, assert_same_run, log_of, ours
@@ -136,3 +138,25 @@ def test_a_run_of_layout_1_takes_changes(tmp_path, monkeypatch, interrupt):
     assert column(folder, "learning_rate")[-1] == pytest.approx(1e-5)
     # The release that wrote layout 1 cannot read that line of the log.
     assert json.loads((folder / "adapter_config.json").read_text())["mlx_optim_run"] == 2
+
+
+def test_the_default_learning_rate_replaces_a_schedule_when_it_is_given():
+    earlier = vars(complete({"train": True, "lr_schedule": {"name": "constant", "value": 0.1}}))
+    assert complete({"resume": True, "learning_rate": 1e-5}, earlier).lr_schedule is None
+    with pytest.raises(BuildError, match="give --learning-rate too"):
+        complete({"resume": True, "lr_scheduler_type": "constant"}, earlier)
+
+
+def test_no_warmup_steps_end_a_warmup_ratio():
+    earlier = vars(complete({"train": True, "warmup_ratio": 0.5}))
+    assert complete({"resume": True, "warmup_steps": 0}, earlier).warmup_ratio is None
+
+
+def test_a_config_does_not_undo_a_change(train, tmp_path, capsys):
+    (config := tmp_path / "run.yaml").write_text("learning_rate: 0.01")
+    folder = train("run", *SHORT, "--iters", 1)
+    train("run", *SHORT, "--resume", "--iters", 2, "--learning-rate", 1e-4, "--batch-size", 1)
+    assert "with the old batch size, use --iters 3." in capsys.readouterr().out
+    assert ours("-c", config, "--adapter-path", folder, "--resume", "--iters", 3) == 0
+    assert "To change it back, use --learning-rate." in capsys.readouterr().err
+    assert column(folder, "learning_rate") == pytest.approx([1e-2, 1e-4, 1e-4])

@@ -2,13 +2,14 @@
 
 import json
 import re
+from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
 import pytest
 
 from mlx_optim import ASGD, cli
-from mlx_optim.cli.lora import learning_rates, optimizers
+from mlx_optim.cli.lora import learning_rates, optimizers, parsing
 from mlx_optim.cli.lora.keys import KEYS
 from mlx_optim.cli.lora.parsing import given_by
 from mlx_optim.cli.lora.settings import complete
@@ -71,8 +72,20 @@ def test_a_negated_flag_is_a_key_too(settings_of):
     assert not settings_of(CLEAN + "grad_checkpoint: true", "--no-grad-checkpoint").grad_checkpoint
 
 
-def test_train_can_still_be_abbreviated():
-    assert given_by(["--tra"]) == given_by(["--trai"]) == given_by(["--train"]) == {"train": True}
+def test_each_abbreviation_that_a_release_took_means_the_same():
+    released = (Path(__file__).parents[1] / "data/lora-flags-released.txt").read_text().split()
+    now = parsing._parser()._option_string_actions
+    for flag in released:
+        for short in (flag[:end] for end in range(3, len(flag))):
+            if [x for x in released if x.startswith(short)] == [flag]:
+                whole = parsing._ABBREVIATIONS.get(short, short)
+                assert whole == flag or [x for x in now if x.startswith(whole)] == [flag], short
+    assert given_by(["--tra", "--batch=2"]) == {"train": True, "batch_size": 2}
+
+
+def test_a_flag_for_how_to_start_beats_the_files(settings_of):
+    assert not settings_of(CLEAN + "overwrite: true", "--resume-from", "4").overwrite
+    assert settings_of(CLEAN + "resume_from: 4", "--resume").resume_from is None
 
 
 def test_a_flag_beats_the_file_and_its_absence_does_not(settings_of):

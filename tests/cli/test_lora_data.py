@@ -325,3 +325,25 @@ def test_the_benchmark_gives_both_orders_the_same_rows(home, tmp_path, monkeypat
     batching.main(["--model", str(home / "model"), "--out", str(tmp_path), *sizes.split()])
     default, by_length = json.loads((tmp_path / "batching.json").read_text())["results"]
     assert default["tokens in an epoch"] == by_length["tokens in an epoch"] + 4  # of padding
+
+
+def test_a_validation_set_with_nothing_to_learn_is_left_out(train, tmp_path, capsys):
+    data = write_data(tmp_path / "long", valid=[{"prompt": "x" * 40, "completion": "y"}] * 2)
+    folder = train("run", "--data", data, "--mask-prompt", "--max-seq-length", 32, "--iters", 1)
+    assert "That set is left out" in capsys.readouterr().err
+    assert not any("val_loss" in record for record in log_of(folder))
+
+
+def test_the_plan_tells_of_a_row_that_cannot_be_tokenized(train, tmp_path, capsys):
+    rows = [{"messages": [{"role": "user", "content": "x"}]}] * 4 + [
+        {"messages": [{"content": "x"}]}
+    ]
+    train("run", "--data", write_data(tmp_path / "chats", train=rows), "--plan")
+    assert "Example 5 of the train set cannot be tokenized" in capsys.readouterr().err
+
+
+def test_an_empty_micro_batch_reports_no_nan(train):
+    sizes = ["--batch-size", 1, "--grad-accumulation-steps", 4, "--iters", 12, "--val-batches", 0]
+    log = log_of(train("run", *sizes, "--batches", "by_length", "--steps-per-report", 1))
+    assert any(not record["tokens_per_second"] for record in log)
+    assert all(record["train_loss"] > 0 for record in log)

@@ -89,3 +89,14 @@ def test_weights_that_text_never_reaches_stay_frozen():
     adapt(model, complete({"train": True, "train_embeddings": True, "num_layers": 1}))
     outside = {name for name in trainable(model) if ".layers." not in name}
     assert outside == OUTSIDE - {"lm_head.weight"}
+
+
+def test_a_start_from_weights_that_will_not_be_saved_is_told(train, capsys):
+    folder = train("first", *FLAGS, "--iters", 1)
+    train("second", "--iters", 1, "--resume-adapter-file", folder / "adapters.safetensors")
+    assert "neither trains nor saves, such as model.embed_tokens" in capsys.readouterr().err
+
+    before = (start := folder / "merged/adapters.safetensors").read_bytes()
+    full = ("--fine-tune-type", "full", "--resume-adapter-file", start)
+    train("first", "--iters", 1, "--overwrite", *full)
+    assert start.read_bytes() == before

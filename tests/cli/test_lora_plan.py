@@ -216,6 +216,8 @@ def test_a_choice_is_kept_for_resuming_and_keeps_the_numbers(train, plan, interr
     whole, peak = train("whole", *flags), planned_peak(plan(*flags))
     assert not json.loads((whole / "adapter_config.json").read_text())["grad_checkpoint"]
     train("whole", *flags, "--resume", "--memory-limit", round(0.99 * peak), status=2)
+    advice = capsys.readouterr().err
+    assert "fit with --grad-checkpoint" in advice and "--num-layers 1 in a new run" in advice
     interrupt(1)
     folder = train("run", *flags, "--memory-limit", round(0.99 * peak), status=130)
     assert chosen_in(capsys.readouterr().out) == ["--grad-checkpoint"]

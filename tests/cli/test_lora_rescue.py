@@ -122,6 +122,17 @@ def test_the_last_good_checkpoint_is_kept_unasked(train, capsys):
     assert log_of(folder)[-1]["learning_rate"] == pytest.approx(1e-4)
 
 
+def test_the_command_does_not_go_above_a_rate_that_worked(train, capsys):
+    train("run", *QUICK, "--iters", 2, "--learning-rate", 1e-5)
+    train("run", *QUICK, "--iters", 4, "--learning-rate", 1e6, "--resume", status=1)
+    assert printed_command(capsys, "blown up")[-4:] == [
+        "--resume-from",
+        "2",
+        "--learning-rate",
+        "1e-05",
+    ]
+
+
 def test_a_run_that_replaces_its_starting_file_can_go_back(train, capsys):
     start = train("run", *QUICK, "--iters", 2) / "adapters.safetensors"
     flags = [*QUICK, "--iters", 2, "--resume-adapter-file", start]
@@ -149,6 +160,7 @@ def test_a_loss_that_ends_above_its_best_is_told(train, monkeypatch, capsys):
         ([1] * 20 + [5] * 5, True, 19),
         ([1] * 20 + [math.nan] * 10, True, 19),
         ([3, 12, 11], True, 0),
+        ([0.2] + [9, 0.2] * 20, False, None),
     ],
 )
 def test_the_training_loss_is_judged_past_its_noise(losses, is_bad, good):

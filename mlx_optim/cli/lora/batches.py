@@ -112,7 +112,10 @@ class Batches:
         if settings.batches == "mlx_lm" and (
             waste := list(_inefficiencies(examples, settings, ranks))
         ):
-            ranks.say(f"In mlx-lm's batches, {' and '.join(waste)}. Try --batches by_length.")
+            ranks.say(
+                f"In mlx-lm's batches, {' and '.join(waste)}. "
+                "For a new run, try --batches by_length."
+            )
 
     def take(self) -> Batch:
         rows, size = self._next_rows(), self._ranks.size

@@ -21,9 +21,9 @@ from mlx_optim.cli.lora.loop import Training
 from mlx_optim.cli.lora.memory.fitting import fitted
 from mlx_optim.cli.lora.memory.limit import Limit, kept_within, limit_of, needs_small_buffers
 from mlx_optim.cli.lora.memory.plan import Planner
-from mlx_optim.cli.lora.parsing import given_by
+from mlx_optim.cli.lora.parsing import flags_in, given_by
 from mlx_optim.cli.lora.ranks import Ranks
-from mlx_optim.cli.lora.resuming import Start, find_start
+from mlx_optim.cli.lora.resuming import Start, find_start, outdated_keys
 from mlx_optim.cli.lora.settings import Settings, changed, complete
 from mlx_optim.cli.lora.validation import mean_loss
 from mlx_optim.distributed import shard_weights
@@ -38,6 +38,10 @@ def fine_tune(words: Sequence[str]) -> int:
         given["resume"] = True
     with Folder(given.get("adapter_path", KEYS["adapter_path"].default)) as folder:
         earlier = _earlier_settings(given, folder, ranks)
+        if earlier is not None and "config" in given:
+            in_file = {name: given[name] for name in given.keys() - flags_in(words).keys()}
+            for name in ranks.on_first(lambda: outdated_keys(in_file, earlier, folder)):
+                del given[name]
         settings = complete(given, earlier)
         start = Start(**ranks.on_first(lambda: asdict(find_start(folder, settings, earlier))))
         _check(settings, ranks, is_resumed=start.file is not None)
@@ -48,7 +52,7 @@ def fine_tune(words: Sequence[str]) -> int:
         examples = data.load_examples(settings, rows, tokenizer)
         limit, peak = limit_of(settings.memory_limit, settings.plan), 0
         if settings.train:
-            fixed = given if earlier is None else KEYS  # a resumed run keeps its fitted settings
+            fixed = given if earlier is None else None
             chosen, peak = ranks.on_first(
                 lambda: _fit(settings, model, examples, ranks, limit, fixed)
             )
@@ -87,7 +91,7 @@ def _fit(
     examples: dict[str, Examples],
     ranks: Ranks,
     limit: Limit,
-    fixed: Collection[str],
+    fixed: Collection[str] | None,
 ) -> tuple[dict[str, Any], int]:
     """Return the settings chosen to fit the memory limit, and the predicted peak with them."""
     longest = {split: each.most_tokens() for split, each in examples.items()}

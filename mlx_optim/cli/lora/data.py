@@ -24,7 +24,10 @@ def read_local(settings: Settings) -> Rows | None:
     if settings.hf_dataset or not folder.exists():
         if find_spec("datasets") is None:
             cause = "hf_dataset is set" if settings.hf_dataset else f"There is no folder {folder}"
-            raise BuildError(f"{cause}, and a dataset on the hub needs `pip install datasets`.")
+            raise BuildError(
+                f"{cause}, and a dataset on the hub needs `pip install datasets`. For your own "
+                "examples, give their folder with --data."
+            )
         if not settings.hf_dataset:
             Ranks().say(f"There is no folder {folder}, so loading that dataset from the hub.")
         return None
@@ -65,8 +68,5 @@ def load_examples(settings: Settings, rows: Rows | None, tokenizer: Any) -> dict
         raise BuildError(f"Cannot use the data. {error}") from None
     for split in _needed(settings):
         _check_count(f"The {split} set", split, len(splits[split]), settings)
-    return {
-        split: Examples(splits[split], split, settings)
-        for split in _needed(settings)
-        if len(splits[split])
-    }
+    found = {x: Examples(splits[x], x, settings) for x in _needed(settings) if len(splits[x])}
+    return {split: examples for split, examples in found.items() if examples.has_targets}

@@ -45,6 +45,9 @@ class Examples:
         self._dataset, self._split, self._settings = dataset, split, settings
         self._cache: dict[int, Example] = {}
         self._has_warned_of_cut = self._has_told_of_template = self._has_warned_of_type = False
+        self._has_warned_of_error = False
+        self.has_targets = True
+        """False only for a validation set, since a run can go on without one."""
         digest, fields, self._sizes = hashlib.sha256(), [], []
         for index in range(len(dataset)):
             row = dataset[index]
@@ -77,9 +80,13 @@ class Examples:
 
     def length(self, index: int) -> int:
         """Return the truncated length, or 0 for a bad example, which raises only when used."""
-        with suppress(BuildError):
+        try:
             return len(self._example(index).tokens)
-        return 0
+        except BuildError as error:
+            if not self._has_warned_of_error:
+                self._has_warned_of_error = True
+                warnings.warn(f"{error}. The run will stop if it gets there.", stacklevel=1)
+            return 0
 
     def most_tokens(self) -> int:
         """Estimate the longest example's length, tokenizing only the largest rows in bytes."""
@@ -137,10 +144,14 @@ class Examples:
             cause = "has no assistant turn" if settings.assistant_only else "is empty"
         left_out = len(self) % settings.batch_size if settings.batches == "mlx_lm" else 0
         if self.without_targets.issuperset(self.order[: len(self) - left_out]):
-            raise BuildError(
+            problem = (
                 f"No batch of the {self._split} set has anything to learn: example {first + 1}, "
                 f"for one, {cause}."
             )
+            if self._split != "valid":
+                raise BuildError(problem)
+            self.has_targets = False
+            return warnings.warn(f"{problem} That set is left out.", stacklevel=1)
         warnings.warn(
             f"{len(self.without_targets):,} of the {len(self):,} examples of the {self._split} set "
             f"have nothing to learn, and add nothing. The first, example {first + 1}, {cause}.",

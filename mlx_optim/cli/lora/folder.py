@@ -35,6 +35,7 @@ class Folder(ExitStack):
         self.checkpoint = self.path / _CHECKPOINT
         self.log = self.path / "log.jsonl"
         self.plot = self.path / "losses.png"
+        self._merged = self.path / merged.FOLDER / _ADAPTERS
         self._is_locked = False
         self._latest: int | None = None
         """The iteration saved in `checkpoint`. It is not set before `begin`."""
@@ -102,12 +103,14 @@ class Folder(ExitStack):
         for file in self._files():
             if file != self.config and not _is_same(file, settings["resume_adapter_file"]):
                 file.unlink()
+        if not _is_same(self._merged, settings["resume_adapter_file"]):
+            merged.remove(self.path)
         _replace(self.config, config)
         _replace(self.log, lines)
 
     def holds(self, file: str | None) -> bool:
         """Whether a run here would replace this file."""
-        return any(_is_same(own, file) for own in self._files())
+        return any(_is_same(own, file) for own in (*self._files(), self._merged))
 
     def _files(self) -> list[Path]:
         """List the run's files, checkpoints first, so that a partial deletion leaves none stale."""
@@ -201,6 +204,11 @@ class Folder(ExitStack):
     def append(self, record: Mapping[str, Any]) -> None:
         with self.log.open("ab") as file:  # a buffered file finishes a short write, or raises
             file.write(_line(record))
+
+    def former_values(self, name: str, since: int = 0) -> list[Any]:
+        """The values that a setting was changed from, at iteration `since` or later."""
+        changes = (x[CHANGED] for x in self.records() if CHANGED in x and x["iteration"] >= since)
+        return [change[name]["from"] for change in changes if name in change]
 
     def records(self) -> list[dict[str, Any]]:
         """Read the log, skipping any line that a crash cut short."""

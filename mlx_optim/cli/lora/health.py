@@ -94,8 +94,10 @@ class Health:
         return sum(finite) / len(finite)
 
     def _is_loss_bad(self) -> bool:
-        return bool(self.recent_losses) and _is_well_above(
-            self._mean_loss(), self.best_loss, _TRAINING_MARGIN
+        """A mean can be high from hard rows alone, so the window's later half must all be high."""
+        judged = (self._mean_loss(), *self.recent_losses[len(self.recent_losses) // 2 :])
+        return bool(self.recent_losses) and all(
+            _is_well_above(loss, self.best_loss, _TRAINING_MARGIN) for loss in judged
         )
 
     def _is_validation_bad(self) -> bool:

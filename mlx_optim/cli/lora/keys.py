@@ -148,7 +148,8 @@ MLX_LM_KEYS = {
     "optimizer": Key(
         _text,
         help="adam, adamw, muon, sgd or adafactor, as in mlx-lm; any other of mlx_optim's, such as "
-        "lion or muon_with_adamw; or a name of Hugging Face's, such as adamw_8bit.",
+        "lion or muon_with_adamw; a name of Hugging Face's, such as adamw_8bit; or the "
+        "import path of your own.",
     ),
     "optimizer_config": Key(mapping, help="The optimizer's options, as in '{weight_decay: 0.1}'."),
     "lr_schedule": Key(
@@ -226,6 +227,10 @@ KEYS: dict[str, Key] = {
     ),
     "overwrite": Key(flag, False, "Replace the run in the adapter path."),
 }
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def cleaned(given: Mapping[Any, Any]) -> dict[str, Any]:

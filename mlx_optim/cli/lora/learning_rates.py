@@ -14,7 +14,7 @@ from mlx_optim.options.scalars import SCHEDULES, Scalar, Schedule, as_schedule
 from mlx_optim.schedules.huggingface import from_scheduler_type
 
 BY_POSITION = ("name", "arguments", "warmup", "warmup_init")
-_OF_HUGGING_FACE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
+OF_HUGGING_FACE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
 
 
 def total_updates(settings: SimpleNamespace) -> int:
@@ -23,7 +23,7 @@ def total_updates(settings: SimpleNamespace) -> int:
 
 
 def learning_rate(settings: SimpleNamespace) -> Scalar:
-    given = [name for name in _OF_HUGGING_FACE if getattr(settings, name)]
+    given = [name for name in OF_HUGGING_FACE if getattr(settings, name)]
     total = total_updates(settings)
     if settings.lr_schedule:
         if given and "arguments" in settings.lr_schedule:  # mlx-lm runs such a config

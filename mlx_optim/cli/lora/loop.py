@@ -1,6 +1,7 @@
 """The training loop. It validates, reports and saves at the iterations where mlx-lm's does."""
 
 import json
+import math
 import signal
 import time
 from collections.abc import Mapping
@@ -113,8 +114,12 @@ class Training:
         for name, change in start.changes.items():
             before, now = (json.dumps(change[end]) for end in ("from", "to"))
             report.say(f"Changed {name} from {before} to {now}.")
-        if file is None:
-            merged.remove(folder.path)
+        if (size := start.changes.get("batch_size")) and self._settings.iters > start.iteration:
+            left = (self._settings.iters - start.iteration) * size["from"] / size["to"]
+            report.say(
+                "iters counts batches. For as many examples as with the old batch size, use "
+                f"--iters {start.iteration + math.ceil(left)}."
+            )
 
     def _iterate(self, received: list[int]) -> int:
         settings, tally = self._settings, self._tally
@@ -134,7 +139,7 @@ class Training:
                 self._report.advance({"train_loss": loss} | metrics)
             is_last = tally.iteration == settings.iters
             if is_last or tally.iteration % settings.steps_per_report == 0:
-                self._record(tally.summary() | metrics)
+                self._record(tally.summary(self._health.recent_losses[-1:]) | metrics)
                 tally.unreported.clear()
             if failure := tally.too_many_skips(settings.max_skipped_steps):
                 status = 1
@@ -256,9 +261,10 @@ class Training:
             return "No checkpoint is from before that. Start a new run at a lower learning rate."
         where = f"iteration {iteration}" if iteration else "the beginning"
         launch = ", under mlx.launch as before" * (self._ranks.size > 1)
+        highest = min(folder.former_values("learning_rate", iteration or 0), default=math.inf)
         return (
-            f"To go back to {where} and on at a lower learning rate{launch}:\n"
-            f"  {rescue.command_for(self._settings, iteration or 0)}"
+            f"To go back to {where} and continue at a lower learning rate{launch}:\n"
+            f"  {rescue.command_for(self._settings, iteration or 0, highest)}"
         )
 
     def _conclude(self, report: Report, status: int, failure: str | None) -> None:

@@ -29,7 +29,7 @@ def loss_for(model: Any, settings: Settings) -> Loss:
 def checked_loss_for(model: Any, settings: Settings) -> tuple[Loss, str | None]:
     """Like `loss_for`, but verified on the real weights. Also returns any notice to print."""
     loss, reason = _chosen(model, settings, compare=True)
-    return loss, reason and f"Using mlx-lm's loss, which holds all the logits: {reason}."
+    return loss, reason and f"Using the plain loss, which holds all the logits: {reason}."
 
 
 def _chosen(model: Any, settings: Settings, compare: bool) -> tuple[Loss, str | None]:

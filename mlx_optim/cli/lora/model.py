@@ -150,6 +150,14 @@ def start_from(model: Any, file: str) -> None:
             f"This run has no place for {len(unused)} weights of {file}, such as {unused[0]}.",
             stacklevel=1,
         )
+    if unsaved := sorted(fitting.keys() - trainable(model).keys()):
+        warnings.warn(
+            f"This run starts from {len(unsaved)} weights of {file} that it neither trains nor "
+            f"saves, such as {unsaved[0]}, so its adapters alone will give another model. Give it "
+            "the earlier run's --fine-tune-type, --num-layers and --train-embeddings, or fuse that "
+            "run first.",
+            stacklevel=1,
+        )
     model.load_weights(list(fitting.items()), strict=False)
 
 

@@ -2,11 +2,13 @@
 
 import inspect
 import json
+import math
 import shlex
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from mlx_optim.cli.lora.keys import flag_of
 from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.options.scalars import SCHEDULES
 
@@ -20,18 +22,15 @@ _LEARNING_RATES = (
 """The keys of schedules and of optimizer_config that hold a learning rate."""
 
 
-def command_for(settings: Settings, iteration: int) -> str:
+def command_for(settings: Settings, iteration: int, highest: float = math.inf) -> str:
+    """`highest` is a learning rate that the run had before the user raised it."""
     words = [*_program(), "lora", "--adapter-path", settings.adapter_path]
     words += ["--resume-from", str(iteration)]
-    for key, value in _lowered(settings).items():
-        words += [_flag_of(key), json.dumps(value, default=str)]
+    for key, value in _lowered(settings, highest).items():
+        words += [flag_of(key), json.dumps(value, default=str)]
     # A resumed run does not inherit these flags.
-    words += [_flag_of(key) for key in ("test", "trust_remote_code") if getattr(settings, key)]
+    words += [flag_of(key) for key in ("test", "trust_remote_code") if getattr(settings, key)]
     return shlex.join(words)
-
-
-def _flag_of(key: str) -> str:
-    return f"--{key.replace('_', '-')}"
 
 
 def _program() -> list[str]:
@@ -41,7 +40,7 @@ def _program() -> list[str]:
     return [sys.executable, "-m", "mlx_optim"] if is_module else ["mlx_optim"]
 
 
-def _lowered(settings: Settings) -> dict[str, Any]:
+def _lowered(settings: Settings, highest: float) -> dict[str, Any]:
     """Return the settings that change when all learning rates are lowered by one factor.
 
     The peak becomes a tenth of itself or of the highest usual one, whichever is lower, since a
@@ -53,6 +52,8 @@ def _lowered(settings: Settings) -> dict[str, Any]:
     name = settings.optimizer.lower()
     usual = next((x for part, x in _HIGHEST_USUAL.items() if part in name), _OF_ADAM)
     factor = 0.1 * usual / max([usual, *found])
+    if key == "learning_rate" and 0 < highest < factor * found[0]:
+        factor = highest / found[0]
 
     def lower(learning_rate: float) -> float:
         return float(f"{factor * learning_rate:.3g}")

@@ -1,5 +1,7 @@
 """Finds the checkpoint to resume from, and applies changed settings to its state."""
 
+import json
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 from mlx_optim import checkpoint
 from mlx_optim.cli.lora.batches import Batches
 from mlx_optim.cli.lora.folder import CHANGED, Folder
+from mlx_optim.cli.lora.keys import flag_of
 from mlx_optim.cli.lora.settings import Settings, changes_from
 from mlx_optim.cli.lora.tally import Tally
 from mlx_optim.core.updatable import Updatable
@@ -54,6 +57,28 @@ class Start:
             state_dict=batches.state_dict,
             load_state_dict=lambda state: batches.load_state_dict(old | state),
         )
+
+
+def outdated_keys(
+    in_file: Mapping[str, Any], earlier: Mapping[str, Any], folder: Folder
+) -> list[str]:
+    """Return the config's keys that still hold a value which the run was changed away from.
+
+    Otherwise, resuming a rescued run with its config would restore the rate that diverged.
+    """
+    values = json.loads(json.dumps(in_file, default=str))
+    names = [
+        name
+        for name, value in sorted(values.items())
+        if value != earlier.get(name) and value in folder.former_values(name)
+    ]
+    for name in names:
+        warnings.warn(
+            f"The config has {name} {values[name]}, but the run was changed to "
+            f"{earlier.get(name)}, and keeps that. To change it back, use {flag_of(name)}.",
+            stacklevel=1,
+        )
+    return names
 
 
 def find_start(folder: Folder, settings: Settings, earlier: Mapping[str, Any] | None) -> Start:

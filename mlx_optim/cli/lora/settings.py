@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from mlx_optim.cli.lora import optimizers
-from mlx_optim.cli.lora.keys import KEYS
+from mlx_optim.cli.lora.keys import KEYS, flag_of
+from mlx_optim.cli.lora.learning_rates import OF_HUGGING_FACE
 from mlx_optim.errors import BuildError
 
 Settings = SimpleNamespace
@@ -32,16 +33,15 @@ _FREE_ON_RESUME = (
     *("max_skipped_steps", "grad_checkpoint", "clear_cache_threshold", "memory_limit"),
     *("report_to", "project_name", "keep_checkpoints", "shard_weights"),
 )
-_OF_HUGGING_FACE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
 _CHANGEABLE = (
-    *("learning_rate", "lr_schedule", *_OF_HUGGING_FACE, "lora_plus_ratio"),
+    *("learning_rate", "lr_schedule", *OF_HUGGING_FACE, "lora_plus_ratio"),
     *("max_grad_norm", "skip_nonfinite", "optimizer_config", "precision"),
     *("batch_size", "grad_accumulation_steps"),
 )
 """These affect the updates but may change on resume. Each change is printed and logged."""
 _REPLACES = {
-    **dict.fromkeys(("learning_rate", *_OF_HUGGING_FACE), ("lr_schedule",)),
-    "lr_schedule": _OF_HUGGING_FACE,
+    **dict.fromkeys(("learning_rate", *OF_HUGGING_FACE), ("lr_schedule",)),
+    "lr_schedule": OF_HUGGING_FACE,
     "lr_scheduler_type": ("lr_schedule", "lr_scheduler_kwargs"),
     "warmup_steps": ("lr_schedule", "warmup_ratio"),
     "warmup_ratio": ("lr_schedule", "warmup_steps"),
@@ -52,12 +52,9 @@ _REPLACES = {
 def complete(given: Mapping[str, Any], earlier: Mapping[str, Any] | None = None) -> Settings:
     """`earlier` holds the settings of the run that is being resumed."""
     kept = {name: x for name, x in (earlier or {}).items() if name in KEYS.keys() - _NOT_INHERITED}
-    new = [name for name in _REPLACES if given.get(name) and given[name] != kept.get(name)]
-    unset = dict.fromkeys(other for name in new for other in _REPLACES[name] if kept.get(other))
+    unset = dict.fromkeys(_replaced(given, kept))
     defaults = {name: key.default for name, key in KEYS.items()}
     values: dict[str, Any] = {**defaults, **kept, **unset, **given}
-    if kept and "learning_rate" in new and values["lr_schedule"]:
-        warnings.warn("The new learning_rate does nothing: lr_schedule replaces it.", stacklevel=1)
     values["optimizer"] = optimizers.proper_name(values["optimizer"])
     if "learning_rate" not in {**kept, **given} and values["optimizer"] == "Prodigy":
         values["learning_rate"] = 1.0  # a factor on the learning rate that Prodigy estimates
@@ -74,6 +71,23 @@ def complete(given: Mapping[str, Any], earlier: Mapping[str, Any] | None = None)
     present = {name: copy.deepcopy(x) for name, x in values.items() if name not in absent}
     changes_from(kept, settings := Settings(**present))
     return settings
+
+
+def _replaced(given: Mapping[str, Any], kept: Mapping[str, Any]) -> list[str]:
+    """Return the resumed run's keys that the given ones unset."""
+    new = [n for n in _REPLACES if given.get(n) is not None and given[n] != kept.get(n)]
+    has_rate = "learning_rate" in given
+    inherits_schedule = kept.get("lr_schedule") and "lr_schedule" not in given
+    if inherits_schedule and given.get("learning_rate") == KEYS["learning_rate"].default:
+        new.append("learning_rate")  # a scheduled run saves this default without using it
+    if inherits_schedule and new and not has_rate:
+        raise BuildError(
+            f"{flag_of(new[0])} replaces the run's lr_schedule, so give --learning-rate too."
+        )
+    is_ignored = kept and "learning_rate" in new and given.get("lr_schedule")
+    if is_ignored or (inherits_schedule and has_rate and not new):
+        warnings.warn("learning_rate does nothing: lr_schedule replaces it.", stacklevel=1)
+    return [other for name in new for other in _REPLACES[name] if kept.get(other)]
 
 
 def training_settings(settings: Settings) -> dict[str, Any]:

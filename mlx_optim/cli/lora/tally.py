@@ -33,10 +33,14 @@ class Tally:
         others = f" and {len(stuck) - 1} more" if stuck[1:] else ""
         return f"{cause} for {stuck[0]}{others}. Only the other tensors were updated"
 
-    def summary(self) -> dict[str, Any]:
-        """Return a report with mlx-lm's keys. The mean loss omits non-finite and empty batches."""
+    def summary(self, last_loss: list[float]) -> dict[str, Any]:
+        """Return a report with mlx-lm's keys. The mean loss omits non-finite and empty batches.
+
+        If all were empty, they end a short update, and `last_loss` is from that update.
+        """
         losses, tokens, seconds = zip(*self.unreported)
-        finite = [x for x, count in zip(losses, tokens) if count and math.isfinite(x)] or [math.nan]
+        counted = [x for x, count in zip(losses, tokens) if count] or last_loss
+        finite = list(filter(math.isfinite, counted)) or [math.nan]
         return {
             "iteration": self.iteration,
             "train_loss": sum(finite) / len(finite),

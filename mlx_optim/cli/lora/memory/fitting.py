@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mlx_optim.cli.lora.batches import padded_length
+from mlx_optim.cli.lora.keys import KEYS, flag_of
 from mlx_optim.cli.lora.memory.limit import Limit
 from mlx_optim.cli.lora.memory.plan import FROZEN, Plan, Planner
 from mlx_optim.cli.lora.settings import Settings, changed
@@ -14,8 +15,8 @@ from mlx_optim.cli.tensors import size_text
 from mlx_optim.errors import BuildError
 
 _REMEDIES = {  # first those that leave results unchanged, then those that change them least
-    ("grad_checkpoint", True): "--grad-checkpoint, which is slower and keeps the numbers",
-    ("shard_weights", True): "--shard-weights, which sends more and keeps the numbers",
+    ("grad_checkpoint", True): "--grad-checkpoint, which is slower and gives the same results",
+    ("shard_weights", True): "--shard-weights, which sends more and gives the same results",
     ("precision", "bfloat16"): "--precision bfloat16, which rounds the optimizer's state",
     ("per_tensor", True): "--per-tensor, which guards and clips each tensor alone",
     ("precision", "int8"): "--precision int8, which quantizes the optimizer's state",
@@ -33,8 +34,14 @@ class Fit(NamedTuple):
     plan: Plan
 
 
-def fitted(planner: Planner, settings: Settings, limit: Limit, fixed: Collection[str]) -> Fit:
-    """Choose settings that fit the limit, and print the plan. No key in `fixed` is changed."""
+def fitted(
+    planner: Planner, settings: Settings, limit: Limit, fixed: Collection[str] | None
+) -> Fit:
+    """Choose settings that fit the limit, and print the plan.
+
+    No key in `fixed` is changed. It is None for a resumed run, which keeps all its settings.
+    """
+    is_resumed, fixed = fixed is None, KEYS if fixed is None else fixed
     if re.search(r"\dbit$", settings.optimizer):  # a name such as adamw_8bit sets the precision
         fixed = {*fixed, "precision"}
     if planner.ranks == 1:
@@ -48,7 +55,7 @@ def fitted(planner: Planner, settings: Settings, limit: Limit, fixed: Collection
         checkpointed = [each for each in candidates if "grad_checkpoint" in each.chosen]
         fit = _first_under(limit.capacity, [*checkpointed, *candidates], planner, settings)
 
-    lines = [f"Training {fit.plan.trained_values:,} values with {settings.optimizer}."]
+    lines = [f"Training {fit.plan.trained_values:,} parameters with {settings.optimizer}."]
     if fit.chosen:
         lines.append(f"As given, the run would peak at {size_text(candidates[0].plan.peak)}.")
         lines.append(f"That is above {limit}, so it uses:")
@@ -61,7 +68,10 @@ def fitted(planner: Planner, settings: Settings, limit: Limit, fixed: Collection
     print(*lines, *fit.plan.caveats, *fit.plan.table(), sep="\n", flush=True)
 
     if fit.plan.peak > limit.size:
-        advice = _what_would_fit(planner, changed(settings, **smallest.chosen), limit.size)
+        advice = _what_would_fit(
+            planner, changed(settings, **smallest.chosen), limit.size, is_resumed
+        )
+        advice += " A rank is one Mac." * (" ranks" in advice)
         problem = f"The run would peak at {size_text(fit.plan.peak)}, above {limit}. {advice}"
         if not settings.plan and (limit.is_given or fit.plan.peak > limit.capacity):
             raise BuildError(problem)
@@ -112,7 +122,7 @@ def _precision_advice(planner: Planner, settings: Settings, plan: Plan) -> Itera
         )
 
 
-def _what_would_fit(planner: Planner, settings: Settings, limit: int) -> str:
+def _what_would_fit(planner: Planner, settings: Settings, limit: int, is_resumed: bool) -> str:
     sharded = list(_with_more_ranks(planner, settings, limit))
     frozen = planner.plan(settings).sizes[FROZEN]
     if frozen >= limit and settings.fine_tune_type != "full":
@@ -134,18 +144,20 @@ def _what_would_fit(planner: Planner, settings: Settings, limit: int) -> str:
             settings.num_layers if settings.num_layers > 0 else planner.layers, 1
         ),
     }
-    ways = []
+    can_checkpoint = not settings.grad_checkpoint
+    ways = ["--grad-checkpoint"] if can_checkpoint and fits(grad_checkpoint=True) else []
     for key, sizes in smaller.items():
         if sizes and fits(**{key: sizes[-1]}):
             size = next(size for size in sizes if fits(**{key: size}))
-            ways.append(_flags({key: size}))
+            is_refused = is_resumed and key != "batch_size"
+            ways.append(_flags({key: size}) + " in a new run" * is_refused)
             if key == "batch_size":
                 ways.append(f"this batch on {_ranks_for(settings, size // planner.ranks)} ranks")
     if ways := ways + sharded:
         return f"It would fit with {', or with '.join(ways)}."
     least = {key: sizes[-1] for key, sizes in smaller.items() if sizes}
     if least and fits(**least):
-        return f"It would fit with {_flags(least)}."
+        return f"It would fit with {_flags(least)}{' in a new run' * is_resumed}."
     lower = "" if settings.fine_tune_type == "full" else "a lower lora_parameters.rank, or "
     return (
         "No smaller batch, length or number of layers would fit, and nor would more ranks. "
@@ -174,4 +186,4 @@ def _ranks_for(settings: Settings, rows: int) -> int:
 
 
 def _flags(sizes: dict[str, int]) -> str:
-    return " ".join(f"--{key.replace('_', '-')} {size}" for key, size in sizes.items())
+    return " ".join(f"{flag_of(key)} {size}" for key, size in sizes.items())

@@ -25,6 +25,7 @@ from mlx_optim.cli.tensors import bytes_of, size_text
 from mlx_optim.distributed.weights import whole_weights
 from mlx_optim.errors import BuildError
 from mlx_optim.quirks.tracing import is_compiling_on
+from mlx_optim.registry.lookup import get_optimizer_class
 from mlx_optim.training import Accumulate
 
 FROZEN, TRAINED, STATE = "Frozen weights", "Trained weights", "Optimizer state"
@@ -233,7 +234,11 @@ def _by_kind(buffers: list[Buffer], graph: Graph, kept: set[Array] | None = None
 def _caveats(settings: Settings, run: _Run) -> Iterator[str]:
     name = settings.optimizer
     is_fallback = mx.default_device() == mx.cpu and not run.update.is_in_place
-    if is_fallback or "." in name or any(rule in name.lower() for rule in _WITH_TEMPORARIES):
+    if "." in name:
+        has_temporaries = not get_optimizer_class(name).ELEMENTWISE
+    else:
+        has_temporaries = any(rule in name.lower() for rule in _WITH_TEMPORARIES)
+    if is_fallback or has_temporaries:
         yield f"The plan leaves out the temporary arrays of {name}'s update, which can be large."
     if run.is_averaged:
         yield "The plan leaves out the temporary arrays in which the average is computed."
