@@ -157,6 +157,6 @@ def test_a_config_does_not_undo_a_change(train, tmp_path, capsys):
     folder = train("run", *SHORT, "--iters", 1)
     train("run", *SHORT, "--resume", "--iters", 2, "--learning-rate", 1e-4, "--batch-size", 1)
     assert "with the old batch size, use --iters 3." in capsys.readouterr().out
-    assert ours("-c", config, "--adapter-path", folder, "--resume", "--iters", 3) == 0
-    assert "To change it back, use --learning-rate." in capsys.readouterr().err
+    with pytest.warns(match="To change it back, use --learning-rate"):
+        assert ours("-c", config, "--adapter-path", folder, "--resume", "--iters", 3) == 0
     assert column(folder, "learning_rate") == pytest.approx([1e-2, 1e-4, 1e-4])

@@ -327,19 +327,19 @@ def test_the_benchmark_gives_both_orders_the_same_rows(home, tmp_path, monkeypat
     assert default["tokens in an epoch"] == by_length["tokens in an epoch"] + 4  # of padding
 
 
-def test_a_validation_set_with_nothing_to_learn_is_left_out(train, tmp_path, capsys):
+def test_a_validation_set_with_nothing_to_learn_is_left_out(train, tmp_path):
     data = write_data(tmp_path / "long", valid=[{"prompt": "x" * 40, "completion": "y"}] * 2)
-    folder = train("run", "--data", data, "--mask-prompt", "--max-seq-length", 32, "--iters", 1)
-    assert "That set is left out" in capsys.readouterr().err
+    with pytest.warns(match="That set is left out"):
+        folder = train("run", "--data", data, "--mask-prompt", "--max-seq-length", 32, "--iters", 1)
     assert not any("val_loss" in record for record in log_of(folder))
 
 
-def test_the_plan_tells_of_a_row_that_cannot_be_tokenized(train, tmp_path, capsys):
+def test_the_plan_tells_of_a_row_that_cannot_be_tokenized(train, tmp_path):
     rows = [{"messages": [{"role": "user", "content": "x"}]}] * 4 + [
         {"messages": [{"content": "x"}]}
     ]
-    train("run", "--data", write_data(tmp_path / "chats", train=rows), "--plan")
-    assert "Example 5 of the train set cannot be tokenized" in capsys.readouterr().err
+    with pytest.warns(match="Example 5 of the train set cannot be tokenized"):
+        train("run", "--data", write_data(tmp_path / "chats", train=rows), "--plan")
 
 
 def test_an_empty_micro_batch_reports_no_nan(train):

@@ -91,12 +91,12 @@ def test_weights_that_text_never_reaches_stay_frozen():
     assert outside == OUTSIDE - {"lm_head.weight"}
 
 
-def test_a_start_from_weights_that_will_not_be_saved_is_told(train, capsys):
+def test_a_start_from_weights_that_will_not_be_saved_is_told(train):
     folder = train("first", *FLAGS, "--iters", 1)
-    train("second", "--iters", 1, "--resume-adapter-file", folder / "adapters.safetensors")
-    assert "neither trains nor saves, such as model.embed_tokens" in capsys.readouterr().err
+    with pytest.warns(match="neither trains nor saves, such as model.embed_tokens"):
+        train("second", "--iters", 1, "--resume-adapter-file", folder / "adapters.safetensors")
 
     before = (start := folder / "merged/adapters.safetensors").read_bytes()
     full = ("--fine-tune-type", "full", "--resume-adapter-file", start)
-    train("first", "--iters", 1, "--overwrite", *full)
+    train("first", "--iters", 1, "--overwrite", "--train-embeddings", *full)
     assert start.read_bytes() == before

@@ -142,16 +142,16 @@ def test_training_validation_and_test_follow_the_flag(flag, calls, train, chunke
     train("run", flag, "--iters", 1, "--test", "--test-batches", 2)
     modes = [head.training for head in chunked_calls[-5:]]  # the plan traces the loss before these
     assert modes == [False, False, True, False, False][:calls]
-    assert "mlx-lm's loss" not in capsys.readouterr().out
+    assert "Using the plain loss" not in capsys.readouterr().out
 
 
-def test_the_command_says_once_that_it_uses_mlx_lms_loss(train, home, monkeypatch, capsys):
+def test_the_command_says_once_that_it_uses_the_plain_loss(train, home, monkeypatch, capsys):
     monkeypatch.setattr(llama, "Model", ReadsTokens)
     folder = train("run", "--iters", 1, "--test")
-    assert capsys.readouterr().out.count("Using mlx-lm's loss") == 1
+    assert capsys.readouterr().out.count("Using the plain loss") == 1
     flags = [word for word in flags_for(home) if word != "--train"]
     assert ours(*flags, "--test", "--adapter-path", folder) == 0
-    assert capsys.readouterr().out.count("Using mlx-lm's loss") == 1
+    assert capsys.readouterr().out.count("Using the plain loss") == 1
 
 
 def test_a_model_may_have_thousands_of_parameters():
