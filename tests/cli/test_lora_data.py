@@ -10,7 +10,6 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
-import torch
 from mlx_lm.tuner import datasets
 
 from benchmarks import batching
@@ -63,14 +62,14 @@ def trained_text(batch):
     return [text[first : last + 1] for first, last in zip(spans[::2], spans[1::2])]
 
 
-def torch_loss(model, pieces):
+def reference_loss(model, pieces):
     """The mean over the targets, with each text taken by itself."""
     losses = []
     for text, is_target in pieces:
         tokens = [string.printable.index(letter) for letter in text]
-        logits = torch.tensor(np.array(model(mx.array([tokens[:-1]]))[0]))
-        each = torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[1:]), reduction="none")
-        losses += each[torch.tensor(is_target[1:])].tolist()
+        logits = np.array(model(mx.array([tokens[:-1]]))[0], np.float64)
+        each = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), tokens[1:]]
+        losses += each[np.array(is_target[1:], bool)].tolist()
     return np.mean(losses)
 
 
@@ -212,7 +211,7 @@ def test_the_losses_are_over_the_assistants_tokens_of_every_row(loss, train, loa
     folder = write_data(tmp_path / "chats", train=rows, valid=rows)
     flags = ("--data", folder, *BY_LENGTH, "--assistant-only", loss, "--batch-size", 4)
     validation, report = log_of(train("run", *flags, "--iters", 1))
-    expected = torch_loss(loaded[0], pieces)
+    expected = reference_loss(loaded[0], pieces)
     assert validation["val_loss"] == pytest.approx(expected, rel=1e-5)
     assert report["train_loss"] == pytest.approx(expected, rel=1e-5)
     assert report["trained_tokens"] == sum(sum(is_target) for _, is_target in pieces)
