@@ -90,11 +90,13 @@ def measure(way, precision, is_guarded, layers, sizes):
     mx.eval(model.state)
     sizes.clear()
     mx.eval(step(tokens), model.state, optimizer.state)
-    # A ring passes on each other rank's part of a gather, and twice its share of a sum.
-    sent = (group.size() - 1) * (sizes["all_gather"] + 2 * sizes["all_sum"] / group.size())
+    if not is_compiled:  # a compiled step calls its collectives only when it is traced
+        sizes.clear()  # planning also builds gathers for selectors, which are never evaluated
     mx.synchronize()
     mx.reset_peak_memory()
     mx.eval(step(tokens), model.state, optimizer.state)
+    # A ring passes on each other rank's part of a gather, and twice its share of a sum.
+    sent = (group.size() - 1) * (sizes["all_gather"] + 2 * sizes["all_sum"] / group.size())
     peak = mx.distributed.all_max(mx.array((mx.get_peak_memory() - others) / count)).item()
     return peak, sent / count
 
