@@ -26,4 +26,5 @@ PLUGIN
 # MLX is not instrumented, so ThreadSanitizer cannot see its own atomics.
 export ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1"
 CXX= PATH="$folder:$PATH" XDG_CACHE_HOME="$folder" MLX_CPU_CACHE_DIR="$folder" PYTHONPATH="$folder" \
-  setarch -R env LD_PRELOAD="$preload" "$PYTHON" -m pytest -q -s -x -p unpreload "${@:2}" tests/kernels/test_cpu.py
+  setarch -R env LD_PRELOAD="$preload" "$PYTHON" -m pytest -q -s -x -p unpreload \
+  tests/kernels/test_{cpu,reductions}.py -k "test_cpu.py or CPU or threads" "${@:2}"

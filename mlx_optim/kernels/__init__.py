@@ -1,14 +1,12 @@
 """From a rule to device code. Give `update` batches and numbers, and get new arrays."""
 
-from mlx_optim.kernels.coefficients import coefficients, concluded
 from mlx_optim.kernels.executor import Executor, Work, executor_for, totals, update
 from mlx_optim.kernels.pacing import batches
 from mlx_optim.kernels.paths import global_norm
 from mlx_optim.kernels.rule import Rule, Slots
-from mlx_optim.kernels.step import APPLIED, FACTOR, GRADIENT, MASK, PARAMETER, SEED, Columns, Step
+from mlx_optim.kernels.step import Columns, Step, coefficients, concluded
 
 __all__ = [
-    "APPLIED", "FACTOR", "GRADIENT", "MASK", "PARAMETER", "SEED", "Columns", "Executor", "Rule",
-    "Slots", "Step", "Work", "batches", "coefficients", "concluded", "executor_for", "global_norm",
-    "totals", "update",
+    "Columns", "Executor", "Rule", "Slots", "Step", "Work", "batches", "coefficients", "concluded",
+    "executor_for", "global_norm", "totals", "update",
 ]  # fmt: skip

@@ -10,10 +10,14 @@ from mlx_optim.precision.slots import Shape, decode, quantization_step, slot_of
 
 Stored = Mapping[str, mx.array]
 
-_ARITHMETIC, _FLUSHED = 1e-5, 1e-35
+ELEMENTWISE_ERROR, _FLUSHED = 1e-5, 1e-35
+SUM_ERROR = 1e-4
+"""The paths add in different orders, and the fallback in float32."""
 
 
-def disagreement(actual: Stored, expected: Stored, old: Stored, shape: Shape) -> str | None:
+def disagreement(
+    actual: Stored, expected: Stored, old: Stored, shape: Shape, rtol: float = ELEMENTWISE_ERROR
+) -> str | None:
     """What differs between two results for one tensor of this shape, if anything.
 
     A difference in the last bit may change a rounding. So every element must be within one step of
@@ -27,7 +31,7 @@ def disagreement(actual: Stored, expected: Stored, old: Stored, shape: Shape) ->
         error = mx.abs(ours - theirs) - _FLUSHED
         is_same = (ours == theirs) | (mx.isnan(ours) & mx.isnan(theirs))
         is_finite = mx.isfinite(theirs)
-        is_close = is_same | (is_finite & (error <= _ARITHMETIC * size))
+        is_close = is_same | (is_finite & (error <= rtol * size))
         is_near = is_close | (is_finite & (error <= _one_step(expected, name, size)))
         far, loose = int(mx.sum(~is_near)), int(mx.sum(~is_close))
         if far or loose > 1 + 0.02 * theirs.size:
@@ -47,5 +51,5 @@ def _one_step(stored: Stored, name: str, size: mx.array) -> mx.array:
         return quantization_step(stored, name, size)
     dtype = stored[name].dtype
     if dtype not in HALF:
-        return 100 * _ARITHMETIC * size
+        return 100 * ELEMENTWISE_ERROR * size
     return mx.finfo(dtype).eps * size + (2.0**-24 if dtype == mx.float16 else 0)

@@ -35,9 +35,8 @@ class Scalars:
     def words(self, program: Program) -> mx.array:
         """The program's numbers in one uint32 array, since a GPU kernel has few buffers."""
         if program.numbers not in self._words:
-            bits = [
-                x.view(_BITS[x.dtype]) if x.dtype in _BITS else x for x in self.read_by(program)
-            ]
+            numbers = self.read_by(program)
+            bits = [x.view(_BITS[x.dtype]) if x.dtype in _BITS else x for x in numbers]
             self._words[program.numbers] = mx.concatenate([x.astype(mx.uint32) for x in bits], None)
         return self._words[program.numbers]
 
@@ -65,15 +64,15 @@ class Blueprint:
     """The option or coefficient that each of the program's numbers belongs to."""
     on_fallback: Callable[[Sequence[mx.array]], list[mx.array]]
     """The program as MLX operations: from the numbers and some tensors' inputs to their outputs."""
-    of_odd_size: Callable[[], "Blueprint"]
-    """Returns the blueprint for a small test shape, or this one if that changes the program."""
+    reshaped: Callable[[Callable[[Shape], Shape]], "Blueprint"]
+    """Traces the same stages, with a function applied to the tensor's shape and each slot's."""
 
 
 class Backend(Protocol):
     name: str
 
     def beats_one_launch(self, tensors: int, size: int) -> bool:
-        """Whether a kernel is faster for this batch than a fallback with one launch per tensor."""
+        """Whether a kernel beats an elementwise fallback, which has one launch per tensor."""
 
     def build(self, blueprint: Blueprint) -> Launch:
         """Raises `Unsupported` or `KernelFailure`."""

@@ -1,22 +1,22 @@
-"""Updates batches of like tensors: in one kernel, kernels around the rule, or the fallback."""
+"""Updates batches of like tensors: in kernels, in kernels around the rule, or on the fallback."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
 
 import mlx.core as mx
 
 from mlx_optim.errors import BuildError
+from mlx_optim.kernels import step as steps
 from mlx_optim.kernels.backend import Backend, KernelFailure, Scalars, warn_once
 from mlx_optim.kernels.fallback import Fallback
-from mlx_optim.kernels.generated import Kernel, generate
 from mlx_optim.kernels.pacing import Queue, can_cut
 from mlx_optim.kernels.paths import choose_path
 from mlx_optim.kernels.program import Unsupported
 from mlx_optim.kernels.rule import Rule, Slots
-from mlx_optim.kernels.rule_step import RuleStep
 from mlx_optim.kernels.step import FACTOR, GRADIENT, NEW, Columns, Stage, Step, run_stages
+from mlx_optim.kernels.trace import Kernel, generate
 from mlx_optim.options.values import Numbers, Variant
-from mlx_optim.precision.slots import Layout, Shape, slot_of
+from mlx_optim.precision.slots import Layout, Precision, Shape, slot_of
 from mlx_optim.quirks.tracing import Trace, is_shapeless
 
 Work = tuple["Executor", Columns, Numbers]
@@ -30,17 +30,17 @@ def update(work: Sequence[Work], trace: Trace) -> list[Columns]:
     if trace.may_be_mapped and is_shapeless() and any(x.step.is_dithered for x, _, _ in work):
         raise BuildError(
             "A shapeless mx.compile cannot reinterpret bits, as a precision below float32 needs. "
-            "Leave out shapeless=True, or compile only the loss and its gradients."
+            'Leave out shapeless=True, or pass precision="float32".'
         )
     size = sum(executor.step.size * len(columns[GRADIENT]) for executor, columns, _ in work)
-    queue = Queue(size, trace.may_be_mapped)
+    queue = Queue(size, trace.may_be_mapped, {n for x, _, _ in work for n in x.step.factorized})
     scalars = {key: Scalars(x) for key, x in {id(x): x for _, _, x in work}.items()}
     return [each.update(columns, scalars[id(x)], backend, queue) for each, columns, x in work]
 
 
 def totals(work: Sequence[Work], names: Sequence[str]) -> mx.array:
     """A rule's sums over all these tensors."""
-    parts = (part for each, columns, numbers in work for part in each.measure(columns, numbers))
+    parts = (part for each, columns, x in work for part in each.measure.sums(columns, x))
     return sum((mx.stack([part[name] for name in names]) for part in parts), mx.zeros(len(names)))
 
 
@@ -54,7 +54,7 @@ class Executor:
         self._kernels: dict[tuple[object, ...], Kernel | Unsupported | KernelFailure] = {}
         self._fallback = Fallback(step, partial(run_stages, step.stages))
         self._can_cut: dict[object, bool] = {}
-        # For a rule that is not elementwise.
+        # For a rule that no kernel can express, such as one with matrix products.
         self._rule = Fallback(step, self._rule_alone)
         shaped = {name for name, slot in step.slots.items() if slot.shape == step.shape}
         shaped -= set(step.factorized)
@@ -69,12 +69,13 @@ class Executor:
         step, split_on = self.step, None
         fallback = partial(self._fallback, numbers=scalars.numbers)
         tensors = len(columns[GRADIENT])
-        if backend and not (step.converts or backend.beats_one_launch(tensors, step.size)):
+        is_one_launch = step.is_elementwise and not step.converts
+        if backend and is_one_launch and not backend.beats_one_launch(tensors, step.size):
             self.route = "fallback: with nothing to decode or round, a kernel would gain nothing"
         elif backend:
             kernel = self._kernel(backend, step.stages, columns, scalars)
             if not isinstance(kernel, Exception):
-                self.route = f"one {backend.name} kernel"
+                self.route = f"generated {backend.name} kernels"
                 run = partial(self._run, backend, step.stages, scalars=scalars)
                 return queue.if_large(
                     lambda x: kernel(x, scalars) or run(x) or fallback(x), columns
@@ -96,18 +97,13 @@ class Executor:
         return queue.in_groups(update, columns, self._fallback.tensors_within(queue.piece))
 
     def failures(self, path: Backend | str) -> list[KernelFailure]:
-        """The failures of this executor's kernels on this back end."""
-        return [
-            x for k, x in self._kernels.items() if k[0] is path and isinstance(x, KernelFailure)
-        ]
-
-    def measure(self, columns: Columns, numbers: Numbers) -> Iterator[Slots]:
-        """Partial sums of the rule's totals."""
-        return self._measure.sums(columns, numbers)
+        own = (kernel for key, kernel in self._kernels.items() if key[0] is path)
+        return [kernel for kernel in own if isinstance(kernel, KernelFailure)]
 
     @cached_property
-    def _measure(self) -> Fallback:
-        assert isinstance(self.step, RuleStep)
+    def measure(self) -> Fallback:
+        """Gives partial sums of the rule's totals."""
+        assert isinstance(self.step, steps.RuleStep)
         return Fallback(self.step, self.step.measure)
 
     def _kernel(
@@ -179,11 +175,14 @@ def _forms(columns: Columns) -> Layout:
     return {name: (column[0].shape, column[0].dtype) for name, column in columns.items()}
 
 
+@lru_cache(maxsize=1024)
 def executor_for(rule: type[Rule], variant: Variant, shape: Shape, dtype: mx.Dtype) -> Executor:
     """Optimizers of one kind and variant share their traces and kernels."""
-    return _shared(rule, variant, shape, dtype)  # type: ignore[arg-type]
+    return Executor(steps.RuleStep(rule, variant, shape, dtype))
 
 
 @lru_cache(maxsize=1024)
-def _shared(rule: type[Rule], variant: Variant, shape: Shape, dtype: mx.Dtype) -> Executor:
-    return Executor(RuleStep(rule, variant, shape, dtype))
+def formula_executor(
+    formula: steps.Formula, slot: str, shape: Shape, precision: Precision
+) -> Executor:
+    return Executor(steps.FormulaStep(formula, slot, shape, precision))

@@ -23,11 +23,8 @@ class Fallback:
 
     def __init__(self, step: Step, function: Callable[[Slots, Numbers], Slots]) -> None:
         self._size = size = step.size
-        limit = (
-            _STACKED_FOR_PRODUCTS
-            if step.multiplies_matrices and size > _SMALL
-            else _STACKED_ELEMENTS
-        )
+        has_large_products = step.multiplies_matrices and size > _SMALL
+        limit = _STACKED_FOR_PRODUCTS if has_large_products else _STACKED_ELEMENTS
         self._function = function
         self._stacks = step.is_stackable and (size <= _SMALL or step.multiplies_matrices)
         self._capacity = min(_STACKED_TENSORS, max(limit // size, 1)) if self._stacks else _BATCH

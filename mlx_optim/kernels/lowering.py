@@ -1,12 +1,16 @@
-"""MLX's elementwise primitives as instructions, with MLX's own rounding and handling of NaN."""
+"""MLX's primitives as instructions, with MLX's own rounding and handling of NaN."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_optim.kernels.program import REGISTERS, Assembler, Register, Unsupported
+from mlx_optim.kernels.program import REGISTERS, Assembler, Axes, Extent, Instruction, Unsupported
 from mlx_optim.precision.residual import HALF
+from mlx_optim.precision.slots import Shape
 from mlx_optim.quirks.tracing import arguments_of
 
 
@@ -34,6 +38,8 @@ _BITWISE = {
 }  # fmt: skip
 _LOGARITHMS = {"log": mx.log, "log2": mx.log2, "log10": mx.log10}
 _ROOTS = {"sqrt": mx.sqrt, "rsqrt": mx.rsqrt}
+_FOLDS = {mx.sum: "sum", mx.max: "max", mx.any: "max", mx.min: "min", mx.all: "min"}
+_REDUCTIONS = [(name, partial(function, keepdims=True)) for function, name in _FOLDS.items()]
 
 
 def _which(operations: Mapping[str, Any], state: list[Any], *dtypes: mx.Dtype) -> str:
@@ -43,14 +49,28 @@ def _which(operations: Mapping[str, Any], state: list[Any], *dtypes: mx.Dtype) -
     raise Unsupported(f"it uses an unknown variant of {', '.join(operations)}")
 
 
+def _steps(shape: Shape, reduced: Shape) -> list[Axes]:
+    """The reductions from one shape to the other: one for adjacent axes, the longest first."""
+    reduced = (1,) * (len(shape) - len(reduced)) + reduced
+    axes = [(length, length != rest) for length, rest in zip(shape, reduced) if length > 1]
+    lengths, removed = list[int](), list[int]()
+    for is_removed, adjacent in groupby(axes, key=lambda axis: axis[1]):
+        if is_removed:
+            removed.append(len(lengths))
+        lengths.append(math.prod(length for length, _ in adjacent))
+    steps = []
+    for at in sorted(removed, key=lengths.__getitem__, reverse=True):
+        steps.append(Axes(math.prod(lengths[:at]), lengths[at], math.prod(lengths[at + 1 :])))
+        lengths[at] = 1
+    return steps
+
+
 class Lowering(Assembler):
     def __init__(self) -> None:
         super().__init__()
         self._before_wrapping: dict[int, int] = {}
 
     def lower(self, name: str, state: list[Any], inputs: Sequence[Value], dtype: mx.Dtype) -> Value:
-        if name == "Reduce":
-            raise Unsupported("it reduces over elements")
         if dtype not in REGISTERS:
             raise Unsupported(f"it computes in {dtype}")
         if name in ("AsType", "Full"):
@@ -65,11 +85,30 @@ class Lowering(Assembler):
             return self.cast(Value(result, mx.float32), dtype)
         return self._wrapped(result, dtype)
 
-    def _register(self, position: int) -> Register:
-        return self.instructions[position].register
+    def reduce(self, state: list[Any], x: Value, old: Shape, new: Shape, dtype: mx.Dtype) -> Value:
+        """Booleans are reduced as 0 and 1."""
+        names = [name for name, f in _REDUCTIONS if arguments_of(f, mx.bool_)[0] == state[0]]
+        if not names or x.dtype not in (mx.float32, mx.bool_):
+            raise Unsupported(f"it takes a product, or reduces {x.dtype}")
+        x = self.cast(x, dtype) if dtype == mx.bool_ else x  # `mx.any` and `mx.all` take numbers
+        position = self.cast(x, mx.float32).position
+        for axes in _steps(old, new):
+            extent = Extent.TENSOR if axes.reduced_size == 1 else Extent.ELEMENT
+            position = self.add(Instruction(names[0], "float", extent, (position,), axes=axes))
+        return self.cast(Value(position, mx.float32), dtype)
+
+    def broadcast(self, x: Value, old: Shape, new: Shape) -> Value:
+        """Broadcast values pass through memory, as 32 bits each."""
+        if x.dtype == mx.bool_:
+            return self.cast(self.broadcast(self.cast(x, mx.int32), old, new), mx.bool_)
+        position, register = x.position, self.register(x.position)
+        for axes in reversed(_steps(new, old)):
+            wider = Instruction("broadcast", register, Extent.ELEMENT, (position,), axes=axes)
+            position = self.add(wider)
+        return Value(position, x.dtype)
 
     def _compute(self, name: str, state: list[Any], arguments: list[int]) -> int:
-        x, register = arguments[0], self._register(arguments[0])
+        x, register = arguments[0], self.register(arguments[0])
         zero, one = self.constant(register, 0), self.constant(register, 1)
         if register == "bool" and not name.startswith(("Logical", "Bitwise")):
             return self._compute_on_booleans(name, state, arguments)
@@ -123,10 +162,10 @@ class Lowering(Assembler):
         test = self.instructions[condition]
         if test.operation == "constant":  # as in the hints for mx.compile
             return first if int(test.literal) else second
-        return self.emit("select", self._register(first), condition, first, second)
+        return self.emit("select", self.register(first), condition, first, second)
 
     def _with(self, operation: str, x: int, constant: int) -> int:
-        register = self._register(x)
+        register = self.register(x)
         return self.emit(operation, register, x, self.constant(register, constant))
 
     def cast(self, value: Value, dtype: mx.Dtype) -> Value:
@@ -137,7 +176,7 @@ class Lowering(Assembler):
             return self.cast(Value(self._from_half(x, value.dtype), mx.float32), dtype)
         if dtype in HALF:
             return Value(self._to_half(self.cast(value, mx.float32).position, dtype), dtype)
-        source, target = self._register(x), REGISTERS[dtype]
+        source, target = self.register(x), REGISTERS[dtype]
         if target == "bool":
             return Value(self.emit("unequal", "bool", x, self.constant(source, 0)), dtype)
         if source == "bool":
@@ -159,7 +198,7 @@ class Lowering(Assembler):
 
     def _width(self, x: int) -> int:
         """At most how many bits an unsigned value has."""
-        operation, _, _, arguments, literal = self.instructions[x]
+        operation, _, _, arguments, literal, _ = self.instructions[x]
         if operation == "constant":
             return int(literal).bit_length()
         if operation == "select":
@@ -174,13 +213,13 @@ class Lowering(Assembler):
         x, target = value.position, REGISTERS[dtype]
         if value.dtype == mx.bfloat16:
             x = self.stored_bits(value)
-        if target != self._register(x):
+        if target != self.register(x):
             x = self._wrapped(self.emit("bits_as", target, x), dtype).position
         return Value(self._with("shift_left", x, 16) if dtype == mx.bfloat16 else x, dtype)
 
     def stored_bits(self, value: Value) -> int:
         """The value as memory holds it."""
-        operation, _, _, arguments, _ = self.instructions[value.position]
+        operation, _, _, arguments, _, _ = self.instructions[value.position]
         if value.dtype in (mx.int8, mx.uint8):  # only quantized values, which are in range
             if operation != "select":
                 return self._before_wrapping.get(value.position, value.position)

@@ -5,14 +5,15 @@ tensors are updated one after another, and a very large tensor is updated in pie
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TypeVar
 
 import mlx.core as mx
 
+from mlx_optim.kernels.backend import KernelFailure
 from mlx_optim.kernels.program import Unsupported
 from mlx_optim.kernels.step import FACTOR, GRADIENT, SEED, Columns, Step, is_stored
-from mlx_optim.kernels.trace import shape_of, trace
+from mlx_optim.kernels.trace import shape_of, slot_shapes, trace
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.blocks import BLOCK
 from mlx_optim.precision.slots import Layout, Shape, is_packed, is_scale
@@ -47,10 +48,11 @@ def batches(kinds: Iterable[Kind], tensors: Iterable[mx.array]) -> list[tuple[Ki
 class Queue:
     """Orders the updates of one step, which has `size` elements in all."""
 
-    def __init__(self, size: int, may_be_mapped: bool) -> None:
+    def __init__(self, size: int, may_be_mapped: bool, slow: Container[str]) -> None:
+        """No update waits for the `slow` slots, which the CPU factorizes."""
         self.piece = max(_SMALLEST_PIECE, size // _PIECES_IN_A_MODEL) // BLOCK * BLOCK
         """The elements to work on at a time, in whole blocks."""
-        self._may_be_mapped = may_be_mapped
+        self._may_be_mapped, self._slow = may_be_mapped, slow
         self._ahead: list[mx.array] = []
 
     def if_large(self, update: Update, columns: Columns) -> Columns:
@@ -93,7 +95,7 @@ class Queue:
                     for name in names
                 }
         new = update(columns)
-        self._ahead = [array for column in new.values() for array in column]
+        self._ahead = [x for name, column in new.items() if name not in self._slow for x in column]
         return new
 
 
@@ -102,9 +104,11 @@ def can_cut(step: Step, forms: Layout, numbers: Numbers, piece: int) -> bool:
     shapes = {step.shape, *(shape for _, shape in _pieces(step.shape, piece))}
     try:
         whole = trace(step.stages, step.shape, forms, numbers)
+        if whole.has_axes or {*slot_shapes(forms).values()} - {step.shape}:
+            return False
         cut = ({n: (shape_of(n, shape), x[1]) for n, x in forms.items()} for shape in shapes)
         return all(trace(step.stages, s, own, numbers) == whole for s, own in zip(shapes, cut))
-    except Unsupported:
+    except (Unsupported, KernelFailure):
         return False
 
 

@@ -17,11 +17,8 @@ SWITCH = "MLX_OPTIM_KERNELS"
 
 def disable_compile_if_broken() -> None:
     """Otherwise every compiled function would fail when evaluated, a model's activations too."""
-    if (
-        mx.default_device() == mx.cpu
-        and is_compiling_on()
-        and (why := cpu.why_mlx_cannot_compile())
-    ):
+    compiles_on_cpu = mx.default_device() == mx.cpu and is_compiling_on()
+    if compiles_on_cpu and (why := cpu.why_mlx_cannot_compile()):
         mx.disable_compile()
         warn_once("cpu", f"mlx_optim has disabled mx.compile, and takes the slower fallback: {why}")
 

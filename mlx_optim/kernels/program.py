@@ -1,4 +1,4 @@
-"""What a kernel computes for one element, as a list of instructions on 32-bit registers."""
+"""What a step computes for one element, as a list of instructions on 32-bit registers."""
 
 from collections.abc import Iterator
 from enum import IntEnum
@@ -32,6 +32,28 @@ class Extent(IntEnum):
     ELEMENT = 2
 
 
+REDUCTIONS = ("sum", "max", "min")
+
+
+class Axes(NamedTuple):
+    """An array as three axes, of which a reduction removes the middle one and a broadcast adds it.
+
+    Rows have an `inner` of 1, and the whole tensor is a single row.
+    """
+
+    outer: int
+    length: int
+    inner: int
+
+    @property
+    def size(self) -> int:
+        return self.outer * self.length * self.inner
+
+    @property
+    def reduced_size(self) -> int:
+        return self.outer * self.inner
+
+
 class Instruction(NamedTuple):
     operation: str
     register: Register
@@ -39,7 +61,9 @@ class Instruction(NamedTuple):
     arguments: tuple[int, ...] = ()
     """The positions of earlier instructions."""
     literal: str = ""
-    """A constant's digits, or the position of a load's operand."""
+    """The digits of a constant or a parameter, or the position of a load's operand."""
+    axes: Axes | None = None
+    """For a broadcast, and for one of the `REDUCTIONS`."""
 
 
 class Operand(NamedTuple):
@@ -49,10 +73,13 @@ class Operand(NamedTuple):
     extent: Extent
     is_packed: bool = False
     """Four bits for each element: a block's first half in the low bits of its bytes."""
+    axes: Axes | None = None
+    """In a pass: how an input is broadcast, or how an output is reduced."""
+    reduction: str = ""
 
 
 class Program(NamedTuple):
-    """A kernel's operands and instructions. They omit the shape, so shapes can share a kernel."""
+    """Operands and instructions. Elementwise ones omit the shape, so shapes share a kernel."""
 
     numbers: tuple[Operand, ...]
     inputs: tuple[Operand, ...]
@@ -64,6 +91,11 @@ class Program(NamedTuple):
     @property
     def operands(self) -> tuple[Operand, ...]:
         return self.numbers + self.inputs + self.outputs
+
+    @property
+    def has_axes(self) -> bool:
+        """Whether it reduces or broadcasts, and so is not elementwise."""
+        return any(each.axes for each in self.instructions)
 
     def stores(self) -> Iterator[tuple[int, Operand, int]]:
         """Each output's position among the operands, the output, and its instruction."""
@@ -83,6 +115,9 @@ class Assembler:
             self._positions[instruction] = len(self.instructions)
             self.instructions.append(instruction)
         return self._positions[instruction]
+
+    def register(self, position: int) -> Register:
+        return self.instructions[position].register
 
     def emit(self, operation: str, register: Register, *arguments: int) -> int:
         extent = max(self.instructions[argument].extent for argument in arguments)
@@ -116,6 +151,5 @@ class Assembler:
             return instruction._replace(arguments=tuple(map(renumbered.get, instruction.arguments)))  # type: ignore[arg-type]
 
         stored = tuple(renumbered[position] for position in results.values())
-        return Program(
-            tuple(numbers), tuple(inputs), tuple(results), tuple(map(moved, kept)), stored
-        )
+        code = tuple(map(moved, kept))
+        return Program(tuple(numbers), tuple(inputs), tuple(results), code, stored)

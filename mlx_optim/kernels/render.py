@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Mapping, Sequence
 
-from mlx_optim.kernels.program import Instruction, Unsupported
+from mlx_optim.kernels.program import Extent, Instruction, Program, Unsupported
 
 Spellings = Mapping[str, str]
 """For each operation a template: `{0}` is its first argument, and `{type}` its result's type."""
@@ -38,11 +38,17 @@ def calls(template: str, names: Sequence[str] = FUNCTIONS) -> dict[str, str]:
     return {name: f"{template.format(name)}({arguments.get(name, '{0}')})" for name in names}
 
 
+def variable(program: Program, at: int) -> str:
+    return f"v{at}[k]" if program.instructions[at].extent == Extent.ELEMENT else f"v{at}"
+
+
 def expression(instruction: Instruction, arguments: Sequence[str], spellings: Spellings) -> str:
     """Render an instruction. Loads and block maxima are left to the device's own generator."""
     operation, register = instruction.operation, instruction.register
     if operation == "constant":
         return _constant(instruction, spellings)
+    if operation == "parameter":
+        return spellings[operation].format(instruction.literal)
     template = spellings.get(operation, _COMMON.get(operation))
     if template is None:
         raise Unsupported(f"this device has no {operation}")

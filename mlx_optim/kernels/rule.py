@@ -51,6 +51,11 @@ class Rule:
         return {}
 
     @classmethod
+    def _flags_for(cls, shape: Shape, stored: Slots) -> dict[str, Any]:
+        """Flags that join `o` for one parameter, so that `slots` declares what was loaded."""
+        return {}
+
+    @classmethod
     def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
         """Scalar work, done once a step, whose results join `o`.
 

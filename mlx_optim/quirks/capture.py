@@ -31,6 +31,26 @@ def next_revision(revision: mx.array | None = None) -> mx.array:
     return mx.array([0] * (1 if revision is None else revision.size + 1), mx.uint8)
 
 
+def containers(tree: Any) -> dict[int, Any]:
+    """Every dict, list and tuple that `mx.compile` reaches in a captured tree, by its id."""
+    found, pending = {}, [tree]
+    for node in pending:
+        if isinstance(node, dict | list | tuple) and id(node) not in found:
+            found[id(node)] = node
+            pending += dict.values(node) if isinstance(node, dict) else node
+    return found
+
+
+def put_back(contents: list[tuple[Any, list[Any]]]) -> None:
+    """Give each container these items in this order, in place."""
+    for node, items in contents:
+        if isinstance(node, dict):
+            dict.clear(node)
+            dict.update(node, items)
+        elif isinstance(node, list):
+            node[:] = items
+
+
 class Rollback:
     """Records the contents of a tree's containers and the random state. A call restores them.
 
@@ -39,19 +59,11 @@ class Rollback:
 
     def __init__(self, tree: list[Any]) -> None:
         self._key = current_key()
-        self._contents: dict[int, tuple[Any, list[Any]]] = {}
-        pending = list(tree)
-        for node in pending:
-            if isinstance(node, dict | list | tuple) and id(node) not in self._contents:
-                contents = list(dict.items(node)) if isinstance(node, dict) else list(node)
-                self._contents[id(node)] = (node, contents)
-                pending += dict.values(node) if isinstance(node, dict) else node
+        self._contents = [
+            (node, list(dict.items(node) if isinstance(node, dict) else node))
+            for node in containers(tree).values()
+        ]
 
     def __call__(self) -> None:
-        for node, contents in self._contents.values():
-            if isinstance(node, dict):
-                dict.clear(node)
-                dict.update(node, contents)
-            elif isinstance(node, list):
-                node[:] = contents
+        put_back(self._contents)
         mx.random.seed(seed_for(self._key))

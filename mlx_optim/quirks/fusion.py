@@ -5,7 +5,6 @@ The pass grows a kernel backwards from one result, through elementwise operation
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import mlx.core as mx
 
@@ -33,11 +32,17 @@ def boundary(array: mx.array) -> mx.array:
     return mx.transpose(array, list(range(array.ndim)))
 
 
-def choose(
-    condition: mx.array | None, new: mx.array, old: mx.array, stream: Any = None
-) -> mx.array:
+def choose(condition: mx.array | None, new: mx.array, old: mx.array) -> mx.array:
     """`new` where the condition holds; no condition means always, and costs nothing."""
-    return new if condition is None else mx.where(condition, new, old, stream=stream)
+    return new if condition is None else mx.where(condition, new, old)
+
+
+def choose_on_cpu(condition: mx.array | None, new: mx.array, old: mx.array) -> mx.array:
+    """`choose` on the CPU's stream, and never fused: that needs g++, which a Mac may not have."""
+    if condition is None:
+        return new
+    chosen = mx.where(boundary(mx.broadcast_to(condition, new.shape)), new, old, stream=mx.cpu)
+    return mx.transpose(chosen, list(range(chosen.ndim)), stream=mx.cpu)
 
 
 def both(first: mx.array | None, second: mx.array | None) -> mx.array | None:

@@ -1,5 +1,8 @@
 """Restores MLX's read-only random state by seeding: a seed's halves become the key's two words."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import mlx.core as mx
 
 
@@ -13,3 +16,13 @@ def seed_for(key: mx.array) -> int:
     if not mx.array_equal(mx.random.key(seed), key):
         raise RuntimeError("This MLX seeds in a new way, so its random state cannot be restored.")
     return seed
+
+
+@contextmanager
+def same_random_state() -> Iterator[None]:
+    """Undo whatever the block draws or seeds."""
+    seed = seed_for(current_key())
+    try:
+        yield
+    finally:
+        mx.random.seed(seed)

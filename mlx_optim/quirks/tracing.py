@@ -2,7 +2,8 @@
 
 import io
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -63,16 +64,44 @@ def is_compiling_on() -> bool:
     return not _runs_in_python(mx.array(0))
 
 
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Disable `mx.compile`. On the CPU's stream it would run g++, which a Mac may not have."""
+    was_on = is_compiling_on()
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        if was_on:
+            mx.enable_compile()
+
+
+@contextmanager
+def tracing_on_cpu() -> Iterator[None]:
+    """For a trace on the CPU's stream. `is_transforming` answers as if compiling were still on."""
+    _probing.is_tracing = is_compiling_on()
+    try:
+        with uncompiled(), mx.stream(mx.cpu):
+            yield
+    finally:
+        _probing.is_tracing = False
+
+
+def placeholders(like: Sequence[mx.array]) -> list[mx.array]:
+    """Tracers that have outlived their trace. They have no data, and no way to compute any."""
+    leaked: list[mx.array] = []
+
+    def leak(*tracers: mx.array) -> mx.array:
+        leaked.extend(tracers)
+        return tracers[0]
+
+    records_of(leak, *like, mx.array(0))
+    return leaked[:-1]
+
+
 @cache
 def _leaked_tracer() -> mx.array:
-    seen: list[mx.array] = []
-
-    def leak(array: mx.array) -> mx.array:
-        seen.append(array)
-        return array
-
-    records_of(leak, mx.array(0))
-    return seen[0]
+    return placeholders([mx.array(0)])[0]
 
 
 def is_transforming() -> bool:
@@ -80,7 +109,7 @@ def is_transforming() -> bool:
 
     A tracer that outlives its own transformation counts as traced during every later one.
     """
-    return is_traced(_leaked_tracer())
+    return getattr(_probing, "is_tracing", False) or is_traced(_leaked_tracer())
 
 
 def is_shapeless() -> bool:

@@ -18,7 +18,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlx_optim.kernels.cpu import build, disk
+from mlx_optim.kernels.cpu import build
 from mlx_optim.quirks.tracing import is_placeholder
 
 HERE = Path(__file__).parent
@@ -132,7 +132,7 @@ def _node():
     source, library = HERE / "simulator_node.cpp", mlx / "lib" / "libmlx.so"
     command = ["g++", "-std=c++20", "-shared", "-fPIC", f"-I{headers}", f"-I{mlx / 'include'}"]
     ingredients = [source.read_text(), build.runtime_library().name]
-    path = disk.cached(ingredients, lambda path: _run([*command, source, library, "-o", path]))
+    path = build.cached(ingredients, lambda path: _run([*command, source, library, "-o", path]))
     node = ctypes.PyDLL(path).node
     node.restype = held = ctypes.py_object
     node.argtypes = [_Callback, held, held, ctypes.c_size_t, held, held]

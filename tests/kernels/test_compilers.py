@@ -14,7 +14,7 @@ from test_paths import outcome, start
 
 from kernel_support import on_cpu_kernels
 from mlx_optim.kernels.backend import KernelFailure
-from mlx_optim.kernels.cpu import compiler, disk
+from mlx_optim.kernels.cpu import build
 
 pytestmark = on_cpu_kernels
 
@@ -55,7 +55,7 @@ def test_a_compiler_that_is_too_old(tmp_path):
 def test_a_bad_cxx_is_named(setting, message, monkeypatch):
     monkeypatch.setenv("CXX", setting)
     with pytest.raises(KernelFailure, match=message):
-        compiler.version()
+        build.compiler_version()
 
 
 @pytest.mark.slow
@@ -82,9 +82,9 @@ def test_a_cache_without_locks(tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(fcntl, "flock", flock)
-    assert disk.cached(["a"], lambda path: path.write_text("code")).read_bytes()[:4] == b"code"
+    assert build.cached(["a"], lambda path: path.write_text("code")).read_bytes()[:4] == b"code"
 
 
 def test_a_build_that_was_signalled_is_run_again(tmp_path):
     script = f"mkdir {tmp_path}/once 2>/dev/null && kill -TERM $$; echo built"
-    assert compiler.run(["sh", "-c", script], "it failed") == "built\n"
+    assert build.run(["sh", "-c", script], "it failed") == "built\n"

@@ -13,10 +13,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_optim as optim
-from kernel_support import address, assert_same_values, fallback_path, kernel_count, on_cpu_kernels
+from kernel_support import (
+    AROUND_THE_RULE,
+    address,
+    assert_same_values,
+    fallback_path,
+    kernel_count,
+    on_cpu_kernels,
+)
 from mlx_optim.kernels import cpu
 from mlx_optim.kernels.paths import global_norm
-from support import RULES, as_numpy, assert_identical, build, gradient_stream, tensors, train
+from support import (
+    REDUCING,
+    RULES,
+    as_numpy,
+    assert_identical,
+    build,
+    gradient_stream,
+    tensors,
+    train,
+)
 
 pytestmark = [on_cpu_kernels, pytest.mark.usefixtures("kernels")]
 
@@ -86,7 +102,7 @@ def test_the_paths_agree(dtype, precision, shape, count, layouts, alias, special
     assert_same_values(run(), expected)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", [x for x in RULES if x not in REDUCING or x == "AdamW"])
 def test_every_rule_has_its_kernels_and_the_fallbacks_bits(name):
     shapes = {"w": (40, 27)}
 
@@ -100,7 +116,7 @@ def test_every_rule_has_its_kernels_and_the_fallbacks_bits(name):
         expected = run()
     assert kernel_count(expected) == 0
     actual, is_quantized = run(), any(key.endswith("_codes") for key in expected[1]["w"])
-    assert kernel_count(actual) == (1 if getattr(optim, name).ELEMENTWISE else 1 + is_quantized)
+    assert kernel_count(actual) == (1 + is_quantized if name in AROUND_THE_RULE else 1)
     assert_same_values(actual, expected)
 
 
@@ -330,3 +346,8 @@ def test_clipping_and_the_guard_add_one_pass_over_the_gradients():
     mx.reset_peak_memory()
     train(optimizer, model, [gradients])
     assert mx.get_peak_memory() - resting < 1000
+
+
+def test_the_norms_gradient_is_found_after_the_call_has_returned():
+    gradient = mx.grad(lambda x: cpu.backend().norm([x]))(mx.array([3.0, 4.0]))
+    assert gradient.tolist() == pytest.approx([0.6, 0.8])

@@ -4,10 +4,8 @@ import ctypes
 import math
 from dataclasses import replace
 from importlib.resources import files
-from typing import get_args
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 import pytest
 
@@ -16,19 +14,27 @@ import simulator
 from benchmarks.launches import launches
 from benchmarks.metal_launches import metal_launches, operations_per_element, recording_metal
 from benchmarks.workloads import SHAPES
-from kernel_support import DIALECTS, fallback_path, simulated, use_gpu
-from mlx_optim.kernels.agreement import disagreement
-from mlx_optim.kernels.gpu import CUDA, METAL, Gpu, device
+from kernel_support import (
+    AROUND_THE_RULE,
+    DIALECTS,
+    FORMS,
+    GUARDED,
+    assert_matches_fallback,
+    every_dialect,
+    fallback_path,
+    masked_model,
+    simulated,
+    use_gpu,
+)
+from mlx_optim.kernels.gpu import CUDA, Gpu, device
 from mlx_optim.kernels.paths import global_norm
-from mlx_optim.kernels.step import PARAMETER
-from mlx_optim.precision import Precision
 from support import (
+    REDUCING,
     RULES,
     as_numpy,
     assert_identical,
     build,
     gradient_stream,
-    stepper,
     tensors,
     train,
 )
@@ -36,83 +42,7 @@ from support import (
 pytestmark = pytest.mark.usefixtures("kernels", "uncompiled")
 
 ELEMENTWISE = [name for name in RULES if getattr(optim, name).ELEMENTWISE]
-FORMS = [
-    (dtype, precision)
-    for dtype in (mx.float32, mx.bfloat16, mx.float16)
-    for precision in get_args(Precision)
-]
 CONVERTING = FORMS[1:]
-GUARDED = {"skip_nonfinite": True, "transforms": [optim.transforms.clip_by_global_norm(30.0)]}
-every_dialect = pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
-
-
-class Counting(Gpu):
-    """Counts the tensors that go through a kernel, apart from trials."""
-
-    tensors = 0
-
-    def build(self, blueprint):
-        launch = super().build(blueprint)
-
-        def counted(scalars, columns):
-            self.tensors += len(columns[0])
-            return launch(scalars, columns)
-
-        return counted
-
-
-@pytest.fixture(scope="module")
-def devices():
-    """Shared between tests, so that each kernel has one trial."""
-    return {dialect: Counting(dialect) for dialect in (METAL, CUDA)}
-
-
-@pytest.fixture
-def on(devices, monkeypatch):
-    def use(dialect):
-        use_gpu(devices[dialect], monkeypatch).tensors = 0
-        return devices[dialect]
-
-    return use
-
-
-def masked_model(shape, dtype, count=1):
-    model = nn.Module()
-    model.w = list(tensors(0, dict.fromkeys(range(count), shape), dtype).values())
-    mask = mx.arange(math.prod(shape)).reshape(shape) % 3 == 1
-    optim.parameters.freeze_weights(model, "w.*", {f"w.{n}": mask for n in range(count)})
-    return model
-
-
-def assert_matches_fallback(optimizer, shape, dtype, count=1, compile_it=False):
-    """Three steps, the second of them skipped, each from one state on both paths."""
-    model, shapes = masked_model(shape, dtype, count), {f"w.{n}": shape for n in range(count)}
-    steps = gradient_stream(3, shapes, dtype)
-    steps[1]["w.0"] = steps[1]["w.0"] * mx.nan
-    optimizer.init(model)
-    step = stepper(optimizer, model, compile_it)
-
-    def stored(optimizer, model):
-        return [
-            {name: x for name, x in slots.items() if name != "clock"} | {PARAMETER: weight}
-            for slots, weight in zip(optimizer.state["w"], model.w, strict=True)
-        ]
-
-    for index, gradients in enumerate(steps):
-        old, twin = stored(optimizer, model), optimizer.clone()
-        twin_model = masked_model(shape, dtype, count)
-        twin_model.w = list(model.w)
-        with fallback_path():
-            twin.update(twin_model, gradients)
-        if compile_it:
-            mx.enable_compile()
-        step(gradients)
-        mx.disable_compile()
-        for each in zip(stored(optimizer, model), stored(twin, twin_model), old):
-            assert disagreement(*each, shape) is None
-        if index == 1:
-            assert_identical(stored(optimizer, model), old)
-    assert optimizer.metrics["skipped_steps"].item() == 1
 
 
 @pytest.mark.slow
@@ -154,6 +84,7 @@ def test_each_tensor_of_a_launch_has_its_own_clipping(on):
 
 @every_dialect
 @pytest.mark.parametrize(("dtype", "precision"), CONVERTING, ids=str)
+@pytest.mark.slow
 def test_both_dialects_at_awkward_sizes(dialect, dtype, precision, on, monkeypatch):
     monkeypatch.setattr(device, "LARGE", 2000)  # so that the last has a launch of its own,
     monkeypatch.setattr(device, "_MOST_FOR_32_BITS", 2000)  # and indices of 64 bits
@@ -163,7 +94,7 @@ def test_both_dialects_at_awkward_sizes(dialect, dtype, precision, on, monkeypat
     assert backend.tensors == 3 * len(shapes)
 
 
-@pytest.mark.parametrize("name", sorted(set(RULES) - set(ELEMENTWISE)))
+@pytest.mark.parametrize("name", AROUND_THE_RULE)
 def test_other_rules_decode_and_store_in_kernels(name, on):
     backend, optimizer = on(DIALECTS[0]), build(name, precision="int8", skip_nonfinite=True)
     assert_matches_fallback(optimizer, (33, 35), mx.bfloat16)
@@ -189,7 +120,7 @@ def test_the_wrappers_arrays_have_kernels_too(precision, on):
 
 def test_a_weight_that_is_set_to_zero_stays_zero_where_subnormals_are_flushed(on):
     on(DIALECTS[0])
-    optimizer, shapes = optim.Sgd(1e-3), {"w": (500,)}
+    optimizer, shapes = optim.Sgd(1e-3, precision="float32"), {"w": (500,)}
     model = train(optimizer, tensors(0, shapes, mx.bfloat16), gradient_stream(2, shapes))
     model["w"] = mx.zeros_like(model["w"])
     assert not train(optimizer, model, [{"w": mx.zeros(500)}])["w"].any()
@@ -348,6 +279,9 @@ def test_every_kernel_compiles_for_cuda(monkeypatch):
         for dtype, precision in CONVERTING:
             model = masked_model((33, 35), dtype)
             build(name, precision=precision, **GUARDED).update(model, {"w": model.w})
+    for name, options in REDUCING.items():
+        model = masked_model((33, 35), mx.bfloat16)
+        build(name, precision="int4", **options, **GUARDED).update(model, {"w": model.w})
     monkeypatch.setattr(device, "_MOST_FOR_32_BITS", 0)
     optim.AdamW(0.1, precision="int4", **GUARDED).update(*[[mx.ones((300, 300), mx.bfloat16)]] * 2)
     optim.AdamW(0.1).update(*[[mx.ones(64)] * 3] * 2)

@@ -123,5 +123,5 @@ def test_a_sharded_save_waits_for_other_ranks_on_the_host(monkeypatch):
     monkeypatch.setattr(mx, "eval", evaluate)
     collectives = Collectives(mx.distributed.init())
     assert collectives.exchange({"a": 1}) == [{"a": 1}]
-    assert collectives.broadcast([mx.arange(3.0)], source=0)[0].tolist() == [0, 1, 2]
+    assert collectives.broadcast(mx.arange(3.0), source=0).tolist() == [0, 1, 2]
     assert not waiting

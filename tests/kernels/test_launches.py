@@ -45,7 +45,11 @@ def count(optimizer, dtype=mx.float32, compile_it=False, tensors=100, initialise
     ],
 )
 def test_launches_per_tensor(name, options, dtype, limit, compile_it):
-    assert 100 <= count(build(name, **options), dtype, compile_it).total() <= 100 * limit
+    assert (
+        100
+        <= count(build(name, precision="float32", **options), dtype, compile_it).total()
+        <= 100 * limit
+    )
 
 
 def test_the_very_first_update_is_fused_too():
@@ -59,7 +63,8 @@ def test_an_elementwise_rule_is_one_kernel_and_a_residual_one_more(name, dtype, 
     if cls.TOTALS:
         pytest.skip("it has a pass of reductions too")
     extra = (
-        count(build(name), dtype, tensors=8).total() - count(build(name), dtype, tensors=4).total()
+        count(build(name, precision="float32"), dtype, tensors=8).total()
+        - count(build(name, precision="float32"), dtype, tensors=4).total()
     )
     assert extra == 4 * (kernels + (cls.EXACT_WEIGHTS and dtype != mx.float32))
 

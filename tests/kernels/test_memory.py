@@ -5,6 +5,7 @@ import pytest
 
 import mlx_optim as optim
 from benchmarks import memory
+from benchmarks.full_queue import full_queue
 from kernel_support import assert_same_values, on_cpu_kernels
 from mlx_optim.kernels import pacing
 from support import gradient_stream, tensors, train
@@ -21,7 +22,8 @@ def peak(precision, **options):
 
 @pytest.mark.parametrize("precision", LIMITS)
 @pytest.mark.parametrize("clips", [False, True], ids=["", "clipping"])
-@pytest.mark.parametrize("path", ["kernels", pytest.param("no reuse", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("path", ["kernels", "no reuse"])
+@pytest.mark.slow
 def test_a_whole_step_stays_within_its_bytes(precision, clips, path):
     assert peak(precision, clips=clips, path=path) <= LIMITS[precision][clips]
 
@@ -51,6 +53,7 @@ def test_the_fallback_is_bounded_too():
     assert peak("int8", path="fallback") <= 6.5
 
 
+@full_queue()
 def excess_on_the_fallback(shapes):
     model = [mx.ones(shape, mx.bfloat16) + 0 for shape in shapes]
     optimizer = optim.AdamW(1e-5, precision="int8")

@@ -1,18 +1,18 @@
 """The model of Metal's queue, on cases worked out by hand from MLX's source, and what it says."""
 
-from types import SimpleNamespace
-
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers
 import pytest
 
 from benchmarks import metal
-from mlx_optim.cli.lora.memory.limit import Limit, kept_within, needs_small_buffers
-from mlx_optim.cli.peak.graph import Array, Node
-from mlx_optim.cli.peak.queues import MEGABYTES, MetalQueue
-from mlx_optim.cli.peak.replay import most_at_once, replay
-from mlx_optim.cli.peak.step import Step
+from benchmarks.plan import metal_queue
+from mlx_optim.cli.lora.planning import needs_small_buffers
+from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.memory import Limit, predict_peak
+from mlx_optim.memory.graph import Array, Node
+from mlx_optim.memory.queues import MEGABYTES, MetalQueue
+from mlx_optim.memory.replay import most_at_once, replay
 
 MI = 1 << 20
 
@@ -51,9 +51,10 @@ def test_an_input_that_is_still_retained_cannot_be_reused():
 
 def test_a_plain_step_of_mlxs_is_predicted_too(uncompiled):
     model, batch = nn.Linear(1000, 1000, bias=False), [mx.ones((1, 1000))]
-    step = Step(model, mlx.optimizers.SGD(0.1), lambda model, x: model(x).sum(), batch)
+    with metal_queue():
+        plan = predict_peak(model, mlx.optimizers.SGD(0.1), lambda model, x: model(x).sum(), *batch)
     # The weight, MLX's unused momentum, and the gradient. The two operations work in place.
-    assert step.peak(MetalQueue()) == pytest.approx(3 * 4e6, rel=0.01)
+    assert plan.peak == pytest.approx(3 * 4e6, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -64,9 +65,9 @@ def test_the_predicted_peak_of_a_1b_model(name, at_rest, bound, compiled):
     assert at_rest < small <= min(usual, bound)
 
 
-def test_bfloat16_state_peaks_no_higher_than_compiled_mlx(compiled):
+def test_bfloat16_state_peaks_as_compiled_mlx_does_and_lower_in_small_buffers(compiled):
     ours, theirs = metal.peaks("1.1B", "bfloat16"), metal.peaks("1.1B", metal.THEIRS)
-    assert 6 < ours[0] <= theirs[0] and ours[1] <= theirs[1]
+    assert 6 < ours[0] == pytest.approx(theirs[0], rel=0.001) and ours[1] <= theirs[1]
 
 
 @pytest.mark.parametrize(
@@ -80,6 +81,6 @@ def test_the_command_asks_for_small_buffers_where_it_trains_large_tensors(
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     monkeypatch.setattr(mx.config, "scoped_update", lambda **x: asked.append(x) or real(**x))
     monkeypatch.setenv(MEGABYTES, chosen)
-    settings = SimpleNamespace(train=True, fine_tune_type=kind, train_embeddings=False)
-    with kept_within(Limit(10**9, 10**9, False), 0, needs_small_buffers(settings)):
+    settings = Settings(train=True, fine_tune_type=kind)
+    with Limit(10**9, 10**9, False).enforced(needs_small_buffers(settings)):
         assert asked == expected

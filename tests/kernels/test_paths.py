@@ -16,7 +16,7 @@ import pytest
 import mlx_optim as optim
 from kernel_support import kernel_count, on_cpu_kernels
 from mlx_optim.kernels import backend, cpu, executor
-from mlx_optim.kernels.cpu import build, compiler, disk
+from mlx_optim.kernels.cpu import build
 from mlx_optim.kernels.cpu.runtime import Runtime
 
 pytestmark = [on_cpu_kernels, pytest.mark.usefixtures("compiled")]
@@ -183,7 +183,7 @@ def test_a_damaged_library_is_never_loaded(damage, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     def library(text):
-        return disk.cached([text], lambda path: path.write_text(text * 99))
+        return build.cached([text], lambda path: path.write_text(text * 99))
 
     path, other = library("a"), library("b")
     sound = path.read_bytes()
@@ -199,7 +199,7 @@ def test_a_damaged_library_is_never_loaded(damage, tmp_path, monkeypatch):
 
 def test_a_runtime_that_misreads_mlx_crashes_only_its_proof(tmp_path, monkeypatch):
     """The proof's process gets arrays whose C++ object is not where the runtime looks."""
-    sound, run = build.runtime_library(), compiler.run
+    sound, run = build.runtime_library(), build.run
     misread = (
         "import runpy, types; from mlx_optim.kernels.cpu import runtime; "
         "runtime.object = types.SimpleNamespace(__basicsize__=8); "
@@ -212,7 +212,7 @@ def test_a_runtime_that_misreads_mlx_crashes_only_its_proof(tmp_path, monkeypatc
         run([sys.executable, "-c", misread, command[-1]], meaning)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(compiler, "run", run_misreading)
+    monkeypatch.setattr(build, "run", run_misreading)
     with pytest.warns(UserWarning, match=f"do not work with MLX {mx.__version__}"):
         assert isinstance(cpu.backend.__wrapped__(), str)
     assert not (tmp_path / "mlx_optim" / sound.name).exists()
@@ -226,7 +226,7 @@ def test_a_kernel_is_freed_once_no_optimizer_or_lazy_array_needs_it(monkeypatch)
     )
 
     def is_freed():
-        executor._shared.cache_clear()
+        executor.executor_for.cache_clear()
         gc.collect()
         optim.Sgd(0.5).update([mx.ones(7)], [mx.ones(7)])  # a new kernel lets go of the dead
         return built[0]() is None

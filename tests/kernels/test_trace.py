@@ -1,4 +1,4 @@
-"""A user's rule gets a kernel if its trace is elementwise, and the fallback's result always."""
+"""A user's rule gets a kernel if its trace has one, and the fallback's result always."""
 
 import mlx.core as mx
 import numpy as np
@@ -6,7 +6,9 @@ import pytest
 
 import mlx_optim as optim
 from kernel_support import fallback_path, kernel_count, on_cpu_kernels
+from mlx_optim.kernels import backend, trace
 from mlx_optim.kernels.cpu import runtime
+from mlx_optim.quirks.tracing import records_of
 
 pytestmark = [on_cpu_kernels, pytest.mark.usefixtures("kernels", "uncompiled")]
 
@@ -49,9 +51,10 @@ ELEMENTWISE = {
     "reshapes": lambda g, p: (g.flatten() * p.reshape(1, -1)).reshape(g.shape) + mx.ones_like(g),
     "a constant of the shape": lambda g, p: g / g.shape[0],
 }
-NOT_ELEMENTWISE = {
-    "a mean": lambda g, p: g - mx.mean(g),
-    "a row's maximum": lambda g, p: g * mx.max(integers(g), axis=1, keepdims=True),
+UNSUPPORTED = {
+    "a product": lambda g, p: g * mx.prod(p, axis=0),
+    "a larger array": lambda g, p: mx.sum(g[:, None] * p, axis=1),
+    "a maximum of integers": lambda g, p: g * mx.max(integers(g), axis=1, keepdims=True),
     "a transpose": lambda g, p: g.T,
     "a reversal": lambda g, p: g[::-1],
     "a cumulative sum": lambda g, p: mx.cumsum(g, axis=0),
@@ -75,9 +78,9 @@ def stepped(function):
     return model[0]
 
 
-@pytest.mark.parametrize("name", ELEMENTWISE | NOT_ELEMENTWISE)
+@pytest.mark.parametrize("name", ELEMENTWISE | UNSUPPORTED)
 def test_a_users_rule(name):
-    function = (ELEMENTWISE | NOT_ELEMENTWISE)[name]
+    function = (ELEMENTWISE | UNSUPPORTED)[name]
     with fallback_path():
         expected = stepped(function)
     actual = stepped(function)
@@ -104,6 +107,23 @@ def test_new_options_and_shapes_build_nothing(monkeypatch):
         model = [mx.ones(shape)]
         optim.AdamW(lr, betas=(0.5, 0.6), eps=0.1, weight_decay=0.3).update(model, model)
         assert kernel_count(model) == 1
+
+
+@pytest.mark.parametrize("renamed", ["arguments", "constants", "type"])
+def test_records_of_another_form_give_the_fallback_and_one_warning(renamed, monkeypatch):
+    def changed(*arguments):
+        records = records_of(*arguments)
+        return [{f"{k}2" if k == renamed else k: x for k, x in each.items()} for each in records]
+
+    class Fresh(optim.Sgd):
+        pass
+
+    monkeypatch.setattr(trace, "records_of", changed)
+    monkeypatch.setattr(backend, "_reported", set())
+    model = [mx.ones(3), mx.ones(4, mx.bfloat16)]
+    with pytest.warns(UserWarning, match="slower fallback.*records") as caught:
+        Fresh(0.5).update(model, model)
+    assert len(caught) == 1 and [set(x.tolist()) for x in model] == [{0.5}, {0.5}]
 
 
 def test_tensors_of_one_shape_get_noise_of_their_own():

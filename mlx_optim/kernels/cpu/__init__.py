@@ -4,8 +4,7 @@ import shutil
 from functools import cache
 
 from mlx_optim.kernels.backend import KernelFailure, warn_once
-from mlx_optim.kernels.cpu import compiler
-from mlx_optim.kernels.cpu.build import runtime_library
+from mlx_optim.kernels.cpu.build import error_summary, runtime_library, why_unusable
 from mlx_optim.kernels.cpu.runtime import Runtime
 from mlx_optim.quirks.compiler import MLX_COMPILER, build_error
 
@@ -29,8 +28,8 @@ def why_mlx_cannot_compile() -> str | None:
     """Why `mx.compile` fails on the CPU, or None. Call this only while compilation is enabled."""
     if (error := build_error()) is None:
         return None
-    return compiler.why_unusable([MLX_COMPILER]) or (
-        f"MLX cannot build or load its kernels ({compiler.error_summary(error)}). "
+    return why_unusable([MLX_COMPILER]) or (
+        f"MLX cannot build or load its kernels ({error_summary(error)}). "
         "Set MLX_CPU_CACHE_DIR to a folder that you can write to, and that is not mounted noexec."
     )
 

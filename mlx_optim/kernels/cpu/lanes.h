@@ -28,6 +28,10 @@ using ints = Vector<int>;
 using uints = Vector<uint>;
 using bools = ints;  // all ones where true
 
+struct Axes {
+  long length, inner;
+};
+
 #define INLINE [[gnu::always_inline]] static inline
 #define EACH_PART _Pragma("GCC unroll 8") for (int k = 0; k < PARTS; k++)
 #define EACH_LANE(value)                                 \

@@ -18,6 +18,11 @@ constexpr size_t CHUNK = 1 << 15;
 
 static size_t divide_up(size_t size, size_t part) { return (size + part - 1) / part; }
 
+static void allocate(array& output) {
+  output.set_data(mx::allocator::malloc(output.nbytes()));
+  if (!output.buffer().ptr()) throw std::bad_alloc();
+}
+
 class Memory {
  public:
   char* data;
@@ -33,6 +38,8 @@ class Memory {
       if (array.ndim() == 0) *strided_ = {{1}, {0}};
     }
   }
+
+  Memory(char* data, size_t bytes) : data(data), bytes(bytes), item_(1) {}
 
   static bool is_dense(const mx::array& array, bool any_order = false) {
     const auto flags = array.flags();

@@ -2,35 +2,19 @@
 
 #include <cmath>
 
-#include "lanes.h"
 #include "mlx/backend/cpu/encoder.h"
-#include "pool.h"
+#include "pass.h"
 #include "transformable.h"
-
-using Doubles = Vector<double, WIDTH / 2>;
-
-template <int Half>
-INLINE Doubles widened(floats x) {
-#if defined(HAS_AVX512)
-  const auto half = read<Vector<float, WIDTH / 2>>(reinterpret_cast<float*>(&x) + Half * WIDTH / 2);
-  return __builtin_ia32_cvtps2pd512_mask(half, Doubles{}, -1, USUAL_ROUNDING);
-#elif defined(HAS_AVX2)
-  return __builtin_ia32_cvtps2pd256(__builtin_ia32_vextractf128_ps256(x, Half));
-#else
-  const auto half = read<Vector<float, WIDTH / 2>>(reinterpret_cast<float*>(&x) + Half * WIDTH / 2);
-  return __builtin_convertvector(half, Doubles);
-#endif
-}
 
 // The square of any float32 fits a double, so one pass can neither overflow nor underflow.
 class Norm : public Transformable {
  public:
   using Transformable::Transformable;
-  using Sum = double (*)(const char*, size_t);
+  using Squares = double (*)(const char*, size_t);
 
   const char* name() const override { return "GlobalNorm"; }
 
-  static Sum sum_for(mx::Dtype dtype) {
+  static Squares sum_for(mx::Dtype dtype) {
     if (dtype == mx::float32) return sum_of_squares<float, false>;
     if (dtype == mx::bfloat16) return sum_of_squares<ushort, false>;
     if (dtype == mx::float16) return sum_of_squares<ushort, true>;
@@ -40,7 +24,7 @@ class Norm : public Transformable {
   void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
     struct Piece {
       Memory memory;
-      Sum sum;
+      Squares sum;
       size_t item, first, count;
     };
     std::vector<Piece> pieces;

@@ -7,11 +7,6 @@
 
 using SharedKernel = std::shared_ptr<const Kernel>;
 
-static void allocate(array& output) {
-  output.set_data(mx::allocator::malloc(output.nbytes()));
-  if (!output.buffer().ptr()) throw std::bad_alloc();
-}
-
 // Limits memory use. MLX allocates up to fifty nodes ahead of the running one, but only ten of its
 // "tasks" ahead. So a kernel queues more empty tasks the larger its new outputs are, and MLX waits
 // for a large kernel to finish.

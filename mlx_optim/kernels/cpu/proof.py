@@ -7,9 +7,9 @@ import mlx.core as mx
 
 from mlx_optim.kernels.backend import Scalars
 from mlx_optim.kernels.cpu.runtime import Runtime
-from mlx_optim.kernels.generated import make_blueprint
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.kernels.step import Stage
+from mlx_optim.kernels.trace import make_blueprint
 from mlx_optim.options.values import Numbers
 
 
@@ -27,9 +27,8 @@ def _enum_primitives(arrays: Slots, numbers: Numbers) -> Slots:
 
 def prove_tracing(runtime: Runtime) -> None:
     x = mx.arange(1.0, 65.0).reshape(2, 32)
-    blueprint = make_blueprint(
-        (Stage(_enum_primitives, True),), x.shape, {"x": (x.shape, x.dtype)}, {}
-    )
+    stages = (Stage(_enum_primitives, True),)
+    blueprint = make_blueprint(stages, x.shape, {"x": (x.shape, x.dtype)}, {})
     [[result]] = runtime.build(blueprint)(Scalars([]), [[x]]) or []
     _require("a trace means what it did", mx.allclose(result, blueprint.on_fallback([x])[0]))
 
@@ -40,10 +39,8 @@ def _require(fact: str, holds: mx.array | bool) -> None:
 
 
 def prove(runtime: Runtime, shape: tuple[int, ...], tensors: int) -> None:
-    forms = dict.fromkeys("xy", (shape, mx.float32))
-    launch = runtime.build(
-        make_blueprint((Stage(_mix, False),), shape, forms, {"k": mx.array(2.0)})
-    )
+    forms, k = dict.fromkeys("xy", (shape, mx.float32)), mx.array(2.0)
+    launch = runtime.build(make_blueprint((Stage(_mix, False),), shape, forms, {"k": k}))
 
     def fresh() -> list[list[mx.array]]:
         x, y = mx.full(shape, 1.0), mx.full(shape[::-1], 3.0)
@@ -52,9 +49,7 @@ def prove(runtime: Runtime, shape: tuple[int, ...], tensors: int) -> None:
     held, dropped = fresh(), fresh()
     mx.eval(held, dropped)
     pending = dropped[0][0] + 1
-    results = [
-        launch(Scalars([mx.array(2.0)]), columns) or [] for columns in (held, dropped, fresh())
-    ]
+    results = [launch(Scalars([k]), columns) or [] for columns in (held, dropped, fresh())]
     del dropped
     for x, y in results:
         _require("a kernel is right", mx.all((mx.stack(x) == 7) & (mx.stack(y) == 2)))

@@ -66,29 +66,37 @@ void reuse_memory(bool reuses) { reuses_memory = reuses; }
 
 // Creates a kernel, which the caller must `release`. Lazy arrays and compiled functions hold their
 // own references.
-const SharedKernel* prepare(void* body, size_t size, size_t numbers, size_t inputs,
-                            PyObject* examples, const int* block_bytes, const int* replaces,
-                            PyObject* on_fallback) {
+std::shared_ptr<Kernel>* prepare(size_t size, size_t numbers, size_t inputs, PyObject* examples,
+                                 const int* replaces, size_t temporaries,
+                                 const size_t* temporary_bytes, PyObject* on_fallback) {
   python::release_unwanted();
   const Arrays arrays = python::unwrap_all(examples);
   const auto kernel = std::make_shared<Kernel>();
-  kernel->body = decltype(Kernel::body)(body), kernel->on_fallback = on_fallback;
   kernel->size = size, kernel->numbers = numbers, kernel->inputs = inputs;
   kernel->outputs = arrays.size() - numbers - inputs;
   for (size_t i = 0; i < arrays.size(); i++) {
-    kernel->operands.push_back(
-        {arrays[i].shape(), arrays[i].dtype(), size_t(block_bytes[i]), replaces[i]});
+    kernel->operands.push_back({arrays[i].shape(), arrays[i].dtype(), replaces[i]});
   }
-  Py_IncRef(on_fallback);
-  return new SharedKernel(kernel);
+  kernel->temporary_bytes.assign(temporary_bytes, temporary_bytes + temporaries);
+  Py_IncRef(kernel->on_fallback = on_fallback);
+  return new std::shared_ptr<Kernel>(kernel);
 }
 
-void release(const SharedKernel* kernel) { delete kernel; }
+// Appends a pass, before the kernel's first launch.
+void add_pass(std::shared_ptr<Kernel>* kernel, void* body, size_t size, size_t inputs, size_t count,
+              const Pass::Argument* arguments, const Axes* axes, size_t parameter_count,
+              const float* parameters) {
+  (*kernel)->passes.push_back({decltype(Pass::body)(body), size, inputs,
+                               {arguments, arguments + count}, {axes, axes + count},
+                               {parameters, parameters + parameter_count}});
+}
+
+void release(std::shared_ptr<Kernel>* kernel) { delete kernel; }
 
 // A column of lazy arrays for each output, or None if an array does not fit the kernel.
-PyObject* launch(const SharedKernel* shared, PyObject* number_list, PyObject* columns,
+PyObject* launch(std::shared_ptr<Kernel>* shared, PyObject* number_list, PyObject* columns,
                  size_t tensors) {
-  const SharedKernel& kernel = *shared;
+  const auto& kernel = *shared;
   return python::guarded([&] {
     const Arrays numbers = python::unwrap_all(number_list);
     python::Object results(PyList_New(kernel->outputs));

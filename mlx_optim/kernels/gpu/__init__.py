@@ -4,9 +4,8 @@ from functools import cache
 
 import mlx.core as mx
 
-from mlx_optim.kernels.gpu.cuda import CUDA
 from mlx_optim.kernels.gpu.device import Gpu
-from mlx_optim.kernels.gpu.metal import METAL
+from mlx_optim.kernels.gpu.dialect import CUDA, METAL
 
 
 @cache

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 
 from mlx_optim.kernels.backend import KernelFailure
-from mlx_optim.kernels.gpu.source import SIMDGROUP, THREADGROUP, Dialect, filler, of_this_tensor
+from mlx_optim.kernels.gpu.dialect import SIMDGROUP, THREADGROUP, Dialect, filler, of_this_tensor
 from mlx_optim.kernels.gpu.trial import verdict
 from mlx_optim.kernels.norms import fallback_norm
 
@@ -64,12 +64,9 @@ def norm_kernel(dtype: mx.Dtype, index: str, dialect: Dialect) -> PartialNorms:
         wanted = -(-max(sizes) // max(_PER_THREAD, sum(sizes) // _BUSY_THREADS))
         group = SIMDGROUP if wanted < THREADGROUP else THREADGROUP
         width = -(-wanted // group) * group
+        lengths = mx.array(sizes + [0] * spare, mx.uint64)
         return kernel(  # type: ignore[no-any-return]
-            inputs=[
-                mx.array(sizes + [0] * spare, mx.uint64),
-                *arrays,
-                *[filler(arrays[0])] * spare,
-            ],
+            inputs=[lengths, *arrays, *[filler(arrays[0])] * spare],
             output_shapes=[(len(arrays) * width // SIMDGROUP,)],
             output_dtypes=[mx.float32],
             grid=(width, len(arrays), 1),

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import mlx.core as mx
 
-from mlx_optim.kernels.agreement import disagreement
+from mlx_optim.kernels.agreement import ELEMENTWISE_ERROR, SUM_ERROR, disagreement
 from mlx_optim.kernels.backend import Blueprint, KernelFailure, Scalars
-from mlx_optim.kernels.program import Extent, Operand
-from mlx_optim.kernels.step import FACTOR, GRADIENT
+from mlx_optim.kernels.gpu.dialect import FEW
+from mlx_optim.kernels.passes import Pass, passes_of
+from mlx_optim.kernels.program import Extent, Operand, Unsupported
+from mlx_optim.kernels.step import FACTOR, GRADIENT, is_stored
+from mlx_optim.precision.slots import Shape
 
 OnFallback = Callable[[Sequence[mx.array]], list[mx.array]]
 Run = Callable[..., list[mx.array]]
@@ -29,6 +33,30 @@ def verdict(find_disagreement: Callable[[], str | None]) -> KernelFailure | None
     return KernelFailure(f"it disagrees with the fallback ({found}). {_REPORT}")
 
 
+def sources_of(blueprint: Blueprint) -> tuple[Pass, ...]:
+    """Everything that the kernels' sources depend on."""
+    return tuple(each.without_sizes() for each in passes_of(blueprint, mixes_reductions=False))
+
+
+def sample_of(blueprint: Blueprint) -> Blueprint:
+    """The blueprint for a small and odd shape, or this one if that would give other kernels."""
+    sources = sources_of(blueprint)
+    # The long axes keep their order and their ties, on which a rule's choice of axes may depend.
+    long = sorted({length for length in blueprint.shape if length > FEW}, reverse=True)
+    has_one = sum(length > FEW for length in blueprint.shape) == 1
+    shortened = dict(zip(long, [1101] if has_one else [67, 19, 11, 9]))
+
+    def odd(shape: Shape) -> Shape:
+        if len(sources) > 1 or shape != blueprint.shape:
+            return tuple(shortened.get(length, length) for length in shape)
+        return (3, *(1,) * (len(shape) - 2), 367) if len(shape) > 1 else (1101,)
+
+    with suppress(Unsupported, TypeError):  # a rule may insist on the shapes that it declared
+        if sources_of(sample := blueprint.reshaped(odd)) == sources:
+            return sample
+    return blueprint
+
+
 def try_kernel(blueprint: Blueprint, run: Run, tensors: int) -> KernelFailure | None:
     """Compare the kernel with the fallback in three rounds, and return the failure, if any.
 
@@ -37,6 +65,7 @@ def try_kernel(blueprint: Blueprint, run: Run, tensors: int) -> KernelFailure | 
     """
     program, shape = blueprint.program, blueprint.shape
     names = [str(output.name) for output in program.outputs]
+    rtol = SUM_ERROR if program.has_axes else ELEMENTWISE_ERROR
 
     def find_disagreement() -> str | None:
         for flag, eps, count in ((True, None, tensors), (True, 1e-8, 1), (False, None, 1)):
@@ -57,7 +86,7 @@ def try_kernel(blueprint: Blueprint, run: Run, tensors: int) -> KernelFailure | 
             expected = iter(blueprint.on_fallback([*numbers.values(), *given]))
             for old in olds:
                 both = dict(zip(names, actual)), dict(zip(names, expected))
-                if found := disagreement(*both, old, shape):
+                if found := disagreement(*both, old, shape, rtol):
                     return found
         return None
 
@@ -81,6 +110,11 @@ def _array(operand: Operand, blueprint: Blueprint, key: mx.array) -> mx.array:
     if not mx.issubdtype(dtype, mx.floating):
         limit = min(mx.iinfo(dtype).max, 1 << 15)
         return ((2 * uniform - 1 if mx.iinfo(dtype).min else uniform) * limit).astype(dtype)
+    if blueprint.program.has_axes:
+        # One NaN or outlier would decide a whole sum, and leave nothing else to compare.
+        share = 0.0 if is_stored(str(operand.name)) else 0.2
+        is_negative = mx.random.bernoulli(share, shape, second)
+        return mx.where(is_negative, -0.1 - uniform, 0.1 + uniform).astype(dtype)
     # Most values are positive, or the square root of a slot would leave only NaN to compare.
     extreme = 1e3 if dtype == mx.float16 else 1e12
     scales = mx.array([0.0, extreme, 1 / extreme, *[-1.0] * 3, *[1.0] * 10])
