@@ -6,9 +6,11 @@ from mlx_optim import (
     compat,
     distributed,
     errors,
+    memory,
     optimizers,
     parameters,
     rules,
+    run,
     schedules,
     training,
     transforms,
@@ -19,11 +21,10 @@ from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import *  # noqa: F403
 from mlx_optim.multi import MultiOptimizer, muon_with_adamw
 from mlx_optim.optimizers import *  # noqa: F403
-from mlx_optim.options import checks as checks  # user code may import it from here
 from mlx_optim.registry import get_optimizer, get_optimizer_class
-from mlx_optim.transforms.clipping import clip_grad_norm
+from mlx_optim.transforms.standard import clip_grad_norm
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MultiOptimizer",
@@ -35,13 +36,15 @@ __all__ = [
     "distributed",
     "get_optimizer",
     "get_optimizer_class",
+    "memory",
     "muon_with_adamw",
     "parameters",
     "rules",
+    "run",
     "schedules",
     "training",
     "transforms",
 ]
-__all__ += builders.__all__
+__all__ += builders.__all__  # type: ignore[attr-defined]
 __all__ += errors.__all__
 __all__ += optimizers.__all__

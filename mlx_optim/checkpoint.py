@@ -2,20 +2,21 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import mlx.core as mx
 
+from mlx_optim.core.averaging import Averaging, AveragingOptimizer
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.errors import CheckpointError, GradientError, suggest
+from mlx_optim.errors import CheckpointError, GradientError, raised_as, suggest
 from mlx_optim.quirks.random import current_key, seed_for
-from mlx_optim.registry.torch_state import from_torch, to_torch
+from mlx_optim.registry.torch_state.transfer import from_torch, to_torch
 from mlx_optim.state.store import Commit, commit
-from mlx_optim.storage import files, host_values, model_state
+from mlx_optim.storage import files, model_state
 from mlx_optim.storage.limits import dump_json
 from mlx_optim.storage.native import Checkpoint
 from mlx_optim.storage.shards import Gatherer, ShardCutter
@@ -34,6 +35,9 @@ class Helper(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+_States = list[tuple[str, Helper, Any]]  # each with its name and its saved state
 
 
 def save(
@@ -61,28 +65,30 @@ def save(
         background: Capture the state now, write it on another thread, and return a future.
     """
     inner, drivers = _unwrap(optimizer)
-    run = Checkpoint(
-        optimizer=None if inner is None else inner._snapshot(),
-        random=current_key(),
-        drivers=[_state_of(type(driver).__name__, driver) for driver in drivers],
-        helpers={name: _state_of(name, helper) for name, helper in _checked(helpers).items()},
-        extra=extra,
-    )
+    run = Checkpoint(extra=extra)
+    if inner is not None:
+        run.optimizer = inner._snapshot()
+        run.averaging = [part.KIND for part in inner._walk() if _may_average(part)]
+    run.drivers = [_state_of(type(driver).__name__, driver) for driver in drivers]
+    run.helpers = {name: _state_of(name, helper) for name, helper in _checked(helpers).items()}
     dump_json(extra, "`extra`")
     if model is not None:
-        with _as_checkpoint_errors():
+        with raised_as(CheckpointError, GradientError):
             index = index_model(model)
             index.routes()
             if inner is not None:  # averaged weights would not match the optimizer's state
                 require_training_weights(index)
+    shardings = _shardings(model, inner)
+    _, of_all_ranks = _ranks(inner, shardings)
+    keys = of_all_ranks(key := current_key())
+    run.random = key if mx.all(keys == key) else keys
     snapshot = run.optimizer or Snapshot()
     with nullcontext(True) if inner is None else inner._saving(snapshot) as writes:
         if model is not None:
             trained = {dotted(path) for part in snapshot.walk() for path in part.slots}
             left_out = model_state.omittable_frozen(index, trained) if trainable_only else set()
-            run.model = model_state.capture(index, left_out)
-            run.model.values = host_values.capture(model)
-        if not (shardings := _shardings(model, inner)):
+            run.model = model_state.capture(model, index, left_out)
+        if not shardings:
             return files.save_run(path, run, background) if writes else None
     gatherer = Gatherer(shardings)
     run.optimizer = run.optimizer and gatherer.snapshot(run.optimizer)
@@ -116,24 +122,23 @@ def load(
     pending = _pair_states(run, drivers, _checked(helpers))
     last: list[Commit] = []
     if model is not None:
-        with _as_checkpoint_errors():
+        if (saved := run.model) is None:
+            raise CheckpointError("The file was saved without a model.")
+        with raised_as(CheckpointError, GradientError):
             require_training_weights(index := index_model(model))
-            saved = _require_saved(run.model, "a model")
             if shardings:
                 saved = model_state.with_own_marks(saved, index, ShardCutter(shardings))
-            last.append(model_state.Restoration(index, saved))
-            last.append(host_values.Restoration(model, saved.values))
+            last += model_state.restoring(model, index, saved)
     if inner is not None and shardings:
         last.append(partial(inner._set_shardings, shardings))
     if random_state and run.random is not None:
-        last.append(partial(mx.random.seed, seed_for(run.random)))
-    first = (
-        []
-        if inner is None
-        else inner._prepare(
-            _require_saved(run.optimizer, "an optimizer").adapted_to(inner._snapshot_header())
-        )
-    )
+        keys, (rank, _) = run.random.reshape(-1, 2), _ranks(inner, shardings)
+        last.append(partial(mx.random.seed, seed_for(keys[rank % len(keys)])))
+    first: list[Commit] = []
+    if inner is not None:
+        if run.optimizer is None:
+            raise CheckpointError("The file was saved without an optimizer.")
+        first = inner._prepare(run.optimizer.adapted_to(inner._snapshot_header()))
     if pending:
         _restore_or_undo(inner, first, pending)
     commit(last if pending else first + last)
@@ -142,10 +147,21 @@ def load(
 
 def _shardings(model: Tree, optimizer: Updatable | None) -> Shardings:
     """Return the model's shardings. A dict of weights records none, so ask its optimizer."""
-    with _as_checkpoint_errors():
+    with raised_as(CheckpointError, GradientError):
         if model is not None and (index := index_model(model)).modules:
             return shardings_of(index)
     return {} if optimizer is None else optimizer._shardings
+
+
+def _ranks(optimizer: Any, shardings: Shardings) -> tuple[int, Callable[[mx.array], mx.array]]:
+    """This process's rank among those that save together, and a gather over them."""
+    # Go from the inside out, since the wrappers of a `Sharded` say that they are sharded too.
+    for part in [] if optimizer is None else reversed(optimizer._walk()):
+        if part._is_sharded():
+            return part.group.rank(), part._of_all_ranks
+    if sharding := next(iter(shardings.values()), None):
+        return sharding.rank, sharding.of_all_ranks
+    return 0, lambda array: array[None]
 
 
 def _unwrap(optimizer: Any) -> tuple[Updatable | None, list[Helper]]:
@@ -178,9 +194,7 @@ def _state_of(name: str, helper: Helper) -> Any:
     return state
 
 
-def _pair_states(
-    run: Checkpoint, drivers: list[Helper], helpers: Mapping[str, Helper]
-) -> list[tuple[str, Helper, Any]]:
+def _pair_states(run: Checkpoint, drivers: list[Helper], helpers: Mapping[str, Helper]) -> _States:
     if drivers and len(drivers) != len(run.drivers):
         raise CheckpointError(
             f"The file was not saved with this {type(drivers[-1]).__name__}. "
@@ -193,15 +207,7 @@ def _pair_states(
     return pairs + [(name, helper, run.helpers[name]) for name, helper in helpers.items()]
 
 
-def _require_saved(part: Any, what: str) -> Any:
-    if part is None:
-        raise CheckpointError(f"The file was saved without {what}.")
-    return part
-
-
-def _restore_or_undo(
-    optimizer: Updatable | None, commits: list[Commit], helpers: list[tuple[str, Helper, Any]]
-) -> None:
+def _restore_or_undo(optimizer: Updatable | None, commits: list[Commit], helpers: _States) -> None:
     """Restore the optimizer and the helpers, and roll all of them back if any fails.
 
     A helper cannot validate a state without loading it, so each step registers an undo.
@@ -228,9 +234,7 @@ def _rollback_commits(optimizer: Updatable) -> list[Commit]:
     return optimizer._prepare(snapshot)
 
 
-@contextmanager
-def _as_checkpoint_errors() -> Iterator[None]:
-    try:
-        yield
-    except GradientError as error:
-        raise CheckpointError(*error.args) from None
+def _may_average(part: Updatable) -> bool:
+    """`export` knows which of our wrappers keep an average. A user's own may keep one."""
+    is_ours = type(part).__module__.startswith("mlx_optim.")
+    return isinstance(part, AveragingOptimizer if is_ours else Averaging)

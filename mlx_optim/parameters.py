@@ -31,13 +31,10 @@ def freeze_weights(model: Tree, selector: Selector, masks: Mapping[str, Any] | N
     index, chosen = _select(model, selector)
     if not isinstance(masks, Mapping | None):
         raise BuildError(f"masks maps dotted paths to booleans, but is a {type(masks).__name__}.")
-    for name in masks or {}:
-        if name not in chosen:
-            raise BuildError(
-                f"The mask for {name!r} matches no selected path. {suggest(name, chosen)}"
-            )
     frozen = {at: mx.ones(index.arrays[at].shape, mx.bool_) for at in chosen.values()}
     for name, mask in (masks or {}).items():
+        if name not in chosen:
+            raise BuildError(f"The mask {name!r} matches no selected path. {suggest(name, chosen)}")
         frozen[chosen[name]] = _as_mask(name, mask, index.arrays[chosen[name]])
     mx.eval(list(frozen.values()))
     for position, mask in frozen.items():
@@ -46,12 +43,7 @@ def freeze_weights(model: Tree, selector: Selector, masks: Mapping[str, Any] | N
 
 def _as_mask(name: str, given: Any, parameter: mx.array) -> mx.array:
     mask = mx.array(given)
-    if mask.size != parameter.size:
-        raise BuildError(
-            f"The mask for {name!r} has {mask.size} elements, "
-            f"but the parameter has {parameter.size}."
-        )
-    if mask.ndim > 1 and mask.shape != parameter.shape:
+    if mask.size != parameter.size or (mask.ndim > 1 and mask.shape != parameter.shape):
         raise BuildError(f"The mask for {name!r} has shape {mask.shape}, not {parameter.shape}.")
     if mask.dtype != mx.bool_ and not mx.all((mask == 0) | (mask == 1)):
         raise BuildError(f"The mask for {name!r} must hold only true and false.")
@@ -108,9 +100,7 @@ def _select(model: Tree, selector: Selector) -> tuple[ModelIndex, dict[str, int]
     chosen = {name: at for name, at in named.items() if selects(selector, name, whole.arrays[at])}
     for name, position in chosen.items():
         if index.owner(position) is None:
-            raise BuildError(
-                f"{name!r} is not inside an nn.Module, which is where this is recorded."
-            )
+            raise BuildError(f"{name!r} is not inside an nn.Module, which would record this.")
     return index, chosen
 
 

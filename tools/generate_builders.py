@@ -1,37 +1,53 @@
-"""Writes `mlx_optim/builders.py` and `mlx_optim/optimizers/__init__.py` from the optimizers.
+"""Writes `builders.py`, `core/builder_of.pyi` and `optimizers/__init__.py` from the optimizers.
 
 Run `make builders` after adding an optimizer or an option. A test fails while they are stale.
 """
 
-import ast
-import dataclasses
 import subprocess
 import sys
 import types
 from collections.abc import Callable
 from importlib import import_module
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Literal, Union, get_args, get_origin, get_type_hints
 
 PACKAGE = Path(__file__).parent.parent / "mlx_optim"
 NOTICE = "Written by tools/generate_builders.py; run `make builders` rather than editing it."
-INHERITED_SETTERS = {"transforms", "groups", "skip_nonfinite", "precision"}
+ALIASES = {
+    "transforms": "Transforms",
+    "groups": "Groups",
+    "skip_nonfinite": "Guard",
+    "ns_coefficients": "Coefficients",
+}
 
 
-def exported_optimizers():
-    """`{class name: module}`, read without importing the files that this script writes."""
-    found = {}
-    for path in sorted((PACKAGE / "optimizers").glob("[a-z]*")):
-        source = path / "__init__.py" if path.is_dir() else path
-        for node in ast.parse(source.read_text()).body:
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
-                found |= dict.fromkeys(ast.literal_eval(node.value), path.stem)
-    return dict(sorted(found.items(), key=lambda item: item[0].lower()))
+def all_optimizers():
+    """Every class in `optimizers/` that can take a step, by name."""
+    files = (PACKAGE / "optimizers").glob("[a-z]*.py")
+    modules = [f"mlx_optim.optimizers.{path.stem}" for path in files]
+    found = [
+        value
+        for module in modules
+        for value in vars(import_module(module)).values()
+        if is_optimizer(value) and value.__module__ == module and not is_base(value)
+    ]
+    return sorted(found, key=lambda optimizer: optimizer.__name__.lower())
 
 
-def optimizers_source(modules):
-    imports = "".join(f"from mlx_optim.optimizers.{m} import {n}\n" for n, m in modules.items())
-    return f'"""One file for each rule.\n\n{NOTICE}\n"""\n\n{imports}\n__all__ = {list(modules)}\n'
+def is_optimizer(value):
+    return isinstance(value, type) and issubclass(value, import_module("mlx_optim.rules").Optimizer)
+
+
+def is_base(optimizer):
+    own = [kind for kind in optimizer.__mro__ if kind.__module__.startswith("mlx_optim.optimizers")]
+    return not any(vars(kind).keys() & {"rule", "minimize"} for kind in own)
+
+
+def optimizers_source(optimizers):
+    imports = "".join(f"from {o.__module__} import {o.__name__}\n" for o in optimizers)
+    names = [o.__name__ for o in optimizers]
+    return f'"""One file for each rule.\n\n{NOTICE}\n"""\n\n{imports}\n__all__ = {names}\n'
 
 
 def spell(annotation):
@@ -49,54 +65,79 @@ def spell(annotation):
     return "None" if annotation is types.NoneType else annotation.__name__
 
 
-def builder_source(optimizer):
-    name = optimizer.__name__
-    hints = get_type_hints(optimizer, localns={"BuilderOf": object}, include_extras=True)
-    fields = [f for f in dataclasses.fields(optimizer) if f.name not in INHERITED_SETTERS]
-    fields.sort(key=lambda field: field.kw_only)
-    typed = {field.name: f"{field.name}: {spell(hints[field.name])}" for field in fields}
-    required = [field.name for field in fields if field.default is dataclasses.MISSING]
-    names = required or ["lr"]
-    signature = ", ".join(
-        typed[n] if required else f"{typed[n]} = {name}.DEFAULT_LR" for n in names
-    )
-    lines = [
-        f"class {name}Builder(Builder[{name}], builds={name}):",
-        f'    """Builds `{name}`, with a setter for each of its options."""',
-        f"    def __init__(self, {signature}) -> None:",
-        f"        super().__init__({', '.join(names)})",
-        "    @classmethod",
-        f"    def new(cls, {signature}) -> Self:",
-        f"        return cls({', '.join(names)})",
-    ]
-    for option, parameter in typed.items():
-        lines += ["    @setter", f"    def {option}(self, {parameter}) -> Self:"]
-        lines += [f'        return self._set("{option}", {option})']
-    return "\n".join(lines)
+def field(optimizer, name):
+    """One line, with the option's type and its default."""
+    hint = get_type_hints(optimizer, include_extras=True)[name]
+    default = optimizer._signature.parameters[name].default
+    line = f"    {name}: Field[{ALIASES.get(name) or spell(hint)}]"
+    return line if default is Parameter.empty else f"{line} = {default!r}"
+
+
+def bases_of(optimizer):
+    """The base classes that declare options. Each gets a builder, from which others inherit."""
+    bases = filter(is_optimizer, optimizer.__mro__[1:])
+    return [base for base in bases if is_base(base) and base._options.keys() & vars(base).keys()]
+
+
+def builder_lines(optimizer):
+    name, bases = optimizer.__name__, bases_of(optimizer)
+    nearest = [base for base in bases if not any(base in bases_of(other) for other in bases)]
+    built = "Built" if is_base(optimizer) else name
+    parents = [f"{base.__name__}Builder[{built}]" for base in nearest] or ["Builder[Built]"]
+    parents += [] if is_base(optimizer) else [f"builds={name}"]
+    inherited = {field(base, option) for base in nearest for option in base._options}
+    lines, marker = [f"class {name}Builder({', '.join(parents)}):"], "    _: KW_ONLY"
+    for option, parameter in optimizer._signature.parameters.items():
+        if (line := field(optimizer, option)) not in inherited:
+            if parameter.kind is parameter.KEYWORD_ONLY and marker not in lines:
+                lines.append(marker)
+            lines.append(line)
+    return lines
 
 
 def builders_source(optimizers):
-    subclasses_first = sorted(optimizers, key=lambda optimizer: -len(optimizer.__mro__))
-    overloads = [(f"type[{o.__name__}]", f"type[{o.__name__}Builder]") for o in subclasses_first]
     lines = [
         f'"""A typed builder for each optimizer.\n\n{NOTICE}\n"""',
+        "",
+        "# Each default is a bare value, until `Builder` wraps it in a `Field`.",
+        '# mypy: disable-error-code="assignment"',
+        "# ruff: noqa: F403, F405",
+        "",
         "from collections.abc import Sequence",
-        "from typing import TYPE_CHECKING, Any, Literal, Self, overload",
+        "from dataclasses import KW_ONLY",
+        "from typing import TYPE_CHECKING, Literal",
         "from mlx.core import Dtype",
-        "from mlx_optim.core.builder import Builder",
+        "from mlx_optim.core.builder import Builder, Built, Field",
+        "from mlx_optim import optimizers",
+        "from mlx_optim.optimizers import *",
+        "from mlx_optim.optimizers.newton_schulz import Coefficients",
+        "from mlx_optim.options.checks import Guard",
         "from mlx_optim.options.scalars import Scalar",
-        "from mlx_optim.options.field import setter",
-        f"from mlx_optim.optimizers import {', '.join(o.__name__ for o in optimizers)}",
-        f"__all__ = {[f'{o.__name__}Builder' for o in optimizers]}",
-        *map(builder_source, optimizers),
-        "if TYPE_CHECKING:",
-        "    class BuilderOf:",
-        '        """Tells a type checker which builder `X.builder` is."""',
+        "from mlx_optim.options.settings import Groups",
+        "from mlx_optim.transforms.base import Transforms",
+        "if not TYPE_CHECKING:  # a type checker cannot read this, and exports every class below",
+        '    __all__ = [f"{name}Builder" for name in optimizers.__all__]',
+    ]
+    bases = dict.fromkeys(base for o in optimizers for base in reversed(bases_of(o)))
+    for optimizer in [*bases, *optimizers]:
+        lines += builder_lines(optimizer)
+    return "\n".join(lines) + "\n"
+
+
+def builder_of_stub(optimizers):
+    subclasses_first = [o.__name__ for o in sorted(optimizers, key=lambda o: -len(o.__mro__))]
+    overloads = [(f"type[o.{name}]", f"type[b.{name}Builder]") for name in subclasses_first]
+    lines = [
+        f"# {NOTICE}",
+        "from typing import Any, overload",
+        "from mlx_optim import builders as b, optimizers as o",
+        "class BuilderOf:",
     ]
     for owner, builder in [*overloads, ("type", "Any")]:
-        lines += ["        @overload"]
-        lines += [f"        def __get__(self, instance: Any, owner: {owner}) -> {builder}: ..."]
-    lines += ["        def __get__(self, instance: Any, owner: Any) -> Any: ..."]
+        lines += [
+            "    @overload",
+            f"    def __get__(self, _: Any, owner: {owner}, /) -> {builder}: ...",
+        ]
     return "\n".join(lines) + "\n"
 
 
@@ -110,11 +151,11 @@ def tidy(path, source):
 
 
 def generated_files():
-    modules = exported_optimizers()
-    classes = [getattr(import_module(f"mlx_optim.optimizers.{m}"), n) for n, m in modules.items()]
+    classes = all_optimizers()
     sources = {
-        PACKAGE / "optimizers" / "__init__.py": optimizers_source(modules),
+        PACKAGE / "optimizers" / "__init__.py": optimizers_source(classes),
         PACKAGE / "builders.py": builders_source(classes),
+        PACKAGE / "core" / "builder_of.pyi": builder_of_stub(classes),
     }
     return {path: tidy(path, source) for path, source in sources.items()}
 

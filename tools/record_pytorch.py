@@ -1,6 +1,6 @@
 """Writes `tests/data/pytorch.json`: what every `torch.optim` class does, in float64.
 
-Run it with a Python that has PyTorch. `tests/test_pytorch.py` replays it without.
+Run it with a Python that has PyTorch. `tests/registry/test_pytorch.py` replays it without.
 """
 
 import json
@@ -13,7 +13,11 @@ SHAPES = {"matrix": (4, 3), "vector": (3,)}
 ADAM = {"lr": 0.01, "betas": [0.8, 0.9], "eps": 1e-3, "weight_decay": 0.1}
 OPTIONS = {
     "Adadelta": [{"lr": 0.5, "rho": 0.8, "eps": 1e-4, "weight_decay": 0.1}],
-    "Adafactor": [{"lr": 0.05, "beta2_decay": -0.5, "eps": [None, 2.0], "d": 1.2}],
+    "Adafactor": [
+        {"lr": 0.05, "beta2_decay": -0.5, "eps": [None, 2.0], "d": 1.2},
+        {"lr": 0.3, "weight_decay": 0.5, "maximize": True},
+        {"eps": [0.9, 1e-3]},
+    ],
     "Adagrad": [
         {"lr": 0.1, "lr_decay": 0.05, "weight_decay": 0.1, "initial_accumulator_value": 2.0}
     ],
@@ -24,11 +28,14 @@ OPTIONS = {
         {"decoupled_weight_decay": True},
     ],
     "AdamW": [ADAM | {"amsgrad": True, "capturable": False, "differentiable": False}],
-    "Adamax": [ADAM | {"eps": 1e-8}],
+    "Adamax": [ADAM | {"eps": 0.5}],
     "ASGD": [{"lr": 0.1, "lambd": 0.2, "alpha": 0.5, "t0": 5, "weight_decay": 0.1}],
-    "Muon": [{"lr": 0.02, "momentum": 0.8, "nesterov": False, "adjust_lr_fn": "original"}],
+    "Muon": [
+        {"lr": 0.02, "momentum": 0.8, "nesterov": False, "adjust_lr_fn": "original"},
+        {"lr": 0.02, "eps": 3.0, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"},
+    ],
     "NAdam": [ADAM | {"momentum_decay": 0.5}, ADAM | {"decoupled_weight_decay": True}],
-    "RAdam": [ADAM | {"decoupled_weight_decay": True}],
+    "RAdam": [ADAM, ADAM | {"decoupled_weight_decay": True}],
     "RMSprop": [
         {"alpha": 0.9, "eps": 1e-3, "weight_decay": 0.1, "momentum": 0.5, "centered": True}
     ],
@@ -62,17 +69,19 @@ def draw():
     return {key: torch.randn(shape).round(decimals=2) for key, shape in SHAPES.items()}
 
 
-def run_reference(name, options, start, gradients):
+def run_reference(name, options, start, gradients, scale=1, gamma=1):
+    """`scale` multiplies the gradients, and `gamma` the learning rate after each step."""
     keys = ["matrix"] if name == "Muon" else list(start)  # it takes nothing else
-    weights = {key: start[key].clone().requires_grad_() for key in keys}
+    dtype = torch.float32 if name == "Adafactor" else torch.float64  # its `eps` is the dtype's
+    weights = {key: start[key].clone().to(dtype).requires_grad_() for key in keys}
     optimizer = getattr(torch.optim, name)(weights.values(), **options)
-    case = {"name": name, "options": options, "weights": {}}
+    case = {"name": name, "options": options, "scale": scale, "gamma": gamma, "weights": {}}
     for step, gradient in enumerate(gradients, start=1):
         for key, weight in weights.items():
-            weight.grad = (
-                gradient[key].to_sparse(1) if name == "SparseAdam" else gradient[key].clone()
-            )
+            dense = (scale * gradient[key]).to(dtype)
+            weight.grad = dense.to_sparse(1) if name == "SparseAdam" else dense
         optimizer.step()
+        optimizer.param_groups[0]["lr"] *= gamma
         if step in RECORDED:
             case["weights"][step] = listed(weights)
     if name == "ASGD":
@@ -116,10 +125,14 @@ def main():
     classes = (getattr(torch.optim, name) for name in torch.optim.__all__)
     names = [c.__name__ for c in classes if isinstance(c, type) and c is not torch.optim.Optimizer]
     cases = [
-        run_reference(name, options, start, gradients)
+        run_reference(name, options, start, gradients, **conditions)
         for name in names
         if name != "LBFGS"
-        for options in [{}, *OPTIONS[name]]
+        for options, conditions in [
+            *((options, {}) for options in [{}, *OPTIONS[name]]),
+            ({}, {"scale": 1e-8}),  # as small as the default `eps`
+            (OPTIONS[name][0], {"gamma": 0.9}),
+        ]
     ]
     cases += [follow_lbfgs(options, start) for options in LBFGS_OPTIONS]
     head = {"torch": torch.__version__, "names": names, "start": listed(start)}

@@ -5,29 +5,26 @@ import functools
 import inspect
 from abc import ABCMeta
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from mlx_optim.compat import ranges
-from mlx_optim.compat.open_store import OpenStore
-from mlx_optim.compat.unfused import Unfused
+from mlx_optim.compat.unfused import ApplySingle, InitSingle, Unfused
 from mlx_optim.core.optimizer import Optimizer
-from mlx_optim.errors import BuildError
-from mlx_optim.kernels.coefficients import coefficients
-from mlx_optim.kernels.rule_step import RuleStep
-from mlx_optim.kernels.step import CHANGE, GRADIENT, NEW, PARAMETER
-from mlx_optim.options.declaration import Declared
+from mlx_optim.errors import BuildError, nearest
+from mlx_optim.kernels.rule import Slots
+from mlx_optim.kernels.step import CHANGE, GRADIENT, NEW, PARAMETER, RuleStep, coefficients
 from mlx_optim.options.scalars import traced_as_schedule
 from mlx_optim.options.settings import COMMON, variant_of
-from mlx_optim.options.types import canonical
+from mlx_optim.options.types import Declared, canonical
 from mlx_optim.options.values import Values
 from mlx_optim.quirks.private import OPTIMIZER_ARITHMETIC
 from mlx_optim.quirks.tracing import is_traced
 from mlx_optim.state.counters import signed
 from mlx_optim.state.layout import TOP_LEVEL, StateDict
+from mlx_optim.state.open_store import OpenStore
 from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Tree, flatten, replace_leaves
 
@@ -65,14 +62,8 @@ class DropIn(Optimizer, metaclass=_Subclassable):
     """The options that MLX's class has, in its order, each with its name there."""
     _ranges: ClassVar[dict[str, ranges.Real]] = {}
     """The range of each option that does not simply accept any finite number."""
-
-    if TYPE_CHECKING:
-
-        def init_single(self, parameter: mx.array, state: dict[str, Any]) -> None: ...
-
-        def apply_single(
-            self, gradient: mx.array, parameter: mx.array, state: dict[str, Any]
-        ) -> mx.array: ...
+    init_single: ClassVar[InitSingle]
+    apply_single: ClassVar[ApplySingle]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         if not _is_ours(cls):  # its annotations are not options
@@ -92,9 +83,8 @@ class DropIn(Optimizer, metaclass=_Subclassable):
 
         def init_single(self: DropIn, parameter: mx.array, state: dict[str, Any]) -> None:
             """Put the parameter's first slots in `state`, in float32."""
-            slots = cls.slots(
-                parameter.shape, Values(variant_of(cls._options, _current(cls, self)))
-            )
+            variant = variant_of(cls._options, _current(cls, self))
+            slots = cls.slots(parameter.shape, Values(variant))
             state.update({name: mx.zeros(slot.shape) for name, slot in slots.items()})
 
         def apply_single(
@@ -141,7 +131,7 @@ class DropIn(Optimizer, metaclass=_Subclassable):
         def __setattr__(self, name, value):
             if name in ("init_single", "apply_single"):
                 raise BuildError(f"A fused step never calls {name}. Override it in a subclass.")
-            if hasattr(self, name) or get_close_matches(name, self._options, cutoff=0.8):
+            if hasattr(self, name) or nearest(name, self._options, 0.8):
                 return super().__setattr__(name, value)
             return object.__setattr__(self, name, value)  # scripts may set their own attributes
 
@@ -164,18 +154,14 @@ def _with_arrays(parameters: Tree) -> Tree:
 
 
 def _needs_conversion(leaf: Any) -> bool:
-    return type(leaf) is not mx.array and (
-        isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", None) == "f"
-    )
+    return isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", None) == "f"
 
 
 def _has_tracer(value: Any) -> bool:
     return any(isinstance(leaf, mx.array) and is_traced(leaf) for _, leaf in flatten(value))
 
 
-def _construct(
-    cls: type[DropIn], self: DropIn, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
+def _construct(cls: type[DropIn], self: DropIn, args: Any, kwargs: dict[str, Any]) -> None:
     with cls._own_errors():
         values = cls._bind(args, kwargs, positional=list(cls._spellings), keywords=COMMON)
     if Unfused not in type(self).__mro__:  # `isinstance` holds for all, to mirror MLX
@@ -183,9 +169,8 @@ def _construct(
         self.__post_init__()
         return self._check_arguments(vars(self))
     traced = {name: x for name, x in values.items() if name not in COMMON and _has_tracer(x)}
-    values = self._checked(
-        values | {name: traced_as_schedule(x) for name, x in traced.items()}
-    ).values
+    values |= {name: traced_as_schedule(x) for name, x in traced.items()}
+    values = self._checked(values).values
     self._check_arguments(values)
     values |= traced
     cast(Unfused, self)._start({}, {name: values[name] for name in COMMON})
@@ -198,6 +183,7 @@ def _current(cls: type[DropIn], self: DropIn) -> dict[str, Any]:
     """The options as they are now. A subclass may have put anything there, even an array."""
     values = {name: parameter.default for name, parameter in cls._signature.parameters.items()}
     values |= {option: getattr(self, n) for option, n in cls._spellings.items() if option != "lr"}
+    values["precision"] = "float32"  # as `init_single` makes the slots
     values["lr"] = self._store.scalars_to_read().get("learning_rate")
     return {
         name: (lambda _, array=value: array) if isinstance(value, mx.array) else value
@@ -206,11 +192,7 @@ def _current(cls: type[DropIn], self: DropIn) -> dict[str, Any]:
 
 
 def _apply(
-    cls: type[DropIn],
-    self: DropIn,
-    gradient: mx.array,
-    parameter: mx.array,
-    state: dict[str, Any],
+    cls: type[DropIn], self: DropIn, gradient: mx.array, parameter: mx.array, state: Slots
 ) -> mx.array:
     values, count = _current(cls, self), signed(self.step)
     variant = variant_of(cls._options, values)

@@ -1,7 +1,8 @@
 """The optimizers of `mlx.optimizers`: our rules under MLX's names, signatures and defaults."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, TypedDict, Unpack
+from typing import Any, ClassVar, TypedDict, Unpack
 
 import mlx.core as mx
 from mlx.optimizers import optimizers as mlx_optimizers
@@ -13,6 +14,7 @@ from mlx_optim.compat.drop_in import DropIn
 from mlx_optim.compat.unfused import Unfused
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError
+from mlx_optim.optimizers.adafactor import last_axes
 from mlx_optim.options.checks import Guard
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.settings import Groups
@@ -20,7 +22,7 @@ from mlx_optim.options.types import Numeric
 from mlx_optim.precision.slots import Precision
 from mlx_optim.quirks.private import MULTI_OPTIMIZER_ROUTING
 from mlx_optim.rules import Shape, Slot, Values, boundary
-from mlx_optim.transforms import clipping
+from mlx_optim.transforms import standard
 from mlx_optim.transforms.base import Transforms
 from mlx_optim.tree.paths import Tree, flatten, replace_leaves
 
@@ -47,7 +49,7 @@ class Common(TypedDict, total=False):
     transforms: Transforms
     groups: Groups
     skip_nonfinite: Guard
-    precision: Precision
+    precision: Precision | None
 
 
 class Optimizer(Unfused):
@@ -63,6 +65,12 @@ class Optimizer(Unfused):
 
     def __init__(self, schedulers: Mapping[str, Any] | None = None, **common: Unpack[Common]):
         self._start(schedulers or {}, common)
+
+    def init(self, parameters: Tree) -> None:
+        cls = type(self)  # an `update_single` in the style of mlx-rs makes its own state
+        is_rust = cls.update_single is not Unfused.update_single
+        is_rust &= cls.init_single is Optimizer.init_single
+        super().init({} if is_rust and self._store.draft else parameters)
 
     def init_single(self, parameter: mx.array, state: dict[str, Any]) -> None:
         """Put the parameter's first state in the dict `state`."""
@@ -101,10 +109,10 @@ class SGD(DropIn, main.Sgd):
     def __init__(
         self,
         learning_rate: Scalar,
-        momentum: Scalar = main.Sgd.DEFAULT_MOMENTUM,
-        weight_decay: Scalar = main.Sgd.DEFAULT_WEIGHT_DECAY,
-        dampening: Scalar = main.Sgd.DEFAULT_DAMPENING,
-        nesterov: bool = main.Sgd.DEFAULT_NESTEROV,
+        momentum: Scalar = 0.0,
+        weight_decay: Scalar = 0.0,
+        dampening: Scalar = 0.0,
+        nesterov: bool = False,
         **common: Unpack[Common],
     ) -> None: ...
 
@@ -117,14 +125,11 @@ class SGD(DropIn, main.Sgd):
         return proposal
 
     def _is_shardable(self) -> bool:
-        return type(self)._propose is SGD._propose
+        return type(self)._propose is SGD._propose and not self._walks()
 
     def _check_arguments(self, options: Mapping[str, Any]) -> None:
         if options["nesterov"] and (options["momentum"] == 0 or options["dampening"] != 0):
-            raise BuildError(
-                "nesterov needs a momentum above 0 and a dampening of 0, but they are "
-                f"{options['momentum']} and {options['dampening']}."
-            )
+            raise BuildError("nesterov needs a momentum above 0 and a dampening of 0.")
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
@@ -141,8 +146,8 @@ class RMSprop(DropIn, main.RmsProp):
     def __init__(
         self,
         learning_rate: Scalar,
-        alpha: Scalar = main.RmsProp.DEFAULT_ALPHA,
-        eps: Scalar = main.RmsProp.DEFAULT_EPSILON,
+        alpha: Scalar = 0.99,
+        eps: Scalar = 1e-8,
         **common: Unpack[Common],
     ) -> None: ...
 
@@ -154,10 +159,7 @@ class Adagrad(DropIn, main.AdaGrad):
     _ranges: ClassVar = {"eps": ranges.POSITIVE}
 
     def __init__(
-        self,
-        learning_rate: Scalar,
-        eps: Scalar = main.AdaGrad.DEFAULT_EPS,
-        **common: Unpack[Common],
+        self, learning_rate: Scalar, eps: Scalar = 1e-8, **common: Unpack[Common]
     ) -> None: ...
 
 
@@ -168,11 +170,7 @@ class AdaDelta(DropIn, main.AdaDelta):
     _ranges: ClassVar = {"rho": ranges.FRACTION, "eps": ranges.POSITIVE}
 
     def __init__(
-        self,
-        learning_rate: Scalar,
-        rho: Scalar = DEFAULT_RHO,
-        eps: Scalar = main.AdaDelta.DEFAULT_EPS,
-        **common: Unpack[Common],
+        self, learning_rate: Scalar, rho: Scalar = 0.9, eps: Scalar = 1e-6, **common: Unpack[Common]
     ) -> None: ...
 
 
@@ -184,9 +182,9 @@ class Adam(DropIn, main.Adam):
     def __init__(
         self,
         learning_rate: Scalar,
-        betas: Sequence[Scalar] = main.Adam.DEFAULT_BETAS,
-        eps: Scalar = main.Adam.DEFAULT_EPS,
-        bias_correction: bool = main.Adam.DEFAULT_BIAS_CORRECTION,
+        betas: Sequence[Scalar] = (0.9, 0.999),
+        eps: Scalar = 1e-8,
+        bias_correction: bool = False,
         **common: Unpack[Common],
     ) -> None: ...
 
@@ -197,10 +195,10 @@ class AdamW(Adam, main.AdamW):
     def __init__(
         self,
         learning_rate: Scalar,
-        betas: Sequence[Scalar] = main.AdamW.DEFAULT_BETAS,
-        eps: Scalar = main.AdamW.DEFAULT_EPS,
-        weight_decay: Scalar = main.AdamW.DEFAULT_WEIGHT_DECAY,
-        bias_correction: bool = main.AdamW.DEFAULT_BIAS_CORRECTION,
+        betas: Sequence[Scalar] = (0.9, 0.999),
+        eps: Scalar = 1e-8,
+        weight_decay: Scalar = 0.01,
+        bias_correction: bool = False,
         **common: Unpack[Common],
     ) -> None: ...
 
@@ -214,8 +212,8 @@ class Adamax(DropIn, main.Adamax):
     def __init__(
         self,
         learning_rate: Scalar,
-        betas: Sequence[Scalar] = main.Adamax.DEFAULT_BETAS,
-        eps: Scalar = main.Adamax.DEFAULT_EPS,
+        betas: Sequence[Scalar] = (0.9, 0.999),
+        eps: Scalar = 1e-8,
         **common: Unpack[Common],
     ) -> None: ...
 
@@ -229,45 +227,56 @@ class Lion(DropIn, main.Lion):
     def __init__(
         self,
         learning_rate: Scalar,
-        betas: Sequence[Scalar] = DEFAULT_BETAS,
-        weight_decay: Scalar = main.Lion.DEFAULT_WEIGHT_DECAY,
+        betas: Sequence[Scalar] = (0.9, 0.99),
+        weight_decay: Scalar = 0.0,
         **common: Unpack[Common],
     ) -> None: ...
 
 
 class Adafactor(DropIn, main.Adafactor):
-    """`mlx_optim.Adafactor`."""
+    """`mlx_optim.Adafactor`, factored over the last two axes. `relative_step` overrides `lr`."""
 
     _ranges: ClassVar = {"clip_threshold": ranges.UNBOUNDED}
 
     def __init__(
         self,
-        learning_rate: Scalar | None = main.Adafactor.DEFAULT_LR,
-        eps: Sequence[Scalar] = main.Adafactor.DEFAULT_EPS,
-        clip_threshold: Scalar = main.Adafactor.DEFAULT_CLIP_THRESHOLD,
-        decay_rate: Scalar = main.Adafactor.DEFAULT_DECAY_RATE,
-        beta_1: Scalar | None = main.Adafactor.DEFAULT_BETA1,
-        weight_decay: Scalar = main.Adafactor.DEFAULT_WEIGHT_DECAY,
-        scale_parameter: bool = main.Adafactor.DEFAULT_SCALE_PARAMETER,
-        relative_step: bool = main.Adafactor.DEFAULT_RELATIVE_STEP,
-        warmup_init: bool = main.Adafactor.DEFAULT_WARMUP_INIT,
+        learning_rate: Scalar | None = None,
+        eps: Sequence[Scalar] = (1e-30, 1e-3),
+        clip_threshold: Scalar = 1.0,
+        decay_rate: Scalar = -0.8,
+        beta_1: Scalar | None = None,
+        weight_decay: Scalar = 0.0,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        warmup_init: bool = False,
         **common: Unpack[Common],
     ) -> None: ...
+
+    @classmethod
+    def validate(cls, options: Mapping[str, Any]) -> None:
+        if options["lr"] is None:
+            super().validate({**options, "warmup_init": False})
+        elif options["relative_step"]:
+            warnings.warn("Adafactor ignores lr unless you pass relative_step=False.", stacklevel=2)
+
+    @classmethod
+    def _factored_axes(cls, shape: Shape) -> tuple[int, int]:
+        return last_axes(shape)
 
 
 class Muon(DropIn, main.Muon):
     """`mlx_optim.Muon`, with decay in the gradient and a scale from a tensor's last two axes."""
 
     DEFAULT_DECOUPLED_WEIGHT_DECAY = False
-    DEFAULT_SCALE_BY: ClassVar[Literal["matrix", "last_axes"]] = "last_axes"
+    DEFAULT_SCALE_BY = "last_axes"
 
     def __init__(
         self,
         learning_rate: Scalar,
-        momentum: Scalar = main.Muon.DEFAULT_MOMENTUM,
-        weight_decay: Scalar = main.Muon.DEFAULT_WEIGHT_DECAY,
-        nesterov: bool = main.Muon.DEFAULT_NESTEROV,
-        ns_steps: int = main.Muon.DEFAULT_NS_STEPS,
+        momentum: Scalar = 0.95,
+        weight_decay: Scalar = 0.01,
+        nesterov: bool = True,
+        ns_steps: int = 5,
         **common: Unpack[Common],
     ) -> None: ...
 
@@ -291,4 +300,4 @@ def clip_grad_norm(grads: Tree, max_norm: float | mx.array) -> tuple[Tree, mx.ar
     if whole := {dtype for dtype in dtypes if not mx.issubdtype(dtype, mx.inexact)}:
         cast = (x.astype(mx.float32) if getattr(x, "dtype", None) in whole else x for x in leaves)
         grads = replace_leaves(grads, cast)
-    return clipping.clip_grad_norm(grads, max_norm)
+    return standard.clip_grad_norm(grads, max_norm)

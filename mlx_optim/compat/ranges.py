@@ -1,7 +1,7 @@
 """Option ranges for the drop-in classes. MLX checks few options, so these ranges are wider."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from mlx_optim.errors import BuildError
@@ -9,7 +9,6 @@ from mlx_optim.options import checks
 from mlx_optim.options.types import Numeric, Option, Several
 
 
-@dataclass(frozen=True)
 class Real(checks.Number):
     """As in Python's arithmetic, a bool is a number."""
 
@@ -17,7 +16,6 @@ class Real(checks.Number):
         return super().__call__(name, float(value) if isinstance(value, bool) else value)
 
 
-@dataclass(frozen=True)
 class _Floored(Real):
     """A negative value acts as 0, because MLX only tests whether the option is above 0."""
 
@@ -25,7 +23,6 @@ class _Floored(Real):
         return max(super().__call__(name, value), 0.0)
 
 
-@dataclass(frozen=True)
 class _Positive(Real):
     def __call__(self, name: str, value: Any) -> float:
         if (number := super().__call__(name, value)) <= 0:

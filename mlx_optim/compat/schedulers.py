@@ -47,9 +47,8 @@ def _is_valid_for_mlx(argument: Any) -> bool:
     With unsorted boundaries, MLX would skip a schedule.
     """
     if not isinstance(argument, Sequence):
-        return isinstance(argument, mx.array) or (
-            isinstance(argument, Real) and argument == argument
-        )
+        is_number = isinstance(argument, Real) and argument == argument
+        return is_number or isinstance(argument, mx.array)
     return all(map(callable, argument)) or (
         all(isinstance(item, Real) for item in argument) and list(argument) == sorted(argument)
     )

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
 from mlx_optim.compat import ranges
-from mlx_optim.compat.open_store import Draft, OpenStore
 from mlx_optim.core.updatable import Updatable
+from mlx_optim.engine import unfused
 from mlx_optim.engine.preprocess import Preprocessor
 from mlx_optim.engine.reconcile import NOT_PER_TENSOR
 from mlx_optim.engine.request import Proposal, Request
@@ -17,42 +18,29 @@ from mlx_optim.options.checks import PER_TENSOR, Guard
 from mlx_optim.options.scalars import Scalar, as_schedule
 from mlx_optim.options.settings import COMMON
 from mlx_optim.options.types import canonical_names
-from mlx_optim.quirks.fusion import choose
-from mlx_optim.quirks.tracing import Trace, is_placeholder
 from mlx_optim.schedules.base import format_call
 from mlx_optim.state.counters import signed
-from mlx_optim.state.store import UNCAPTURED, Commit
+from mlx_optim.state.open_store import OpenStore
+from mlx_optim.state.store import Commit
 from mlx_optim.storage.snapshot import Snapshot
-from mlx_optim.tree.paths import (
-    Path,
-    Tree,
-    dotted,
-    flatten,
-    insert,
-    look_up,
-    nest,
-    replace_leaves,
-    undotted,
-)
+from mlx_optim.tree import paths
+from mlx_optim.tree.paths import Path, Tree, dotted, flatten, look_up, nest, replace_leaves
 
-_PLAIN = {"transforms": (), "groups": (), "skip_nonfinite": False, "precision": "float32"}
+InitSingle = Callable[[Any, mx.array, dict[str, Any]], None]
+ApplySingle = Callable[[Any, mx.array, mx.array, dict[str, Any]], mx.array]
+
+_PLAIN = {"transforms": (), "groups": (), "skip_nonfinite": False, "precision": None}
 
 
 class Unfused(Updatable):
     """Calls the class's own methods on a draft of the state, and commits the draft afterwards."""
 
     _store: OpenStore
-
-    if TYPE_CHECKING:
-
-        def init_single(self, parameter: mx.array, state: dict[str, Any]) -> None: ...
-
-        def apply_single(
-            self, gradient: mx.array, parameter: mx.array, state: dict[str, Any]
-        ) -> mx.array: ...
+    init_single: ClassVar[InitSingle]
+    apply_single: ClassVar[ApplySingle]
 
     def _start(self, schedulers: Mapping[str, Any], common: Mapping[str, Any]) -> None:
-        self._store = OpenStore(self.KIND)
+        self._store = OpenStore(self.KIND, keeps_scalars=True)
         self._schedulers = dict(schedulers)
         self._initialized = False
         self._overrides_ran = False
@@ -64,7 +52,7 @@ class Unfused(Updatable):
         owner = type(self).__name__
         values = {name: getattr(self, name) for name in COMMON}
         values |= canonical_names(options, values, owner)
-        if values["groups"] or values["precision"] != _PLAIN["precision"]:
+        if values["groups"] or values["precision"] not in (None, "float32"):
             raise BuildError(
                 f"{owner} runs its own apply_single, so it has no groups and no precision. "
                 "Use a MultiOptimizer, or write it as a rule of mlx_optim.Optimizer."
@@ -72,9 +60,8 @@ class Unfused(Updatable):
         preprocessor = Preprocessor(values["transforms"], values["skip_nonfinite"])
         if preprocessor.guard == PER_TENSOR:
             raise BuildError(f"{owner} runs its own apply_single, so {NOT_PER_TENSOR}")
-        self._store.configure(
-            preprocessor.scalars(self._store.scalars_to_read()), changes_code=True
-        )
+        scalars = preprocessor.scalars(self._store.scalars_to_read())
+        self._store.configure(scalars, changes_code=True)
         self._preprocessor = preprocessor
         self.__dict__.update(transforms=preprocessor.transforms, skip_nonfinite=preprocessor.guard)
 
@@ -111,8 +98,20 @@ class Unfused(Updatable):
         for name, schedule in self._schedulers.items():
             self._state[name] = self._value_of(schedule)
         self._state["step"] = self._state["step"] + 1
-        new = [self.apply_single(g, p, self._entry(path, p)) for path, g, p in leaves]
+        if type(self).update_single is Unfused.update_single:
+            new = [self.apply_single(g, p, self._entry(path, p)) for path, g, p in leaves]
+        else:
+            new = [self.update_single(dotted(path), g, p) for path, g, p in leaves]
         return replace_leaves(gradients, new)
+
+    def update_single(self, key: str, gradient: mx.array, parameter: mx.array) -> mx.array:
+        """`apply_single` on the state under `key`. Only an override can call it."""
+        if self._store.draft is None:
+            raise GradientError(
+                f"{type(self).__name__} runs its own apply_single, with one step count. "
+                "Use `update`, not `update_single`."
+            )
+        return self.apply_single(gradient, parameter, self._entry(paths.undotted(key), parameter))
 
     def _maybe_schedule(self, name: str, param: Any) -> None:
         """Keep a number, or the current value of a schedule, in `state[name]`."""
@@ -154,9 +153,9 @@ class Unfused(Updatable):
         """A parameter's state, made if it has none. `tree_unflatten` may have nested it anew."""
         entry = look_up(self._state, path)
         if entry is None:
-            entry = look_up(self._state, undotted(dotted(path)))
+            entry = look_up(self._state, paths.undotted(dotted(path)))
         if entry is None:
-            insert(self._state, path, entry := {})
+            paths.insert(self._state, path, entry := {})
         if not isinstance(entry, dict):
             raise GradientError(f"The state has something else under {dotted(path)!r}. Rename it.")
         if not entry and self._store.draft is not None:
@@ -173,77 +172,34 @@ class Unfused(Updatable):
             self._overrides_ran = True
             return method(*trees)
 
-        return _with_cleanup(run, lambda: setattr(self, "_overrides_ran", False))
+        return unfused.with_cleanup(run, lambda: setattr(self, "_overrides_ran", False))
 
-    def _run_on_draft(self, method: str, *trees: Tree) -> tuple[Any, Draft, Commit]:
-        """Call a method on a draft. Returns its result, the draft, and the commit of the draft."""
-        function: Callable[..., Any] = getattr(
-            Unfused if self._overrides_ran else type(self), method
-        )
-        live, was_initialized, draft = self._store.tree, self._initialized, Draft(self._store.tree)
+    def _call(self, method: str, *trees: Tree) -> Any:
+        """Call the subclass's method on the draft. Only a commit marks it as initialized."""
+        function = getattr(Unfused if self._overrides_ran else type(self), method)
+        return unfused.with_cleanup(lambda: function(self, *trees), self._mark(self._initialized))
 
-        def run() -> tuple[Any, bool]:
-            self._store.swap_tree(draft.tree, draft)
-            return function(self, *trees), self._initialized
-
-        def restore_arrays() -> None:
-            self._store.swap_tree(live, None)
-            self._initialized = was_initialized
-
-        result, initialized = _with_cleanup(run, restore_arrays)
-
-        def commit() -> None:
-            self._store.overwrite(draft.tree)
-            self._initialized = initialized
-
-        return result, draft, commit
+    def _mark(self, initialized: bool) -> Commit:
+        return partial(setattr, self, "_initialized", initialized)
 
     def _initialize(self, request: Request) -> list[Commit]:
-        self._begin(request)
-        return [self._run_on_draft("init", _nested(request, request.parameters))[2]]
+        self._store.begin_step(request.parameters)
+        parameters = nest(zip(request.paths, map(copy.copy, request.parameters)))
+        _, commit = unfused.on_draft(self._store, lambda _: self._call("init", parameters))
+        return [commit, self._mark(initialized=True)]
 
     def _propose(self, request: Request) -> Proposal:
-        if request.when_each is not None:
-            raise BuildError(f"{self.KIND} runs its own apply_single, so {NOT_PER_TENSOR}")
-        trace = self._begin(request)
-        prepared = self._preprocessor(request, self._store.scalars_to_read(), trace)
-        gradients = [new.astype(g.dtype) for new, g in zip(prepared.clipped(), request.gradients)]
-        trees = _nested(request, gradients), _nested(request, request.parameters)
-        result, draft, commit = self._run_on_draft("apply_gradients", *trees)
-        if prepared.applied is not None:
-            draft.undo_unless(prepared.applied, type(self).__name__)
-        proposal = Proposal(
-            self._checked_parameters(result, request, prepared.applied), prepared.applied
-        )
-        state = [leaf for _, leaf in flatten(draft.tree) if isinstance(leaf, mx.array)]
-        if not trace.is_uncaptured:
-            proposal.commits = [commit, lambda: self._store.write(prepared.metrics)]
-            proposal.also_evaluate = [*state, *prepared.metrics.values()]
-        elif self._schedulers or any(map(is_placeholder, state)):
-            raise RuntimeError(UNCAPTURED)
+        request.require_whole(f"{self.KIND} runs its own apply_single, with one step count")
+
+        def step(*columns: list[mx.array]) -> list[Any]:
+            result = self._call("apply_gradients", *(nest(zip(request.paths, x)) for x in columns))
+            return [look_up(result, path) for path in request.paths]
+
+        is_scheduled = bool(self._schedulers)
+        proposal = unfused.propose(self._store, self._preprocessor, request, step, is_scheduled)
+        if proposal.commits:
+            proposal.commits.append(self._mark(initialized=True))
         return proposal
-
-    def _begin(self, request: Request) -> Trace:
-        request.require_whole(
-            f"{type(self).__name__} runs its own apply_single, with one step count"
-        )
-        return self._store.begin_step(request.parameters, request.gradients)
-
-    def _checked_parameters(
-        self, result: Tree, request: Request, applied: mx.array | None
-    ) -> list[mx.array]:
-        """The new parameters in their old dtypes, with frozen elements put back."""
-        parameters = []
-        for path, old, tag in zip(request.paths, request.parameters, request.tags):
-            new = look_up(result, path)
-            if not isinstance(new, mx.array) or new.shape != old.shape:
-                raise GradientError(
-                    f"{type(self).__name__} must return an array of shape {old.shape} for "
-                    f"{dotted(path)!r}, but gave {getattr(new, 'shape', new)}."
-                )
-            new = choose(applied, new.astype(old.dtype), old)
-            parameters.append(mx.where(tag["mask"], old, new) if tag and "mask" in tag else new)
-        return parameters
 
     # Saving and restoring
 
@@ -261,30 +217,10 @@ class Unfused(Updatable):
         return self._store.snapshot()
 
     # In a subclass of a drop-in class, these must take precedence over `Optimizer`'s.
-    _tree, _snapshot_header, _release = (
-        Updatable._tree,
-        Updatable._snapshot_header,
-        Updatable._release,
-    )
+    _tree = Updatable._tree
+    _snapshot_header = Updatable._snapshot_header
+    _release = Updatable._release
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        restore = self._store.prepare(
-            snapshot, self._preprocessor.scalars(self._store.random_key())
-        )
-        return [restore, lambda: setattr(self, "_initialized", False)]
-
-
-def _with_cleanup(run: Callable[[], Any], tidy: Commit) -> Any:
-    """Like `try` and `finally`, but `tidy` runs again if Ctrl-C interrupts it."""
-    try:
-        result = run()
-        tidy()
-    except BaseException:
-        tidy()
-        raise
-    return result
-
-
-def _nested(request: Request, arrays: list[mx.array]) -> Tree:
-    """Nest new handles on the arrays, since MLX's optimizers use `-=` on their arguments."""
-    return nest(zip(request.paths, map(copy.copy, arrays)))
+        scalars = self._preprocessor.scalars(self._store.random_key())
+        return [self._store.prepare(snapshot, scalars), self._mark(initialized=False)]

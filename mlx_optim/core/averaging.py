@@ -16,13 +16,8 @@ from mlx_optim.precision.slots import decode, slot_of
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.state.counters import signed
 from mlx_optim.storage.snapshot import COUNT
-from mlx_optim.tree.model import (
-    ModelIndex,
-    index_model,
-    require_training_weights,
-    spellings,
-    swapped,
-)
+from mlx_optim.tree import model as models
+from mlx_optim.tree.model import ModelIndex, index_model, spellings, swapped
 from mlx_optim.tree.paths import Tree, nest
 from mlx_optim.tree.shards import with_whole_arrays
 
@@ -47,16 +42,19 @@ class Averaging(Updatable):
             yield
         # A step that is already compiled runs no Python, so only the step count reveals it.
         if not is_placeholder(step) and self.step != step:
-            raise GradientError(
-                "A compiled step ran on the averaged weights, and its result is lost."
-            )
+            raise GradientError("A compiled step ran on the averaged weights, and is lost.")
 
     def _rounded_averages(self, index: ModelIndex) -> dict[int, mx.array]:
-        require_training_weights(index)
-        return {
-            at: mx.where(mx.isinf(held := index.arrays[at]), held, exact.astype(held.dtype))
-            for at, exact in self._averages(index).items()
-        }
+        models.require_training_weights(index)
+        return rounded(self._averages(index), index)
+
+
+def rounded(averages: dict[int, mx.array], model: ModelIndex) -> dict[int, mx.array]:
+    """The averages in their weights' dtypes. An infinite weight, as in a mask, stays."""
+    return {
+        at: mx.where(mx.isinf(held := model.arrays[at]), held, exact.astype(held.dtype))
+        for at, exact in averages.items()
+    }
 
 
 class AveragingOptimizer(Optimizer, Averaging):

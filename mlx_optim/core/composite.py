@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_optim.core.averaging import Averaging
 from mlx_optim.core.updatable import Updatable
-from mlx_optim.errors import BuildError, CheckpointError, GradientError
+from mlx_optim.errors import BuildError, CheckpointError, GradientError, raised_as
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
@@ -46,13 +46,13 @@ def _places_of(option: str, part: Updatable, prefix: str = "") -> list[str]:
     return places
 
 
-def _checked_weight(weight: Any) -> mx.array:
+def checked_weight(optimizer: Updatable, weight: Any) -> mx.array:
+    if not (optimizer._is_sharded() or any(part._accumulates() for part in optimizer._walk())):
+        raise GradientError("`weight` is for an Accumulate or a Sharded, and there is none here.")
     if isinstance(weight, mx.array) and weight.size == 1:
         return weight.astype(mx.float32).reshape(())
-    try:
+    with raised_as(GradientError, BuildError):
         return mx.array(checks.non_negative("weight", weight))
-    except BuildError as error:
-        raise GradientError(*error.args) from None
 
 
 class Wrapper(Averaging, Generic[Inner]):
@@ -63,6 +63,14 @@ class Wrapper(Averaging, Generic[Inner]):
 
     optimizer: Inner
     _is_built = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        if cls.update_single is not Updatable.update_single:
+            raise TypeError(
+                f"{cls.__name__} overrides update_single, which a wrapper's `update` would not "
+                "call. Override it on the optimizer inside."
+            )
+        super().__init_subclass__(**kwargs)
 
     def _parts(self) -> Mapping[Path, Updatable]:
         return {("optimizer",): self.optimizer}
@@ -105,13 +113,8 @@ class Wrapper(Averaging, Generic[Inner]):
         `weight`, such as a count of tokens, is how much these gradients count in the mean that an
         `Accumulate` or a `Sharded` takes.
         """
-        if weight is None:
-            return self._update(model, gradients, when)
-        if not (self._is_sharded() or any(part._accumulates() for part in self._walk())):
-            raise GradientError(
-                "`weight` is for an Accumulate or a Sharded, and there is none here."
-            )
-        return self._update(model, gradients, when, weight=_checked_weight(weight))
+        weighted = {} if weight is None else {"weight": checked_weight(self, weight)}
+        self._update(model, gradients, when, **weighted)
 
     def flush(self, model: Tree) -> None:
         """Apply the micro-batches that an `Accumulate` here has gathered, however few they are."""
@@ -119,12 +122,12 @@ class Wrapper(Averaging, Generic[Inner]):
         while parts:  # flush from the outside in, since outer batches feed inner ones
             for part in parts:
                 part._store.require()
-            held = [
-                at
-                for at, path in enumerate(index.paths)
-                if any(p._store.entry(path, index) is not None for p in parts)
+            zeros = [
+                (path, mx.zeros_like(parameter))
+                for path, parameter in zip(index.paths, index.arrays)
+                if any(part._store.entry(path, index) is not None for part in parts)
             ]
-            if zeros := [(index.paths[at], mx.zeros_like(index.arrays[at])) for at in held]:
+            if zeros:
                 self._update(model, nest(zeros), None, flush=parts)
             inside = [inner for part in parts for inner in part._parts().values()]
             parts = [part for inner in inside for part in _outermost_accumulators(inner)]
@@ -166,7 +169,6 @@ class Composite(Wrapper[Inner]):
         self._is_built = True
 
     def _first_scalars(self, existing: Slots) -> Slots:
-        """The initial values of the wrapper's own scalars."""
         return {}
 
     def _settings(self) -> dict[str, Any]:
@@ -204,28 +206,16 @@ class Composite(Wrapper[Inner]):
         parts = [part._snapshot_header() for part in self._parts().values()]
         return Snapshot(self.KIND, self._settings(), parts=parts)
 
-    def _snapshot(self) -> Snapshot:
-        parts = [part._snapshot() for part in self._parts().values()]
-        return replace(self._store.snapshot(), options=self._settings(), parts=parts)
-
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        if snapshot.kind in [
-            part.KIND for part in self._parts().values() if part.KIND != self.KIND
-        ]:
-            raise CheckpointError(
-                f"The state is {snapshot.kind}'s, not {self.KIND}'s. Load it into the part."
-            )
+        parts = list(self._parts().values())
+        if (kind := snapshot.kind) in {part.KIND for part in parts} - {self.KIND}:
+            raise CheckpointError(f"The state is {kind}'s, not {self.KIND}'s. Load it into a part.")
         commits = [self._store.prepare(snapshot, self._first_scalars(snapshot.scalars))]
         for name, own in self._fixed_settings(snapshot).items():
             if (saved := snapshot.options.get(name, own)) != own:
-                raise CheckpointError(
-                    f"The file has {name}={saved!r}, but {self.KIND} has {own!r}."
-                )
-        parts = list(self._parts().values())
-        if len(snapshot.parts) != len(parts):
-            raise CheckpointError(
-                f"The file has {len(snapshot.parts)} optimizers, not {len(parts)}."
-            )
+                raise CheckpointError(f"The file has {name}={saved!r}, and {self.KIND} {own!r}.")
+        if (count := len(snapshot.parts)) != len(parts):
+            raise CheckpointError(f"The file has {count} optimizers, not {len(parts)}.")
         for part, saved_part in zip(parts, snapshot.parts):
             commits += part._prepare(saved_part)
         return commits

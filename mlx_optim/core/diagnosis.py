@@ -3,8 +3,8 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,14 +12,13 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlx_optim.engine.pairing import locate, pair
-from mlx_optim.engine.request import Proposal, Request
+from mlx_optim.engine.request import Request
 from mlx_optim.kernels import batches, global_norm
 from mlx_optim.precision.residual import HALF, remainder
-from mlx_optim.quirks.random import current_key, seed_for
+from mlx_optim.quirks.random import same_random_state
 from mlx_optim.quirks.tracing import after, is_transforming
 from mlx_optim.tree.model import index_model
-from mlx_optim.tree.paths import Path, Tree, dotted, flatten
-from mlx_optim.tree.shards import Sharding
+from mlx_optim.tree.paths import Tree, dotted, flatten
 
 if TYPE_CHECKING:
     from mlx_optim.core.updatable import Updatable
@@ -48,11 +47,15 @@ def diagnose(optimizer: "Updatable", model: Tree, gradients: Tree) -> dict[str, 
     weights = request.parameters
     if _rounding_would_hide_updates(optimizer):
         weights = [p.astype(mx.float32) if p.dtype in HALF else p for p in weights]
-    with _random_state_kept():
+    # A user's transform or `apply_single` may draw random numbers.
+    with nullcontext() if is_transforming() else same_random_state():
         proposal = trial._propose(replace(request, parameters=weights))
     trial._launch()
-    steps = zip(request.paths, request.parameters, proposal.parameters)
-    return report(request, _update_rms, [[*ends, *_residuals(proposal, at)] for at, *ends in steps])
+    inputs = []
+    for path, old, new in zip(request.paths, request.parameters, proposal.parameters):
+        arrays = old, new, proposal.residual(path, old=True), proposal.residual(path)
+        inputs.append([array for array in arrays if array is not None])
+    return report(request, lambda *arrays: rms(_change(*arrays)), inputs)
 
 
 def report(request: Request, update_rms: _Measure, inputs: _Inputs) -> dict[str, Diagnosis]:
@@ -66,17 +69,13 @@ def report(request: Request, update_rms: _Measure, inputs: _Inputs) -> dict[str,
         _one_at_a_time(update_rms, inputs, order),
         _one_at_a_time(_count_nonfinite, gradients, order),
     )
-    return {
-        dotted(path): _over_all_ranks(Diagnosis(*row), request.shardings.get(path))
-        for path, *row in zip(request.paths, *columns)
-    }
-
-
-def _over_all_ranks(own: Diagnosis, sharding: Sharding | None) -> Diagnosis:
-    if sharding is None:
-        return own
-    *sizes, nonfinite = map(sharding.of_all_ranks, own)
-    return Diagnosis._make([*map(rms, sizes), nonfinite.sum()])
+    diagnoses = {}
+    for path, *row in zip(request.paths, *columns):
+        if sharding := request.shardings.get(path):
+            *sizes, nonfinite = map(sharding.of_all_ranks, row)
+            row = [*map(rms, sizes), nonfinite.sum()]
+        diagnoses[dotted(path)] = Diagnosis(*row)
+    return diagnoses
 
 
 def rms(array: mx.array) -> mx.array:
@@ -121,16 +120,6 @@ def _rounding_would_hide_updates(optimizer: "Updatable") -> bool:
     return optimizer._is_sharded() or is_rounded
 
 
-def _residuals(proposal: Proposal, path: Path) -> list[mx.array]:
-    """The weight's old and new residuals, if it has any."""
-    both = proposal.residual(path, old=True), proposal.residual(path)
-    return [residual for residual in both if residual is not None]
-
-
-def _update_rms(*arrays: mx.array) -> mx.array:
-    return rms(_change(*arrays))
-
-
 @mx.compile
 def _change(old: mx.array, new: mx.array, *residuals: mx.array) -> mx.array:
     # An infinite weight, as in an attention mask, stays where it is.
@@ -138,14 +127,3 @@ def _change(old: mx.array, new: mx.array, *residuals: mx.array) -> mx.array:
     if residuals:
         change = change + (remainder(new, residuals[1]) - remainder(old, residuals[0]))
     return change
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """Restore MLX's global random state, which a user's transform or `apply_single` may use."""
-    key = current_key()
-    try:
-        yield
-    finally:
-        if current_key() is not key and not is_transforming():
-            mx.random.seed(seed_for(key))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any
 
 import mlx.core as mx
 
@@ -25,7 +25,7 @@ def with_decay(descent: mx.array, p: mx.array, o: Values) -> mx.array:
     if not o.uses("weight_decay"):
         return -descent
     decay = o.decay if hasattr(o, "decay") else boundary(o.lr * o.weight_decay)
-    if not _is_cautious_about_decay(o):
+    if not getattr(o, "cautious_decay", False):
         return -descent - decay * p
     # In this form the step is shallow enough for one of `mx.compile`'s kernels.
     return mx.where(_agree(descent, p), -decay * p - descent, -descent)
@@ -33,11 +33,7 @@ def with_decay(descent: mx.array, p: mx.array, o: Values) -> mx.array:
 
 def where_decaying(x: mx.array, descent: mx.array, p: mx.array, o: Values) -> mx.array:
     """`x`, but with `o.cautious_decay` zero wherever `descent` does not have the sign of `p`."""
-    return mx.where(_agree(descent, p), x, 0.0) if _is_cautious_about_decay(o) else x
-
-
-def _is_cautious_about_decay(o: Values) -> bool:
-    return bool(getattr(o, "cautious_decay", False))
+    return mx.where(_agree(descent, p), x, 0.0) if getattr(o, "cautious_decay", False) else x
 
 
 def _agree(x: mx.array, y: mx.array) -> mx.array:
@@ -59,10 +55,8 @@ class MomentumOptimizer(Optimizer):
         cautious: Leave out the elements that do (Liang et al. 2024, arXiv 2411.16085).
     """
 
-    DEFAULT_CAUTIOUS = False
-
     _: KW_ONLY
-    cautious: bool = DEFAULT_CAUTIOUS
+    cautious: bool = False
 
     @classmethod
     def is_elementwise(cls, o: Values) -> bool:
@@ -76,11 +70,8 @@ class DecoupledDecay(Optimizer):
         cautious_decay: Decay only the elements that the rest of the step moves towards zero too.
     """
 
-    DEFAULT_CAUTIOUS_DECAY = False
-    _ADDED_OPTIONS: ClassVar[tuple[str, ...]] = ("cautious_decay",)
-
     _: KW_ONLY
-    cautious_decay: bool = DEFAULT_CAUTIOUS_DECAY
+    cautious_decay: bool = False
 
     @classmethod
     def validate(cls, options: Mapping[str, Any]) -> None:
@@ -90,3 +81,7 @@ class DecoupledDecay(Optimizer):
                 f"cautious_decay needs decoupled_weight_decay=True. Without it, {cls.__name__}'s "
                 "weight decay is an L2 penalty in the gradient."
             )
+
+    @classmethod
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+        return super().coefficients(t, o) | {"decay": o.lr * o.weight_decay}

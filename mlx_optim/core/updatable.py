@@ -6,7 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, Self, cast
@@ -29,7 +29,7 @@ from mlx_optim.tree.model import ModelIndex, index_model
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten, nest, replace_leaves, undotted
 from mlx_optim.tree.shards import Shardings
 
-__all__ = ["Updatable"]
+Closure = Callable[[], tuple[Any, Tree]]
 
 
 class Updatable(ABC):
@@ -86,7 +86,8 @@ class Updatable(ABC):
     def update_single(self, key: str, gradient: mx.array, parameter: mx.array) -> mx.array:
         """The new value of the parameter at the dotted path `key`.
 
-        Schedules are read at that parameter's own update count, and `transforms` are not applied.
+        Schedules are read at that parameter's own update count. If a subclass overrides this
+        method, `update` calls it for each parameter, after the transforms and the guard.
         """
         path = undotted(str(key))
         if not isinstance(parameter, mx.array):
@@ -99,7 +100,7 @@ class Updatable(ABC):
         commit(proposal.commits)
         return proposal.parameters[0]
 
-    def minimize(self, model: Tree, closure: Callable[[], tuple[Any, Tree]]) -> Any:
+    def minimize(self, model: Tree, closure: Closure) -> Any:
         """Update with the gradients from `closure() -> (loss, gradients)`, and return the loss."""
         loss, gradients = closure()
         self.update(model, gradients)
@@ -111,6 +112,10 @@ class Updatable(ABC):
         The update is the one that these gradients would give as a whole batch. Nothing changes.
         """
         return diagnosis.diagnose(self, model, gradients)
+
+    def averaged(self, model: Tree) -> AbstractContextManager[None]:
+        """A context in which the model holds its averaged weights. Here there are none."""
+        return nullcontext()
 
     def init(self, parameters: Tree) -> None:
         """Create the state for these parameters now, rather than in their first update."""
@@ -158,9 +163,9 @@ class Updatable(ABC):
         until a state is assigned back. As in mlx-rs, it has dotted keys, `flatten`,
         `save_safetensors` and `load_safetensors`.
         """
-        if isinstance(tree := self._tree(), StateDict):  # a mid-step draft is a plain dict
-            tree.outermost = weakref.ref(self)
-        return cast(StateDict, tree)
+        tree = cast(StateDict, self._tree())
+        tree.outermost = weakref.ref(self)
+        return tree
 
     @state.setter
     def state(self, state: Tree) -> None:
@@ -220,13 +225,15 @@ class Updatable(ABC):
         with saving as writes:
             return files.save_optimizer(path, snapshot, format, background) if writes else None
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Continue from a file that `save`, mlx-rs or MLX's own recipe wrote."""
+    def load(self, path: str | os.PathLike[str], *, step: int | None = None) -> None:
+        """Continue from a file that `save`, mlx-rs or MLX's own recipe wrote.
+
+        mlx-rs saves no step, so a schedule or bias correction needs `step`, the updates made.
+        """
+        header = self._snapshot_header()
         with self._loading():
-            snapshot = files.load_optimizer(
-                path, self._snapshot_header(), self._read, self._shardings
-            )
-        commit(self._prepare(snapshot.as_file().adapted_to(self._snapshot_header())))
+            snapshot = files.load_optimizer(path, header, self._read, self._shardings, step)
+        commit(self._prepare(snapshot.as_file().adapted_to(header)))
 
     @property
     def step(self) -> mx.array:
@@ -283,17 +290,14 @@ class Updatable(ABC):
         """Whether it gathers micro-batches, and so takes `Request.weight` and `Request.flush`."""
         return False
 
-    @contextmanager
-    def _compiled_call(self) -> Iterator[None]:
+    def _compiled_call(self) -> AbstractContextManager[None]:
         """A context around each `compile_step` call, which may run no other optimizer code."""
-        yield
+        return nullcontext()
 
     def _tree(self) -> dict[str, Any]:
-        """The `state` dict."""
         return self._store.tree
 
     def _read(self, state: Tree) -> Snapshot:
-        """Parse a tree like `state` into a snapshot."""
         return self._store.read(state)
 
     def _snapshot_header(self) -> Snapshot:
@@ -301,14 +305,14 @@ class Updatable(ABC):
         return Snapshot(self.KIND)
 
     def _snapshot(self) -> Snapshot:
-        return replace(self._store.snapshot(), options=self._snapshot_header().options)
+        parts, own = [part._snapshot() for part in self._parts().values()], self._store.snapshot()
+        return replace(own, options=own.options | self._snapshot_header().options, parts=parts)
 
     @abstractmethod
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
         """Check a snapshot, and return the commits that restore it."""
 
     def _release(self) -> None:
-        """Drop the references to the state's arrays."""
         self._store.release()
 
     # Several processes

@@ -120,15 +120,20 @@ class Pairer:
     def __call__(self, model: Tree, gradients: Tree) -> tuple[Request, Write]:
         if self._again and not models.SWAPPED and (paired := self._again(model, gradients)):
             return paired
+        if isinstance(gradients, Module) and not isinstance(model, Module):
+            raise GradientError("The gradients are a model. The order is update(model, gradients).")
+        if isinstance(gradients, tuple) and isinstance(model, Module):
+            raise GradientError(
+                "The gradients are a tuple. Unpack it, as in `gradients, norm = ...`."
+            )
         index, leaves = index_model(model), flatten(gradients)
         located = locate(index, leaves)
         request, positions = pair(index, leaves, located)
         index.require_writable(positions)
         given = {at: leaf for at, leaf in zip(located, leaves) if leaf[1] is not None}
         is_plain = all(isinstance(g, mx.array) and g.itemsize < 8 for _, g in given.values())
-        if is_plain and not (
-            index.aliases or any(models.TAGS in m for m in index.modules.values())
-        ):
+        has_tags = (models.TAGS in module for module in index.modules.values())
+        if is_plain and not index.aliases and not any(has_tags):
             sources = {index.paths[at]: path for at, (path, _) in given.items() if at is not None}
             self._again = _shortcut(model, gradients, sources, request)
         return request, partial(index.write, positions)

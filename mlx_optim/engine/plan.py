@@ -15,6 +15,7 @@ from mlx_optim.kernels import Executor, Rule, Slots
 from mlx_optim.options.settings import OptionIds, Settings
 from mlx_optim.options.values import Values, Variant
 from mlx_optim.precision.rounding import rounding_seed
+from mlx_optim.precision.slots import Shape, precision_for
 from mlx_optim.state.store import Commit, Store
 from mlx_optim.tree.model import spellings
 from mlx_optim.tree.paths import Path, pick
@@ -57,9 +58,6 @@ class Plan:
     is_intact: Callable[[], bool] = lambda: False
     """Whether `state` still holds these entries. It is false after an edit from outside."""
 
-    def executors(self) -> list[Executor]:
-        return [batch.executor for batch in self.batches]
-
 
 def find_plan(
     rule: type[Rule], settings: Settings, store: Store, request: Request
@@ -76,7 +74,8 @@ def find_plan(
     kinds, entries = [], []
     for position in owned:
         path, parameter = request.paths[position], request.parameters[position]
-        ids = settings.match(spellings(path, request.model), request.whole_parameter(position))
+        sharding, whole = request.shardings.get(path), request.whole_parameter(position)
+        ids = settings.match(spellings(path, request.model), whole)
         label = path if is_per_tensor else store.counters.labels.get(path)
         number = numbered.setdefault((label, ids), len(groups))
         if number == len(groups):
@@ -85,9 +84,10 @@ def find_plan(
             variant = settings.variant(ids)
             groups.append(Group(ids, variant, rule.period(Values(variant)), position))
         group = groups[number]
-        sharding = request.shardings.get(path)
-        code = rule_for(rule, group.variant, sharding) if sharding else (rule, group.variant)
-        executor = kernels.executor_for(*code, parameter.shape, parameter.dtype)
+        loaded = store.entries.get(path, {}) if store.restored else {}
+        variant = _variant_for(rule, group.variant, whole.shape, parameter.dtype, loaded)
+        code = rule_for(rule, variant, sharding) if sharding else (rule, variant)
+        executor = kernels.executor_for(*code, parameter.shape, parameter.dtype)  # type: ignore[arg-type]
         entries.append(maker.entry(path, executor.step, group.period))
         kinds.append((number, executor, "mask" in (request.tags[position] or ()), bool(sharding)))
         group.paths.append(path)
@@ -101,10 +101,20 @@ def find_plan(
     has_preprocessor = settings.values["transforms"] or settings.values["skip_nonfinite"]
     plan = Plan(preprocessor_of(settings) if has_preprocessor else None, groups, batches)
     commits: list[Commit] = [partial(store.apply, maker.setup([group.paths for group in groups]))]
-    return plan, commits if request.is_init else [
-        *commits,
-        partial(_cache_plan, plan, request, store),
-    ]
+    if not request.is_init:
+        commits.append(partial(_cache_plan, plan, request, store))
+    return plan, commits
+
+
+def _variant_for(
+    rule: type[Rule], variant: Variant, shape: Shape, dtype: mx.Dtype, loaded: Slots
+) -> Variant:
+    """The group's variant, with what depends on one parameter's dtype and loaded state."""
+    flags = rule._flags_for(shape, loaded)
+    if (o := Values(variant)).precision is None:
+        slots = rule.slots(shape, o) if loaded else {}
+        flags = {"precision": precision_for(dtype, loaded, slots)} | flags
+    return variant.with_flags(flags)
 
 
 def _cache_plan(plan: Plan, request: Request, store: Store) -> None:

@@ -1,7 +1,7 @@
 """What happens to gradients before a rule sees them: transforms, and the non-finite guard."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
@@ -15,9 +15,14 @@ from mlx_optim.options.settings import Settings
 from mlx_optim.quirks.fusion import both, boundary, choose
 from mlx_optim.quirks.tracing import Trace, after
 from mlx_optim.state.counters import signed
-from mlx_optim.transforms.base import Context, check_transforms, run, steps_of
-from mlx_optim.transforms.clipping import clip_by_global_norm, clip_by_norm, clip_factor
-from mlx_optim.transforms.noise import gradient_noise, new_key
+from mlx_optim.transforms.base import Builtin, Context, check_transforms, run, steps_of
+from mlx_optim.transforms.standard import (
+    clip_by_global_norm,
+    clip_by_norm,
+    clip_factor,
+    gradient_noise,
+    new_key,
+)
 from mlx_optim.tree.paths import pick
 
 LARGEST_SAFE_NORM = 1e18
@@ -107,17 +112,20 @@ class Preprocessor:
         self, request: Request, scalars: Mapping[str, mx.array], trace: Trace
     ) -> Preprocessed:
         result = Preprocessed(request.gradients, request.when, request.when_each)
-        steps = self.steps if request.paths and not request.is_single else []
+        if any(request.tags):  # the gradient of a frozen element is in no norm
+            result.gradients = request.unmasked_gradients()
+        steps = self.steps if request.paths else []
+        for transform in steps if request.is_single else ():
+            if isinstance(transform, clip_by_global_norm) or not isinstance(transform, Builtin):
+                request.require_whole(f"The transform {transform!r} takes all the gradients")
         if not (steps or self.guard):
             return result
-        step, is_per_tensor = (
-            signed(scalars["step"]),
-            self.guard == PER_TENSOR and bool(request.paths),
-        )
+        is_per_tensor = self.guard == PER_TENSOR and bool(request.paths)
+        step = signed(scalars["step"])
         context = Context(request.paths, request.parameters, step, scalars.get("key"))
         if request.when_each and steps and not is_per_tensor:
             # An outer guard skips single tensors, whose NaNs must not reach the others.
-            result.gradients = request.applied_gradients()
+            result.gradients = replace(request, gradients=result.gradients).applied_gradients()
 
         def each() -> list[mx.array]:
             return _norms(request, result.gradients, trace.is_captured)
@@ -138,9 +146,8 @@ class Preprocessor:
                     norms = norms or each()
                     norm = total([mx.where(x < mx.inf, x, 0.0) for x in norms])
                 norm = total(norms) if norm is None else norm
-                result.factor = factor = boundary(
-                    clip_factor(norm, context.read(transform.max_norm))
-                )
+                limit = context.read(transform.max_norm)
+                result.factor = factor = boundary(clip_factor(norm, limit))
                 norm, norms = norm * factor, [x * factor for x in norms]
             elif isinstance(transform, clip_by_norm):
                 limit, norms = context.read(transform.max_norm), norms or each()

@@ -4,32 +4,36 @@ import copy
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import product
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim.engine.preprocess import preprocessor_of
 from mlx_optim.engine.request import Request
-from mlx_optim.errors import BuildError
+from mlx_optim.errors import BuildError, CheckpointError
 from mlx_optim.kernels import Executor, Rule, Slots, Step
 from mlx_optim.options.checks import PER_TENSOR
-from mlx_optim.options.settings import ANCHORS, Settings
+from mlx_optim.options.settings import ANCHORS, COMMON, Settings, describe, scaled_as
 from mlx_optim.options.values import Values
 from mlx_optim.precision import slots as stored
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.slots import Layout, Shape
+from mlx_optim.quirks.tracing import is_transforming
 from mlx_optim.state.counters import new_clock, signed
-from mlx_optim.state.resuming import warn_if_weights
+from mlx_optim.state.open_store import PYTHON_VALUES
 from mlx_optim.state.store import UNCAPTURED, Change, Commit, Store, commit
 from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
-from mlx_optim.transforms.noise import key_for
+from mlx_optim.transforms.standard import key_for
 from mlx_optim.tree.model import warn_of_unmatched
-from mlx_optim.tree.paths import Path
+from mlx_optim.tree.paths import Path, dotted
 from mlx_optim.tree.shards import with_whole_arrays
 
 NOT_PER_TENSOR = (
     "cannot leave one tensor out of a step. Use skip_nonfinite=True, not 'per_tensor' "
     "(in the command, --no-per-tensor)."
 )
+_NEARLY, _MANY = 0.3, 256
 
 
 def is_guarded_per_tensor(settings: Settings, request: Request) -> bool:
@@ -47,14 +51,12 @@ def reconcile(rule: type[Rule], settings: Settings, store: Store, request: Reque
         whole = with_whole_arrays(request.model) if request.shardings else request.model
         warn_of_unmatched("groups", settings.unchecked_selectors, whole)
         settings.unchecked_selectors = []
-    elif preprocessor_of(settings).steps:
-        warnings.warn("update_single does not apply `transforms`; `update` does.", stacklevel=7)
     if not store.is_intact(request.paths):
         commit([restoring(rule, settings, store, store.read(store.tree))])
     store.align([request.paths[at] for at in request.owned()], request.index, request.is_single)
     store.regroup(request.paths)
     if store.restored:
-        warn_if_weights(store, request.paths, request.parameters)
+        _refuse_weights(store, request.paths, request.parameters)
 
 
 def scalars_for(rule: type[Rule], settings: Settings, existing: Slots) -> Slots:
@@ -77,27 +79,21 @@ def restoring(rule: type[Rule], settings: Settings, store: Store, snapshot: Snap
 
 
 def allow_uncaptured(executors: Iterable[Executor], settings: Settings, store: Store) -> None:
-    """Raise or warn if a compiled step loses state because it does not capture it.
+    """Raise if a compiled step would lose state because it does not capture it.
 
-    MLX's own examples compile plain SGD without its state, so that case must work.
+    MLX's own examples compile plain SGD without its state, so that case must work. Stochastic
+    rounding needs the count, or each element would round the same way in every step.
     """
-    kept = {name for executor in executors for name in executor.step.inputs}
-    if kept - {RESIDUAL} or settings.scheduled or store.random_key():
+    needs_state = any(x.step.inputs or x.step.rounds_weights for x in executors)
+    if needs_state or settings.scheduled or store.random_key() or settings.values["skip_nonfinite"]:
         raise RuntimeError(UNCAPTURED)
-    if kept or settings.values["skip_nonfinite"]:
-        lost = "small updates to half-precision weights" if kept else "the metrics"
-        warnings.warn(
-            f"The step does not capture `optimizer.state`, so loses {lost}.", stacklevel=2
-        )
     store.is_baked_in = True
 
 
 class EntryMaker:
     """Gives each parameter the entry that its step expects, from what is stored or from zeros."""
 
-    def __init__(
-        self, rule: type[Rule], store: Store, request: Request, is_per_tensor: bool
-    ) -> None:
+    def __init__(self, rule: type[Rule], store: Store, request: Request, is_per_tensor: bool):
         self._rule, self._store, self._request = rule, store, request
         self._needs_count = is_per_tensor or request.is_single
         self._made: dict[Path, Slots] = {}
@@ -108,12 +104,10 @@ class EntryMaker:
         is_new, old = path not in self._store.entries, self._store.entries.get(path, {})
         # `init` may have been given a dict of shards, and have treated them as whole tensors.
         is_blank = path in self._request.shardings and self._store.counters.is_fresh
-        has_misfits = is_blank and any(
-            stored.mismatch_of(old, n, x.shape) for n, x in step.slots.items()
-        )
-        slots = self._slots(
-            path, {} if has_misfits and not self._store.restored else old, step
-        ) | self._counters(old, is_new, period)
+        misfits = (stored.mismatch_of(old, name, x.shape) for name, x in step.slots.items())
+        starts_again = is_blank and not self._store.restored and any(misfits)
+        slots = self._slots(path, {} if starts_again else old, step)
+        slots |= self._counters(old, is_new, period)
         if is_new or slots.keys() != old.keys() or any(slots[n] is not old[n] for n in old):
             return self._made.setdefault(path, slots)
         return old
@@ -130,7 +124,7 @@ class EntryMaker:
         return change
 
     def _slots(self, path: Path, old: Slots, step: Step) -> Slots:
-        held = set(map(stored.slot_of, old)) - {COUNT, CLOCK, RESIDUAL, *self._rule.RUNNING}
+        held = _slot_names(self._rule, old)
         if self._store.restored and held and step.slots and not held & step.slots.keys():
             raise self._store.misfit(path, f"it has {sorted(held)}, not {list(step.slots)}")
         shapes = {name: slot.shape for name, slot in step.slots.items() if name in held}
@@ -173,3 +167,93 @@ class EntryMaker:
         if period is not None:
             counters[CLOCK] = old.get(CLOCK, new_clock(period) if is_new else mx.zeros(1, mx.uint8))
         return counters
+
+
+def resumed_options(settings: Settings, snapshot: Snapshot) -> dict[str, Any]:
+    """The options after a load: the file's numbers, and the program's code. Flags must agree."""
+    values = dict(settings.values)
+    for name, saved in snapshot.options.items():
+        if name in (ANCHORS, PYTHON_VALUES):
+            continue
+        if name not in values:
+            raise CheckpointError(f"The file has an option {name!r} that this optimizer lacks.")
+        own = values[name] = scaled_as(values[name], saved)
+        option = settings.declared[name]
+        if saved == describe(own) or name in ("precision", "skip_nonfinite"):
+            continue
+        is_number = option.is_numeric(saved if own is None else own)
+        if name in COMMON or (is_number and _has_code(saved)):
+            _warn(name, saved, own, "this optimizer's, since a file holds no code")
+        elif is_number:
+            if option.is_scheduled(own):
+                _warn(name, saved, own, "the file's")
+            values[name] = saved
+        else:
+            raise CheckpointError(f"The file has {name}={saved!r}, but this optimizer has {own!r}.")
+    lr = snapshot.scalars.get("learning_rate")
+    if isinstance(values.get("lr"), float) and lr is not None and lr.shape == ():
+        saved_lr = lr.astype(mx.float32).item()
+        if saved_lr != mx.array(values["lr"]).item():
+            values["lr"] = saved_lr
+    return values
+
+
+def _has_code(described: Any) -> bool:
+    items = described if isinstance(described, list) else [described]
+    return any(isinstance(item, dict) for item in items)
+
+
+def _warn(name: str, saved: Any, own: Any, winner: str) -> None:
+    warnings.warn(
+        f"The file was saved with {name}={saved}, but this optimizer has {describe(own)}. "
+        f"Going on with {winner}.",
+        stacklevel=4,
+    )
+
+
+def _slot_names(rule: type[Rule], entry: Slots) -> set[str]:
+    return set(map(stored.slot_of, entry)) - {COUNT, CLOCK, RESIDUAL, *rule.RUNNING}
+
+
+def check_slot_names(rule: type[Rule], settings: Settings, snapshot: Snapshot) -> None:
+    """For a state of unknown origin, check that this rule could have written its slots."""
+    variants = [settings.variant((0, at)) for at in range(len(settings.option_sets))]
+    shapes = [shape for axes in range(5) for shape in product((2, 1 << 20), repeat=axes)]
+    declared = [rule.slots(shape, Values(v)) for v in variants for shape in shapes]
+    possible = list(map(set, declared))
+    divisors = {name for each in declared for name in each if each[name].kind == "non_negative"}
+    if not any(possible):  # MLX and mlx-rs keep an unused slot for SGD without momentum
+        possible.append({"v"})
+    for path, slots in snapshot.slots.items():
+        names = _slot_names(rule, slots)
+        if names not in possible:
+            raise CheckpointError(
+                f"The state has the slots {sorted(names)} for {dotted(path)!r}, "
+                f"but {rule.__name__} with these options keeps {sorted(possible[3])}."
+            )
+        for name in divisors & slots.keys():
+            if mx.any(slots[name] < 0):
+                raise CheckpointError(
+                    f"The state's {name} for {dotted(path)!r} is negative, as {rule.__name__}'s "
+                    "never is. Is it another optimizer's?"
+                )
+
+
+def _refuse_weights(store: Store, paths: list[Path], parameters: list[mx.array]) -> None:
+    """Raise if a loaded momentum is the weights, perhaps as they were a while ago.
+
+    An mlx-rs file with one momentum per parameter has the same layout as a file of weights.
+    """
+    if store.kind not in ("Lion", "Sgd") or is_transforming() or store.tree["step"] != 0:
+        return
+    for path, parameter in zip(paths, parameters):
+        slots = [x for name, x in store.entries.get(path, {}).items() if name in ("m", "v")]
+        if len(slots) != 1 or slots[0].shape != parameter.shape or not parameter.any():
+            continue
+        weights = parameter.astype(mx.float32)
+        share = _NEARLY if weights.size >= _MANY else 0.0  # a few values may be close by chance
+        if mx.linalg.norm(slots[0] - weights) <= share * mx.linalg.norm(weights):
+            raise CheckpointError(
+                f"The loaded momentum of {dotted(path)!r} is its weights, so the file was not the "
+                f"state of {store.kind}. Load another, or start again with `state = {{}}`."
+            )

@@ -72,6 +72,11 @@ class Request:
         """The gradients, with zeros for each tensor that `when_each` skips."""
         return [mx.where(x, g, 0) for x, g in zip(self.when_each or (), self.gradients)]
 
+    def unmasked_gradients(self) -> list[mx.array]:
+        """The gradients, with zeros for frozen elements."""
+        pairs = zip(self.gradients, self.tags)
+        return [mx.where(tag["mask"], 0, g) if tag and "mask" in tag else g for g, tag in pairs]
+
     def whole_parameter(self, position: int) -> mx.array:
         """What a selector sees. A shard is gathered lazily, so its whole shape costs nothing."""
         sharding, parameter = self.shardings.get(self.paths[position]), self.parameters[position]

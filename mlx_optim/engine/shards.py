@@ -15,7 +15,7 @@ from mlx_optim.options.values import Values, Variant
 from mlx_optim.precision.blocks import BLOCK
 from mlx_optim.precision.slots import Shape, Slot
 from mlx_optim.transforms.base import Context, Transform, run
-from mlx_optim.transforms.clipping import clip_by_value
+from mlx_optim.transforms.standard import clip_by_value
 from mlx_optim.tree.shards import Sharding
 
 
@@ -60,9 +60,8 @@ def rule_for(rule: type[Rule], variant: Variant, sharding: Sharding) -> tuple[ty
     Quantized state becomes bfloat16 unless the shard's blocks are also blocks of the whole tensor,
     since a checkpoint could not store other blocks exactly.
     """
-    options = dict(variant.static)
-    if options["precision"] in ("int8", "int4") and not sharding.has_runs_of(BLOCK):
-        variant = variant._replace(static=tuple((options | {"precision": "bfloat16"}).items()))
+    if Values(variant).precision in ("int8", "int4") and not sharding.has_runs_of(BLOCK):
+        variant = variant.with_flags({"precision": "bfloat16"})
     if rule.is_elementwise(Values(variant)):
         return rule, variant
     if rule.period(Values(variant)) is not None:

@@ -12,7 +12,8 @@ from mlx_optim.engine.preprocess import Preprocessed
 from mlx_optim.engine.reconcile import allow_uncaptured
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.engine.shards import any_sharding
-from mlx_optim.kernels import APPLIED, FACTOR, GRADIENT, MASK, PARAMETER, SEED, Columns, Rule, Slots
+from mlx_optim.kernels import Columns, Rule, Slots
+from mlx_optim.kernels.step import APPLIED, FACTOR, GRADIENT, MASK, PARAMETER, SEED
 from mlx_optim.options.settings import ANCHORS, OptionIds, Settings
 from mlx_optim.options.values import Numbers, Variant
 from mlx_optim.precision.residual import RESIDUAL
@@ -30,17 +31,17 @@ def propose(rule: type[Rule], settings: Settings, store: Store, request: Request
     # 1. Find the plan: which tensors are updated together, and with which slots.
     plan, setup = find_plan(rule, settings, store, request)
     scalars = store.scalars()
+    step = signed(scalars["step"])
+    now = plan.groups[0].entries[0][COUNT] if request.is_single else step
 
-    # 2. Run the transforms and the guard.
+    # 2. Run the transforms and the guard, unless a subclass's walk over `update_single` has.
     gradients = Preprocessed(request.gradients, request.when, request.when_each)
-    if plan.preprocessor is not None:
-        gradients = plan.preprocessor(request, scalars, trace)
+    if plan.preprocessor is not None and store.draft is None:
+        gradients = plan.preprocessor(request, scalars | {"step": now}, trace)
     proposal = Proposal(list(request.parameters))
     change = Change()
 
     # 3. Compute the coefficients, once for each group.
-    step = signed(scalars["step"])
-    now = plan.groups[0].entries[0][COUNT] if request.is_single else step
     options = options_at(now, settings, store)
     numbers = [_numbers(rule, group, options, step, gradients) for group in plan.groups]
     work = [(b.executor, _inputs(b, request, gradients), numbers[b.group]) for b in plan.batches]
@@ -81,7 +82,7 @@ def propose(rule: type[Rule], settings: Settings, store: Store, request: Request
 
     # 7. Hand over the commits. Without the state captured, they would store only placeholders.
     if trace.is_uncaptured:
-        allow_uncaptured(plan.executors(), settings, store)
+        allow_uncaptured((batch.executor for batch in plan.batches), settings, store)
     else:
         proposal.commits = [*setup, partial(store.apply, change)]
     return proposal
@@ -149,10 +150,8 @@ def _totals(
     is_sharded = [batch.is_sharded for batch in plan.batches]
     totals = kernels.totals([x for x, flag in zip(work, is_sharded) if not flag], rule.TOTALS)
     if request.shardings:
-        sharding, own = (
-            any_sharding(request),
-            kernels.totals(list(compress(work, is_sharded)), rule.TOTALS),
-        )
+        sharding = any_sharding(request)
+        own = kernels.totals(list(compress(work, is_sharded)), rule.TOTALS)
         totals = sharding.of_all_ranks(own + totals / sharding.ranks).sum(axis=0)
     if request.share is not None:
         totals = request.share.total(totals)

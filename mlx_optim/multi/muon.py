@@ -1,27 +1,28 @@
 """Muon for the hidden linear maps, and AdamW for the rest."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_optim.errors import BuildError
 from mlx_optim.multi.optimizer import MultiOptimizer
-from mlx_optim.multi.roles import Role
-from mlx_optim.multi.routing import OUTER_LAYERS, HiddenMaps, Route, Routing, Stacks
+from mlx_optim.multi.roles import MAPS, Role, output_layers, role_of
 from mlx_optim.optimizers import AdamW, Muon, NorMuon
 from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
-from mlx_optim.options.settings import describe
+from mlx_optim.options.settings import describe, is_group
 from mlx_optim.options.types import canonical_names
+from mlx_optim.precision.slots import Shape
 from mlx_optim.state.store import Commit
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Transforms
-from mlx_optim.tree.model import index_model, spellings
-from mlx_optim.tree.paths import Selector, Tree, check_selector, selects
+from mlx_optim.tree.model import ModelIndex, index_model, spellings, warn_of_unmatched
+from mlx_optim.tree.paths import Selector, Tree, check_selector, dotted, selects
 from mlx_optim.tree.shards import with_whole_arrays
 
+OUTER_LAYERS = ("*head.*", "*classifier.*", "output.*", "*embed*")
 _BY_NAME = {"muon": Muon, "normuon": NorMuon}
 _SEPARATE_MATRICES = {"batch_axes": 1}
 
@@ -55,18 +56,16 @@ def muon_with_adamw(
         muon = _BY_NAME[checks.Choice(tuple(_BY_NAME))("muon", muon)]
     if not (isinstance(muon, type) and issubclass(muon, Muon)):
         raise BuildError(f"muon must be a subclass of Muon, or a name, but is {muon!r}.")
-    maps = HiddenMaps.within(
-        with_whole_arrays(index_model(model)), check_selector(include), check_selector(exclude)
-    )
+    index = with_whole_arrays(index_model(model))
+    maps = MuonFilter(index, check_selector(include), check_selector(exclude))
     for_muon, for_adamw = _split_options(options, muon)
     for_adamw.setdefault("bias_correction", True)
     first = muon(lr, weight_decay=weight_decay, **for_muon)
     second = AdamW(adamw_lr, weight_decay=weight_decay, **for_adamw)
     if any(choice.role is Role.STACK for choice in maps.known.values()):
         first.groups = {Stacks(maps): _SEPARATE_MATRICES, **dict(first.groups)}
-    return MuonWithAdamW(
-        [first, second], [maps], transforms=transforms, skip_nonfinite=skip_nonfinite
-    )
+    parts = [first, second]
+    return MuonWithAdamW(parts, [maps], transforms=transforms, skip_nonfinite=skip_nonfinite)
 
 
 def _split_options(
@@ -78,15 +77,89 @@ def _split_options(
     shares = [{name: x for name, x in named.items() if name in taken} for taken in takers]
     groups = named.get("groups")
     pairs = list(groups.items()) if isinstance(groups, Mapping) else groups
-    if isinstance(pairs, list | tuple) and all(map(_is_group, pairs)):  # else Muon raises the error
+    if isinstance(pairs, list | tuple) and all(map(is_group, pairs)):  # else Muon raises the error
         shared = [(key, _split_options(group, muon, ["lr_scale"])) for key, group in pairs]
         for position, share in enumerate(shares):
             share["groups"] = [(key, group[position]) for key, group in shared]
     return shares
 
 
-def _is_group(pair: Any) -> bool:
-    return isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], Mapping)
+class Choice(NamedTuple):
+    for_muon: bool
+    role: Role
+    reason: str
+
+
+class MuonFilter:
+    """Muon's filter. A tensor that joins the model later is judged by its name and shape alone."""
+
+    routes_by_state = True
+
+    def __init__(self, index: ModelIndex, include: Selector, exclude: Selector) -> None:
+        self.include, self.exclude = include, exclude
+        for option, selector in (("include", include), ("exclude", exclude)):
+            each = selector if isinstance(selector, tuple) else [selector]
+            warn_of_unmatched(option, [x for x in each if x not in OUTER_LAYERS], index)
+        roles = [
+            role_of(dotted(path), array.shape, index.owner(position))
+            for position, (path, array) in enumerate(zip(index.paths, index.arrays))
+        ]
+        for position in output_layers(index, roles) if exclude != () else ():
+            roles[position] = Role.OUTPUT
+        self.known: dict[str, Choice] = {}
+        for path, array, role in zip(index.paths, index.arrays, roles):
+            names = spellings(path, index)
+            self.known |= dict.fromkeys(names, self._choose(names, array, role))
+
+    def choice(self, name: str, array: mx.array) -> Choice:
+        return self.known.get(name) or self._choose([name], array, role_of(name, array.shape))
+
+    def _choose(self, names: list[str], array: mx.array, role: Role) -> Choice:
+        def is_in(selector: Selector) -> bool:
+            return any(selects(selector, name, array) for name in names)
+
+        is_usual = self.exclude == OUTER_LAYERS
+        is_excluded = is_in(self.exclude)
+        if array.ndim >= 2 and is_in(self.include) and (is_usual or not is_excluded):
+            return Choice(True, role, "selected by include")
+        # Latent attention calls its stacks of hidden maps `embed_q` and `unembed_out`.
+        if role in MAPS and is_excluded and not (is_usual and role is Role.STACK):
+            return Choice(False, role, "selected by exclude")
+        return Choice(role in MAPS, role, role.value)
+
+    def __call__(self, name: str, array: mx.array) -> bool:
+        return self.choice(name, array).for_muon
+
+    def __repr__(self) -> str:
+        return "hidden maps"
+
+
+@dataclass(frozen=True, repr=False)
+class Stacks:
+    """Selects the tensors whose first axis indexes separate matrices."""
+
+    maps: MuonFilter
+
+    def __call__(self, name: str, array: mx.array) -> bool:
+        return self.maps.choice(name, array).role is Role.STACK
+
+    def __repr__(self) -> str:
+        return "stacks of linear maps"  # saved files identify the group by this string
+
+
+class Route(NamedTuple):
+    optimizer: str
+    shape: Shape
+    reason: str
+
+
+class Routing(dict[str, Route]):
+    """Each tensor's route by its path. It prints as a table."""
+
+    def __str__(self) -> str:
+        rows = [(name, str(r.shape), r.optimizer, r.reason) for name, r in self.items()]
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 class MuonWithAdamW(MultiOptimizer):
@@ -95,11 +168,12 @@ class MuonWithAdamW(MultiOptimizer):
     KIND = MultiOptimizer.KIND
 
     optimizers: tuple[Muon, AdamW]
-    filters: tuple[HiddenMaps]
+    filters: tuple[MuonFilter]
 
     def routing(self, model: Tree) -> Routing:
         """The optimizer, the shape and the reason of each trainable tensor, by its path."""
         index, table = with_whole_arrays(index_model(model)), Routing()
+        muon = self.optimizers[0]._settings
         for position, (path, array) in enumerate(zip(index.paths, index.arrays)):
             if position in index.frozen:
                 continue
@@ -109,16 +183,10 @@ class MuonWithAdamW(MultiOptimizer):
             if part is not None and (part == 0) != for_muon:
                 for_muon, reason = not for_muon, "as in the loaded state"
             if for_muon and role is Role.STACK:
-                reason += ", each alone" if self._batch_axes(names, array) else ", as one matrix"
+                options = muon.merged(muon.match(names, array))
+                reason += ", each alone" if options["batch_axes"] else ", as one matrix"
             table[names[0]] = Route(self.optimizers[not for_muon].KIND, array.shape, reason)
         return table
-
-    def _batch_axes(self, names: list[str], array: mx.array) -> int:
-        axes = self.optimizers[0].batch_axes
-        for selector, options in dict(self.optimizers[0].groups).items():
-            if any(selects(selector, name, array) for name in names):
-                axes = options.get("batch_axes", axes)
-        return axes
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
         """Add or remove Muon's group for stacked matrices, to match the loaded file."""

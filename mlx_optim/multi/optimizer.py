@@ -17,12 +17,12 @@ from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar, is_scaled, scaled
 from mlx_optim.options.types import Numeric, canonical_names
 from mlx_optim.quirks.tracing import is_placeholder
+from mlx_optim.schedules.driven import DrivenOption
 from mlx_optim.state.store import Commit
+from mlx_optim.storage.snapshot import COUNT
 from mlx_optim.transforms.base import Transforms, check_transforms
 from mlx_optim.tree.model import ModelIndex, spellings, warn_of_unmatched
 from mlx_optim.tree.paths import Path, Selector, check_selector, selects
-
-_LEARNING_RATE = Numeric(checks.non_negative)
 
 
 class MultiOptimizer(Composite[Updatable]):
@@ -89,6 +89,7 @@ class MultiOptimizer(Composite[Updatable]):
         parts = self._parts_with_lr()
         on_device = isinstance(value, mx.array) and is_placeholder(value)
         rate: Any = value if on_device else self._checked_learning_rate(value)
+        DrivenOption(self).check(1.0 if on_device else rate)
         rates = mx.stack([part.learning_rate for part in parts])
         remembered = self._store.scalars().get("ratios")
         if remembered is None:
@@ -100,9 +101,7 @@ class MultiOptimizer(Composite[Updatable]):
                     "unknown. Assign each optimizer's own learning_rate."
                 )
         # Parts that share a schedule may stand at different points of it.
-        is_shared = all(
-            is_scaled(vars(p).get("lr")) for o in parts for p in o._walk() if not p._parts()
-        )
+        is_shared = all(is_scaled(vars(p).get("lr")) for o in parts for p in _innermost(o))
         ratios = remembered if is_shared else mx.where(rates[0] != 0, rates / rates[0], remembered)
         for index, part in enumerate(parts):
             part.learning_rate = scaled(rate, ratios[index])
@@ -111,15 +110,12 @@ class MultiOptimizer(Composite[Updatable]):
             self._store.write({"ratios": ratios})
 
     def _checked_learning_rate(self, value: Any) -> Scalar:
-        return _LEARNING_RATE("learning_rate", value)
+        return Numeric(checks.non_negative)("learning_rate", value)
 
     def _parts_with_lr(self) -> Sequence[Updatable]:
-        """The optimizers that have a learning rate. Adafactor may have none."""
-        return [
-            o
-            for o in self.optimizers
-            if any(vars(p).get("lr", 0) is not None for p in o._walk() if not p._parts())
-        ] or self.optimizers
+        """The optimizers that have a learning rate. `compat.Adafactor` may have none."""
+        rates = [(o, [vars(p).get("lr", 0) for p in _innermost(o)]) for o in self.optimizers]
+        return [o for o, own in rates if any(lr is not None for lr in own)] or self.optimizers
 
     @property
     def metrics(self) -> dict[str, mx.array]:
@@ -150,12 +146,7 @@ class MultiOptimizer(Composite[Updatable]):
         """The index of the part whose restored state has this path, if a filter routes by state."""
         if not any(getattr(f, "routes_by_state", False) for f in self.filters):
             return None
-        stores = (
-            (i, inner._store)
-            for i, part in enumerate(self.optimizers)
-            for inner in part._walk()
-            if not inner._parts()
-        )
+        stores = ((i, p._store) for i, o in enumerate(self.optimizers) for p in _innermost(o))
         found = (i for i, s in stores if s.restored and s.entry(path, model) is not None)
         return next(found, None)
 
@@ -165,9 +156,8 @@ class MultiOptimizer(Composite[Updatable]):
         if routes is not None:
             return routes
         if not (self._filters_checked or request.is_single):
-            warn_of_unmatched(
-                "filters", [f for f in self.filters if not callable(f)], request.model
-            )
+            globs = [f for f in self.filters if not callable(f)]
+            warn_of_unmatched("filters", globs, request.model)
             self._filters_checked = True
         routes = [[] for _ in self.optimizers]
         for position, (path, tag) in enumerate(zip(request.paths, request.tags)):
@@ -175,19 +165,14 @@ class MultiOptimizer(Composite[Updatable]):
             if (restored := self._restored_part(path, request.model)) is not None:
                 index = restored
             elif self.filters:
-                chosen = (
-                    i
-                    for i, f in enumerate(self.filters)
-                    if any(selects(f, n, parameter) for n in names)
-                )
-                index = next(chosen, len(self.filters))
+                chosen = (any(selects(f, n, parameter) for n in names) for f in self.filters)
+                index = next((i for i, is_in in enumerate(chosen) if is_in), len(self.filters))
             elif (index := (tag or {}).get("optimizer_id", 0)) >= len(routes):
-                raise GradientError(
-                    f"{names[0]!r} has optimizer id {index}, but there are only {len(routes)} "
-                    "optimizers."
-                )
+                last = len(routes) - 1
+                raise GradientError(f"{names[0]!r} has optimizer id {index}. The last is {last}.")
             routes[index].append(position)
-        if not self.filters and len(routes) > 1 and not _has_ids(request):
+        has_ids = any("optimizer_id" in tag for tag in request.model.tags.values())
+        if not self.filters and len(routes) > 1 and not has_ids:
             raise GradientError("MultiOptimizer needs filters, or a model with optimizer ids.")
         self._store.plans = {request.key: routes}
         return routes
@@ -201,6 +186,15 @@ class MultiOptimizer(Composite[Updatable]):
             if self.filters or model.tags.get(at, {}).get("optimizer_id", 0) == index
         }
 
+    def _step_of(self, request: Request) -> mx.array:
+        """The step that the transforms read. For `update_single`, the parameter's own count."""
+        if not request.is_single:
+            return self.step
+        for part in _innermost(self):
+            if (entry := part._store.entry(request.paths[0], request.model)) is not None:
+                return entry.get(COUNT, part.step)
+        return mx.array(0)
+
     def _initialize(self, request: Request) -> list[Commit]:
         routes = zip(self.optimizers, self._routes(request))
         return [commit for part, at in routes for commit in part._initialize(request.subset(at))]
@@ -209,7 +203,7 @@ class MultiOptimizer(Composite[Updatable]):
         trace = self._store.begin_step(request.parameters, request.gradients)
         routes, preprocessor = self._routes(request), self._preprocessor()
         gradients = Preprocessed(request.gradients, request.when, request.when_each)
-        scalars = preprocessor.scalars(self._store.scalars()) | {"step": self.step}
+        scalars = preprocessor.scalars(self._store.scalars()) | {"step": self._step_of(request)}
         if not request.flush and (preprocessor.steps or preprocessor.guard):
             gradients = preprocessor(request, scalars, trace)
         given = request
@@ -232,5 +226,5 @@ class MultiOptimizer(Composite[Updatable]):
         return proposal
 
 
-def _has_ids(request: Request) -> bool:
-    return any("optimizer_id" in tag for tag in request.model.tags.values())
+def _innermost(optimizer: Updatable) -> list[Updatable]:
+    return [part for part in optimizer._walk() if not part._parts()]

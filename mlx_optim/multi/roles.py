@@ -9,6 +9,7 @@ from enum import Enum
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
+from mlx_optim.options.checks import letters
 from mlx_optim.precision.slots import Shape
 from mlx_optim.tree.model import ModelIndex, spellings
 
@@ -42,10 +43,9 @@ def class_names(module: Module) -> list[str]:
 
 def layer_name(name: str) -> str:
     """Normalise a layer's name, so that its MLX, PyTorch and RETURNN spellings are equal."""
-    name = re.sub(r"[\s_-]", "", name.rpartition(".")[2]).lower()
-    return re.sub(r"^(?:lazy|sync)|(?<=norm)\dd$", "", name).replace(
-        "transposedconv", "convtranspose"
-    )
+    name = letters(name.rpartition(".")[2])
+    name = re.sub(r"^(?:lazy|sync)|(?<=norm)\dd$", "", name)
+    return name.replace("transposedconv", "convtranspose")
 
 
 def is_layer(module: Module, names: set[str]) -> bool:
@@ -80,17 +80,12 @@ def role_of(name: str, shape: Shape, owner: tuple[Module, str] | None = None) ->
         return Role.VECTOR
     if len(shape) == 2 or "Bilinear" in layer:
         return Role.LINEAR
-    if _is_stack(name, shape, layer):
+    is_stack = "Linear" in layer or _EXPERTS.search(name) or (layer and shape[-1] > 1)
+    if is_stack and len(shape) == 3 and "Conv" not in layer:
         return Role.STACK if min(shape[-2:]) > 1 else Role.VECTOR
     # MLX's filters are (outputs, ..., inputs of one group). Its layers have `groups`.
     is_whole = owner and getattr(owner[0], "groups", "ConvTranspose" in layer or "3d" in layer) == 1
     return Role.DEPTHWISE if shape[-1] == 1 and not is_whole else Role.CONVOLUTION
-
-
-def _is_stack(name: str, shape: Shape, layer: str) -> bool:
-    if len(shape) != 3 or "Conv" in layer:
-        return False
-    return "Linear" in layer or bool(_EXPERTS.search(name)) or (bool(layer) and shape[-1] > 1)
 
 
 def output_layers(index: ModelIndex, roles: list[Role]) -> set[int]:

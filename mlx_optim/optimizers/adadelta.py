@@ -1,11 +1,7 @@
-"""AdaDelta."""
-
 import mlx.core as mx
 
 from mlx_optim.errors import AdaDeltaBuildError
 from mlx_optim.rules import *
-
-__all__ = ["AdaDelta"]
 
 
 class AdaDelta(Optimizer):
@@ -20,16 +16,13 @@ class AdaDelta(Optimizer):
         weight_decay: An L2 penalty, added to the gradient.
     """
 
-    DEFAULT_RHO = 0.99
-    DEFAULT_EPS = 1e-6
-    DEFAULT_WEIGHT_DECAY = 0.0
     BUILD_ERROR = AdaDeltaBuildError
     ELEMENTWISE = True
 
     lr: NonNegative
-    rho: Fraction = DEFAULT_RHO
-    eps: Positive = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+    rho: Fraction = 0.99
+    eps: Positive = 1e-6
+    weight_decay: Strength = 0.0
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:

@@ -1,8 +1,6 @@
-"""Adafactor."""
-
 import math
-import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import mlx.core as mx
@@ -13,12 +11,12 @@ from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.types import Numeric, Several
 from mlx_optim.rules import *
-
-__all__ = ["Adafactor"]
-
+from mlx_optim.state.store import Commit
+from mlx_optim.storage.snapshot import Snapshot
 
 _Epsilons = Annotated[Sequence[Scalar], Several((Numeric(checks.non_negative),) * 2)]
 _Exponent = Annotated[Scalar, Numeric(checks.Number(-math.inf, 0, "(]"))]
+_FACTORS = ("exp_avg_sq_row", "exp_avg_sq_col")
 
 
 class Adafactor(DecoupledDecay):
@@ -30,6 +28,8 @@ class Adafactor(DecoupledDecay):
         u = a·u / max(1, rms(u) / clip_threshold)
         p = p·(1 − a·weight_decay) − u
 
+    A tensor of more axes is factored over its two largest.
+
     Args:
         lr: The step size `a`. It needs `relative_step=False`.
         beta1: If given, `u` is replaced by its own running average.
@@ -38,40 +38,60 @@ class Adafactor(DecoupledDecay):
         warmup_init: With `relative_step`, use `1e-6·t` in place of 0.01.
     """
 
-    DEFAULT_LR = None
-    DEFAULT_EPS = (1e-30, 1e-3)
-    DEFAULT_CLIP_THRESHOLD = 1.0
-    DEFAULT_DECAY_RATE = -0.8
-    DEFAULT_BETA1 = None
-    DEFAULT_WEIGHT_DECAY = 0.0
-    DEFAULT_SCALE_PARAMETER = True
-    DEFAULT_RELATIVE_STEP = True
-    DEFAULT_WARMUP_INIT = False
     BUILD_ERROR = AdafactorBuildError
 
-    lr: NonNegative | None = DEFAULT_LR
-    eps: _Epsilons = DEFAULT_EPS
-    clip_threshold: Positive = DEFAULT_CLIP_THRESHOLD
-    decay_rate: _Exponent = DEFAULT_DECAY_RATE
-    beta1: Beta | None = DEFAULT_BETA1
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    scale_parameter: bool = DEFAULT_SCALE_PARAMETER
-    relative_step: bool = DEFAULT_RELATIVE_STEP
-    warmup_init: bool = DEFAULT_WARMUP_INIT
+    lr: NonNegative | None = None
+    eps: _Epsilons = (1e-30, 1e-3)
+    clip_threshold: Positive = 1.0
+    decay_rate: _Exponent = -0.8
+    beta1: Beta | None = None
+    weight_decay: Strength = 0.0
+    scale_parameter: bool = True
+    relative_step: bool = True
+    warmup_init: bool = False
 
     @classmethod
     def validate(cls, options: Mapping[str, Any]) -> None:
         if options["lr"] is None and not options["relative_step"]:
             raise AdafactorBuildError("lr is None, but relative_step=False needs one in [0, inf).")
         if options["lr"] is not None and options["relative_step"]:
-            warnings.warn("Adafactor ignores lr unless you pass relative_step=False.", stacklevel=2)
+            raise AdafactorBuildError(
+                "Adafactor computes its own step size, and would ignore a learning rate. To give "
+                "it one, pass relative_step=False, and usually scale_parameter=False too."
+            )
+        if options["warmup_init"] and not options["relative_step"]:
+            raise AdafactorBuildError(
+                "warmup_init needs relative_step=True. To warm up your own lr, make it a schedule."
+            )
+
+    def _prepare(self, snapshot: Snapshot) -> list[Commit]:
+        """A file may hold an option that its run ignored, and that `validate` would refuse."""
+        ignored = "lr" if snapshot.options.get("relative_step") else "warmup_init"
+        options = {name: value for name, value in snapshot.options.items() if name != ignored}
+        return super()._prepare(replace(snapshot, options=options))
+
+    @classmethod
+    def _factored_axes(cls, shape: Shape) -> tuple[int, int]:
+        """The two largest axes, in order. Among equal ones, the last."""
+        first, second = sorted(sorted(range(len(shape)), key=shape.__getitem__)[-2:])
+        return first, second
+
+    @classmethod
+    def _axes(cls, shape: Shape, o: Values) -> tuple[int, int]:
+        return last_axes(shape) if hasattr(o, "has_last_axes") else cls._factored_axes(shape)
+
+    @classmethod
+    def _flags_for(cls, shape: Shape, stored: Slots) -> dict[str, Any]:
+        """Factors over the last two axes, as other libraries and version 0.1 save, are kept."""
+        shapes = [stored[name].shape for name in _FACTORS if name in stored]
+        is_last = len(shape) > 2 and shapes == _factor_shapes(shape, last_axes(shape))
+        return {"has_last_axes": True} if is_last else {}
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
         slots = {"exp_avg_sq": Slot.non_negative(shape)}
         if len(shape) >= 2:
-            rows, columns = shape[:-1], shape[:-2] + shape[-1:]
-            slots = {"exp_avg_sq_row": Slot.exact(rows), "exp_avg_sq_col": Slot.exact(columns)}
+            slots = dict(zip(_FACTORS, map(Slot.exact, _factor_shapes(shape, cls._axes(shape, o)))))
         return slots | ({"exp_avg": Slot.signed(shape)} if o.uses("beta1") else {})
 
     @classmethod
@@ -88,12 +108,13 @@ class Adafactor(DecoupledDecay):
         squares = mx.square(g)
         new: Slots = {}
         if g.ndim >= 2:
-            row = o.beta2.average(s["exp_avg_sq_row"], mx.mean(squares, axis=-1) + o.eps[0])
-            col = o.beta2.average(s["exp_avg_sq_col"], mx.mean(squares, axis=-2) + o.eps[0])
+            down, across = cls._axes(g.shape, o)
+            row = o.beta2.average(s["exp_avg_sq_row"], mx.mean(squares, across) + o.eps[0])
+            col = o.beta2.average(s["exp_avg_sq_col"], mx.mean(squares, down) + o.eps[0])
             new |= {"exp_avg_sq_row": row, "exp_avg_sq_col": col}
             # Roots first: row / mean(row) itself can underflow to zero.
-            by_row = mx.rsqrt(row) * mx.sqrt(mx.mean(row, axis=-1, keepdims=True))
-            u = g * mx.expand_dims(by_row, -1) * mx.expand_dims(mx.rsqrt(col), -2)
+            by_row = mx.rsqrt(row) * mx.sqrt(mx.mean(row, down, keepdims=True))
+            u = g * mx.expand_dims(by_row, across) * mx.expand_dims(mx.rsqrt(col), down)
         else:
             new["exp_avg_sq"] = o.beta2.average(s["exp_avg_sq"], squares + o.eps[0])
             u = g * mx.rsqrt(new["exp_avg_sq"])
@@ -105,6 +126,14 @@ class Adafactor(DecoupledDecay):
         if o.uses("weight_decay"):
             u = u + boundary(a * o.weight_decay) * where_decaying(p, u, p, o)
         return -u, new
+
+
+def last_axes(shape: Shape) -> tuple[int, int]:
+    return len(shape) - 2, len(shape) - 1
+
+
+def _factor_shapes(shape: Shape, axes: tuple[int, int]) -> list[Shape]:
+    return [shape[:axis] + shape[axis + 1 :] for axis in reversed(axes)]
 
 
 def _rms(x: mx.array) -> mx.array:

@@ -1,12 +1,6 @@
-"""AdaGrad."""
-
-from typing import Any
-
 import mlx.core as mx
 
 from mlx_optim.rules import *
-
-__all__ = ["AdaGrad"]
 
 
 class AdaGrad(Optimizer):
@@ -21,24 +15,20 @@ class AdaGrad(Optimizer):
         initial_accumulator_value: Added to `v` under the root.
     """
 
-    DEFAULT_EPS = 1e-8
-    DEFAULT_WEIGHT_DECAY = 0.0
-    DEFAULT_LR_DECAY = 0.0
-    DEFAULT_INITIAL_ACCUMULATOR_VALUE = 0.0
     ELEMENTWISE = True
 
     lr: NonNegative
-    eps: NonNegative = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    lr_decay: Strength = DEFAULT_LR_DECAY
-    initial_accumulator_value: Strength = DEFAULT_INITIAL_ACCUMULATOR_VALUE
+    eps: NonNegative = 1e-8
+    weight_decay: Strength = 0.0
+    lr_decay: Strength = 0.0
+    initial_accumulator_value: Strength = 0.0
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
         return {"v": Slot.non_negative(shape)}
 
     @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, mx.array]:
         return {"lr": o.lr / (1 + (t - 1) * o.lr_decay)} if o.uses("lr_decay") else {}
 
     @classmethod

@@ -1,16 +1,29 @@
-"""Adam and AdamW."""
-
-from typing import Any
+"""Adam and AdamW, and what their relatives share."""
 
 import mlx.core as mx
 
 from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.rules import *
 
-__all__ = ["Adam", "AdamW"]
+
+class AdamFamily(MomentumOptimizer):
+    """The first four options of Adam and its relatives, and the slots of their two moments."""
+
+    lr: NonNegative
+    betas: Betas = (0.9, 0.999)
+    eps: NonNegative = 1e-8
+    weight_decay: Strength = 0.0
+
+    @classmethod
+    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
+        return {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
 
 
-class Adam(MomentumOptimizer):
+def moments(g: mx.array, s: Slots, o: Values) -> tuple[mx.array, mx.array]:
+    return o.betas[0].average(s["m"], g), o.betas[1].average(s["v"], mx.square(g))
+
+
+class Adam(AdamFamily):
     """Adaptive moment estimation (Kingma and Ba 2015, arXiv 1412.6980).
 
         m = β₁·m + (1 − β₁)·g
@@ -24,27 +37,17 @@ class Adam(MomentumOptimizer):
         amsgrad: Divide by the largest `v` so far (Reddi et al. 2018).
     """
 
-    DEFAULT_BETAS = (0.9, 0.999)
-    DEFAULT_EPS = 1e-8
-    DEFAULT_WEIGHT_DECAY = 0.0
-    DEFAULT_BIAS_CORRECTION = False
-    DEFAULT_AMSGRAD = False
     ELEMENTWISE = True
 
-    lr: NonNegative
-    betas: Betas = DEFAULT_BETAS
-    eps: NonNegative = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    bias_correction: bool = DEFAULT_BIAS_CORRECTION
-    amsgrad: bool = DEFAULT_AMSGRAD
+    bias_correction: bool = False
+    amsgrad: bool = False
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
-        slots = {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
-        return slots | ({"v_max": Slot.non_negative(shape)} if o.amsgrad else {})
+        return super().slots(shape, o) | ({"v_max": Slot.non_negative(shape)} if o.amsgrad else {})
 
     @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, mx.array]:
         if not o.bias_correction:
             return {"step_size": o.lr}
         # Fold both bias corrections into two scalars, so that they cost nothing per element.
@@ -58,8 +61,7 @@ class Adam(MomentumOptimizer):
 
     @staticmethod
     def _descent(g: mx.array, s: Slots, o: Values) -> Outcome:
-        m = o.betas[0].average(s["m"], g)
-        v = o.betas[1].average(s["v"], mx.square(g))
+        m, v = moments(g, s, o)
         slots = {"m": m, "v": v}
         if o.amsgrad:
             v = slots["v_max"] = mx.maximum(s["v_max"], v)
@@ -74,13 +76,7 @@ class AdamW(DecoupledDecay, Adam):
     The moments and the other options are `Adam`'s.
     """
 
-    DEFAULT_WEIGHT_DECAY = 0.01
-
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-
-    @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
-        return super().coefficients(t, o) | {"decay": o.lr * o.weight_decay}
+    weight_decay: Strength = 0.01
 
     @classmethod
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:

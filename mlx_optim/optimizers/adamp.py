@@ -1,17 +1,13 @@
-"""AdamP."""
-
 import math
-from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim.core.terms import DecoupledDecay
+from mlx_optim.optimizers.adam import AdamFamily, moments
 from mlx_optim.rules import *
 
-__all__ = ["AdamP"]
 
-
-class AdamP(DecoupledDecay, MomentumOptimizer):
+class AdamP(DecoupledDecay, AdamFamily):
     """Adam without the steps that only lengthen scale-invariant weights (Heo et al. 2021,
     arXiv 2006.08217).
 
@@ -27,38 +23,19 @@ class AdamP(DecoupledDecay, MomentumOptimizer):
         nesterov: Use `β₁·m + (1 − β₁)·g` in place of `m`.
     """
 
-    DEFAULT_LR = 1e-3
-    DEFAULT_BETAS = (0.9, 0.999)
-    DEFAULT_EPS = 1e-8
-    DEFAULT_WEIGHT_DECAY = 0.0
-    DEFAULT_DELTA = 0.1
-    DEFAULT_WD_RATIO = 0.1
-    DEFAULT_NESTEROV = False
-
-    lr: NonNegative = DEFAULT_LR
-    betas: Betas = DEFAULT_BETAS
-    eps: NonNegative = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    delta: NonNegative = DEFAULT_DELTA
-    wd_ratio: NonNegative = DEFAULT_WD_RATIO
-    nesterov: bool = DEFAULT_NESTEROV
+    lr: NonNegative = 1e-3
+    delta: NonNegative = 0.1
+    wd_ratio: NonNegative = 0.1
+    nesterov: bool = False
 
     @classmethod
-    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
-        return {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
-
-    @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
-        return {
-            "step_size": o.lr / o.betas[0].bias(t),
-            "correction": mx.rsqrt(o.betas[1].bias(t)),
-            "decay": o.lr * o.weight_decay,
-        }
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, mx.array]:
+        step_size, correction = o.lr / o.betas[0].bias(t), mx.rsqrt(o.betas[1].bias(t))
+        return {"step_size": step_size, "correction": correction, "decay": o.lr * o.weight_decay}
 
     @classmethod
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
-        m = o.betas[0].average(s["m"], g)
-        v = o.betas[1].average(s["v"], mx.square(g))
+        m, v = moments(g, s, o)
         direction = o.betas[0].average(m, g) if o.nesterov else m
         u = cautious(direction, g, o) / (mx.sqrt(v) * o.correction + o.eps)
         decaying = p
@@ -77,8 +54,8 @@ def _radial_part(g: mx.array, p: mx.array, u: mx.array, o: Values) -> tuple[mx.a
         cosine = mx.abs(gp) / ((mx.sqrt(gg) + o.eps) * norm)
         return up / mx.square(norm), mx.all(cosine < o.delta / math.sqrt(length))
 
-    axes = range(1, p.ndim)
-    by_row = [mx.sum(x, list(axes), keepdims=True) for x in (g * p, g * g, p * p, u * p)]
+    axes = list(range(1, p.ndim))
+    by_row = [mx.sum(x, axes, keepdims=True) for x in (g * p, g * g, p * p, u * p)]
     row_part, rows_orthogonal = view(by_row, p.size // p.shape[0])
     whole_part, whole_orthogonal = view([mx.sum(x) for x in by_row], p.size)
     radial = mx.where(rows_orthogonal, row_part, mx.where(whole_orthogonal, whole_part, 0.0))

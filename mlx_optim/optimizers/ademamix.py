@@ -1,5 +1,3 @@
-"""AdEMAMix."""
-
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -9,8 +7,6 @@ from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.types import BETA, Several
 from mlx_optim.rules import *
-
-__all__ = ["AdEMAMix"]
 
 ThreeBetas = Annotated[Sequence[Scalar], Several((BETA, BETA, BETA))]
 
@@ -30,22 +26,15 @@ class AdEMAMix(DecoupledDecay, MomentumOptimizer):
         beta3_warmup: The number of updates over which β₃'s half-life grows linearly from β₁'s.
     """
 
-    DEFAULT_LR = 1e-3
-    DEFAULT_BETAS = (0.9, 0.999, 0.9999)
-    DEFAULT_ALPHA = 5.0
-    DEFAULT_EPS = 1e-8
-    DEFAULT_WEIGHT_DECAY = 0.0
-    DEFAULT_ALPHA_WARMUP = 0
-    DEFAULT_BETA3_WARMUP = 0
     ELEMENTWISE = True
 
-    lr: NonNegative = DEFAULT_LR
-    betas: ThreeBetas = DEFAULT_BETAS
-    alpha: NonNegative = DEFAULT_ALPHA
-    eps: NonNegative = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    alpha_warmup: int = DEFAULT_ALPHA_WARMUP
-    beta3_warmup: int = DEFAULT_BETA3_WARMUP
+    lr: NonNegative = 1e-3
+    betas: ThreeBetas = (0.9, 0.999, 0.9999)
+    alpha: NonNegative = 5.0
+    eps: NonNegative = 1e-8
+    weight_decay: Strength = 0.0
+    alpha_warmup: int = 0
+    beta3_warmup: int = 0
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:

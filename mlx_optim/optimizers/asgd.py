@@ -1,12 +1,6 @@
-"""Averaged SGD."""
-
-from typing import Any
-
 import mlx.core as mx
 
 from mlx_optim.rules import *
-
-__all__ = ["ASGD"]
 
 
 class ASGD(AveragingOptimizer):
@@ -24,26 +18,21 @@ class ASGD(AveragingOptimizer):
         weight_decay: An L2 penalty, added to the gradient.
     """
 
-    DEFAULT_LR = 1e-2
-    DEFAULT_LAMBD = 1e-4
-    DEFAULT_ALPHA = 0.75
-    DEFAULT_T0 = 1e6
-    DEFAULT_WEIGHT_DECAY = 0.0
     ELEMENTWISE = True
     EXACT_WEIGHTS = True
 
-    lr: NonNegative = DEFAULT_LR
-    lambd: NonNegative = DEFAULT_LAMBD
-    alpha: NonNegative = DEFAULT_ALPHA
-    t0: NonNegative = DEFAULT_T0
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+    lr: NonNegative = 1e-2
+    lambd: NonNegative = 1e-4
+    alpha: NonNegative = 0.75
+    t0: NonNegative = 1e6
+    weight_decay: Strength = 0.0
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
         return {"average": Slot.exact(shape)}
 
     @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, mx.array]:
         eta = o.lr / (1 + o.lambd * o.lr * (t - 1)) ** o.alpha
         return {"eta": eta, "decay": o.lambd * eta, "share": 1 / mx.maximum(1, t - 1 - o.t0)}
 

@@ -1,16 +1,11 @@
-"""LAMB."""
-
-from typing import Any
-
 import mlx.core as mx
 
 from mlx_optim.core.terms import DecoupledDecay, where_decaying
+from mlx_optim.optimizers.adam import AdamFamily, moments
 from mlx_optim.rules import *
 
-__all__ = ["LAMB"]
 
-
-class LAMB(DecoupledDecay, MomentumOptimizer):
+class LAMB(DecoupledDecay, AdamFamily):
     """AdamW whose step for each tensor is `lr` times that tensor's norm (You et al. 2020,
     arXiv 1904.00962).
 
@@ -25,24 +20,13 @@ class LAMB(DecoupledDecay, MomentumOptimizer):
         bias_correction: If false, leave out the divisions by `1 − βᵗ`.
     """
 
-    DEFAULT_LR = 1e-3
-    DEFAULT_BETAS = (0.9, 0.999)
-    DEFAULT_EPS = 1e-6
-    DEFAULT_WEIGHT_DECAY = 0.01
-    DEFAULT_BIAS_CORRECTION = True
-
-    lr: NonNegative = DEFAULT_LR
-    betas: Betas = DEFAULT_BETAS
-    eps: NonNegative = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    bias_correction: bool = DEFAULT_BIAS_CORRECTION
+    lr: NonNegative = 1e-3
+    eps: NonNegative = 1e-6
+    weight_decay: Strength = 0.01
+    bias_correction: bool = True
 
     @classmethod
-    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
-        return {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
-
-    @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, mx.array | float]:
         if not o.bias_correction:
             return {"correction": 1.0}
         root = mx.sqrt(o.betas[1].bias(t))
@@ -50,8 +34,7 @@ class LAMB(DecoupledDecay, MomentumOptimizer):
 
     @classmethod
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
-        m = o.betas[0].average(s["m"], g)
-        v = o.betas[1].average(s["v"], mx.square(g))
+        m, v = moments(g, s, o)
         u = o.correction * cautious(m, g, o) / (mx.sqrt(v) + o.eps)
         u = with_l2(u, where_decaying(p, u, p, o), o)
         p_size, u_size = mx.sum(mx.square(p)), mx.sum(mx.square(u))

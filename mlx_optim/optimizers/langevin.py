@@ -4,8 +4,6 @@ import mlx.core as mx
 
 from mlx_optim.rules import *
 
-__all__ = ["PSGLD", "SGLD"]
-
 
 class SGLD(Optimizer):
     """Stochastic gradient Langevin dynamics (Welling and Teh 2011).
@@ -18,11 +16,10 @@ class SGLD(Optimizer):
         weight_decay: The precision of a Gaussian prior, added to the gradient.
     """
 
-    DEFAULT_WEIGHT_DECAY = 0.0
     RANDOM = True
 
     lr: NonNegative
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+    weight_decay: Strength = 0.0
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
@@ -43,11 +40,8 @@ class PSGLD(SGLD):
     are most accurate when α is near 1.
     """
 
-    DEFAULT_ALPHA = 0.99
-    DEFAULT_EPS = 1e-5
-
-    alpha: Fraction = DEFAULT_ALPHA
-    eps: Positive = DEFAULT_EPS
+    alpha: Fraction = 0.99
+    eps: Positive = 1e-5
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:

@@ -1,13 +1,7 @@
-"""Lion."""
-
-from typing import Any
-
 import mlx.core as mx
 
 from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.rules import *
-
-__all__ = ["Lion"]
 
 
 class Lion(DecoupledDecay, MomentumOptimizer):
@@ -20,21 +14,15 @@ class Lion(DecoupledDecay, MomentumOptimizer):
     β₂ defaults to 0.999 as in mlx-rs; the paper and MLX use 0.99.
     """
 
-    DEFAULT_BETAS = (0.9, 0.999)
-    DEFAULT_WEIGHT_DECAY = 0.0
     ELEMENTWISE = True
 
     lr: NonNegative
-    betas: Betas = DEFAULT_BETAS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
+    betas: Betas = (0.9, 0.999)
+    weight_decay: Strength = 0.0
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
         return {"m": Slot.signed(shape)}
-
-    @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
-        return {"decay": o.lr * o.weight_decay}
 
     @classmethod
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:

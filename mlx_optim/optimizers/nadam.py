@@ -1,17 +1,13 @@
-"""NAdam."""
-
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import mlx.core as mx
 
 from mlx_optim.core.terms import DecoupledDecay
+from mlx_optim.optimizers.adam import AdamFamily, moments
 from mlx_optim.rules import *
 
-__all__ = ["NAdam"]
 
-
-class NAdam(DecoupledDecay, MomentumOptimizer):
+class NAdam(DecoupledDecay, AdamFamily):
     """Adam with Nesterov momentum (Dozat 2016). `m` and `v` are Adam's.
 
         μₜ = β₁·(1 − 0.96^(t·momentum_decay) / 2);  Πₜ = μ₁·μ₂·…·μₜ
@@ -24,28 +20,15 @@ class NAdam(DecoupledDecay, MomentumOptimizer):
         decoupled_weight_decay: Multiply `p` by `1 − lr·weight_decay` instead, as AdamW does.
     """
 
-    DEFAULT_LR = 2e-3
-    DEFAULT_BETAS = (0.9, 0.999)
-    DEFAULT_EPS = 1e-8
-    DEFAULT_WEIGHT_DECAY = 0.0
-    DEFAULT_MOMENTUM_DECAY = 4e-3
-    DEFAULT_DECOUPLED_WEIGHT_DECAY = False
     ELEMENTWISE = True
-    RUNNING: ClassVar[Mapping[str, float]] = {"mu_product": 1.0}
+    RUNNING: ClassVar = {"mu_product": 1.0}
 
-    lr: NonNegative = DEFAULT_LR
-    betas: Betas = DEFAULT_BETAS
-    eps: NonNegative = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    momentum_decay: NonNegative = DEFAULT_MOMENTUM_DECAY
-    decoupled_weight_decay: bool = DEFAULT_DECOUPLED_WEIGHT_DECAY
+    lr: NonNegative = 2e-3
+    momentum_decay: NonNegative = 4e-3
+    decoupled_weight_decay: bool = False
 
     @classmethod
-    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
-        return {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
-
-    @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, mx.array]:
         beta1, beta2 = o.betas
         mu, next_mu = (beta1.value * (1 - 0.96 ** (n * o.momentum_decay) / 2) for n in (t, t + 1))
         product, root = o.mu_product * mu, mx.sqrt(beta2.bias(t))
@@ -60,7 +43,6 @@ class NAdam(DecoupledDecay, MomentumOptimizer):
     @classmethod
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         g = g if o.decoupled_weight_decay else with_l2(g, p, o)
-        m = o.betas[0].average(s["m"], g)
-        v = o.betas[1].average(s["v"], mx.square(g))
+        m, v = moments(g, s, o)
         descent = cautious(o.m_rate * m + o.g_rate * g, g, o) / (mx.sqrt(v) + o.eps)
         return with_decay(descent, p, o) if o.decoupled_weight_decay else -descent, {"m": m, "v": v}

@@ -1,10 +1,6 @@
-"""Novograd."""
-
 import mlx.core as mx
 
 from mlx_optim.rules import *
-
-__all__ = ["Novograd"]
 
 
 class Novograd(MomentumOptimizer):
@@ -20,19 +16,12 @@ class Novograd(MomentumOptimizer):
         amsgrad: Divide by the largest `v` so far.
     """
 
-    DEFAULT_LR = 1e-3
-    DEFAULT_BETAS = (0.95, 0.0)
-    DEFAULT_EPS = 1e-8
-    DEFAULT_WEIGHT_DECAY = 0.0
-    DEFAULT_GRAD_AVERAGING = False
-    DEFAULT_AMSGRAD = False
-
-    lr: NonNegative = DEFAULT_LR
-    betas: Betas = DEFAULT_BETAS
-    eps: NonNegative = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    grad_averaging: bool = DEFAULT_GRAD_AVERAGING
-    amsgrad: bool = DEFAULT_AMSGRAD
+    lr: NonNegative = 1e-3
+    betas: Betas = (0.95, 0.0)
+    eps: NonNegative = 1e-8
+    weight_decay: Strength = 0.0
+    grad_averaging: bool = False
+    amsgrad: bool = False
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:

@@ -1,5 +1,3 @@
-"""Prodigy."""
-
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
@@ -11,8 +9,6 @@ from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.types import Numeric
 from mlx_optim.rules import *
-
-__all__ = ["Prodigy"]
 
 Growth = Annotated[Scalar, Numeric(checks.Number(1, math.inf, "[)"))]
 
@@ -41,33 +37,22 @@ class Prodigy(DecoupledDecay):
         growth_rate: The largest growth factor of `d` per update once it exceeds `d0`, or None.
     """
 
-    DEFAULT_LR = 1.0
-    DEFAULT_BETAS = (0.9, 0.999)
-    DEFAULT_BETA3 = None
-    DEFAULT_EPS = 1e-8
-    DEFAULT_WEIGHT_DECAY = 0.0
-    DEFAULT_DECOUPLED_WEIGHT_DECAY = True
-    DEFAULT_BIAS_CORRECTION = False
-    DEFAULT_SAFEGUARD_WARMUP = False
-    DEFAULT_D0 = 1e-6
-    DEFAULT_D_COEF = 1.0
-    DEFAULT_GROWTH_RATE = None
     ELEMENTWISE = True
     EXACT_WEIGHTS = True
-    RUNNING: ClassVar[Mapping[str, float]] = {"d": 0.0, "d_max": 0.0, "numerator": 0.0}
+    RUNNING: ClassVar = {"d": 0.0, "d_max": 0.0, "numerator": 0.0}
     TOTALS = ("progress", "denominator")
 
-    lr: NonNegative = DEFAULT_LR
-    betas: Betas = DEFAULT_BETAS
-    beta3: Beta | None = DEFAULT_BETA3
-    eps: NonNegative = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    decoupled_weight_decay: bool = DEFAULT_DECOUPLED_WEIGHT_DECAY
-    bias_correction: bool = DEFAULT_BIAS_CORRECTION
-    safeguard_warmup: bool = DEFAULT_SAFEGUARD_WARMUP
-    d0: Positive = DEFAULT_D0
-    d_coef: Positive = DEFAULT_D_COEF
-    growth_rate: Growth | None = DEFAULT_GROWTH_RATE
+    lr: NonNegative = 1.0
+    betas: Betas = (0.9, 0.999)
+    beta3: Beta | None = None
+    eps: NonNegative = 1e-8
+    weight_decay: Strength = 0.0
+    decoupled_weight_decay: bool = True
+    bias_correction: bool = False
+    safeguard_warmup: bool = False
+    d0: Positive = 1e-6
+    d_coef: Positive = 1.0
+    growth_rate: Growth | None = None
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:

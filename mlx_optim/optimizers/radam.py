@@ -1,16 +1,13 @@
-"""RAdam."""
-
-from typing import Any
+from dataclasses import KW_ONLY
 
 import mlx.core as mx
 
 from mlx_optim.core.terms import DecoupledDecay
+from mlx_optim.optimizers.adam import AdamFamily, moments
 from mlx_optim.rules import *
 
-__all__ = ["RAdam"]
 
-
-class RAdam(DecoupledDecay, MomentumOptimizer):
+class RAdam(DecoupledDecay, AdamFamily):
     """Adam with a rectified variance, in place of a warm-up (Liu et al. 2020, arXiv 1908.03265).
 
         ρ∞ = 2/(1 − β₂) − 1;  ρ = ρ∞ − 2t·β₂ᵗ/(1 − β₂ᵗ)
@@ -20,27 +17,18 @@ class RAdam(DecoupledDecay, MomentumOptimizer):
 
     Args:
         degenerated_to_sgd: If false, only the moments change while ρ < 5.
+        decoupled_weight_decay: If false, the decay is an L2 penalty, added to the gradient.
     """
 
-    DEFAULT_LR = 1e-3
-    DEFAULT_BETAS = (0.9, 0.999)
-    DEFAULT_EPS = 1e-8
-    DEFAULT_WEIGHT_DECAY = 0.0
-    DEFAULT_DEGENERATED_TO_SGD = True
     ELEMENTWISE = True
 
-    lr: NonNegative = DEFAULT_LR
-    betas: Betas = DEFAULT_BETAS
-    eps: NonNegative = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    degenerated_to_sgd: bool = DEFAULT_DEGENERATED_TO_SGD
+    lr: NonNegative = 1e-3
+    degenerated_to_sgd: bool = True
+    _: KW_ONLY
+    decoupled_weight_decay: bool = True
 
     @classmethod
-    def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
-        return {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
-
-    @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, mx.array]:
         beta1, beta2 = o.betas
         limit = 2 / beta2.complement - 1
         above_five = _rho_minus_five(t, beta2, limit)
@@ -48,18 +36,16 @@ class RAdam(DecoupledDecay, MomentumOptimizer):
         ratio = (rho - 4) / (limit - 4) * (rho - 2) / (limit - 2) * limit / rho
         r = mx.where(rectified, mx.sqrt(beta2.bias(t) * ratio), 1.0)
         lr = o.lr if o.degenerated_to_sgd else o.lr * rectified
-        return {
-            "rectified": rectified,
-            "step_size": lr * r / beta1.bias(t),
-            "decay": lr * o.weight_decay,
-        }
+        step_size = lr * r / beta1.bias(t)
+        return {"rectified": rectified, "step_size": step_size, "decay": lr * o.weight_decay}
 
     @classmethod
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
-        m = o.betas[0].average(s["m"], g)
-        v = o.betas[1].average(s["v"], mx.square(g))
+        g = g if o.decoupled_weight_decay else with_l2(g, p, o)
+        m, v = moments(g, s, o)
         divisor = mx.where(o.rectified, mx.sqrt(v) + o.eps, 1.0)
-        return with_decay(o.step_size * cautious(m, g, o) / divisor, p, o), {"m": m, "v": v}
+        descent = o.step_size * cautious(m, g, o) / divisor
+        return with_decay(descent, p, o) if o.decoupled_weight_decay else -descent, {"m": m, "v": v}
 
 
 def _rho_minus_five(t: mx.array, beta2: Decay, limit: mx.array) -> mx.array:

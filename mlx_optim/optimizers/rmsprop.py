@@ -1,11 +1,7 @@
-"""RMSprop."""
-
 import mlx.core as mx
 
 from mlx_optim.errors import RmsPropBuildError
 from mlx_optim.rules import *
-
-__all__ = ["RmsProp"]
 
 
 class RmsProp(Optimizer):
@@ -20,20 +16,15 @@ class RmsProp(Optimizer):
         centered: Subtract the squared running mean of `g` from `v` before the root.
     """
 
-    DEFAULT_ALPHA = 0.99
-    DEFAULT_EPSILON = 1e-8
-    DEFAULT_WEIGHT_DECAY = 0.0
-    DEFAULT_MOMENTUM = 0.0
-    DEFAULT_CENTERED = False
     BUILD_ERROR = RmsPropBuildError
     ELEMENTWISE = True
 
     lr: NonNegative
-    alpha: Fraction = DEFAULT_ALPHA
-    epsilon: NonNegative = DEFAULT_EPSILON
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    momentum: Momentum = DEFAULT_MOMENTUM
-    centered: bool = DEFAULT_CENTERED
+    alpha: Fraction = 0.99
+    epsilon: NonNegative = 1e-8
+    weight_decay: Strength = 0.0
+    momentum: Momentum = 0.0
+    centered: bool = False
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:

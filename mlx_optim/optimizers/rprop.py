@@ -1,5 +1,3 @@
-"""Rprop."""
-
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -10,8 +8,6 @@ from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
 from mlx_optim.options.types import Numeric, Several
 from mlx_optim.rules import *
-
-__all__ = ["Rprop"]
 
 _BELOW_ONE, _ABOVE_ONE = Numeric(checks.Number(0, 1)), Numeric(checks.Number(1))
 _Etas = Annotated[Sequence[Scalar], Several((_BELOW_ONE, _ABOVE_ONE))]
@@ -29,14 +25,11 @@ class Rprop(Optimizer):
         step_sizes: The smallest and the largest Δ.
     """
 
-    DEFAULT_LR = 1e-2
-    DEFAULT_ETAS = (0.5, 1.2)
-    DEFAULT_STEP_SIZES = (1e-6, 50.0)
     ELEMENTWISE = True
 
-    lr: NonNegative = DEFAULT_LR
-    etas: _Etas = DEFAULT_ETAS
-    step_sizes: _Bounds = DEFAULT_STEP_SIZES
+    lr: NonNegative = 1e-2
+    etas: _Etas = (0.5, 1.2)
+    step_sizes: _Bounds = (1e-6, 50.0)
 
     @classmethod
     def validate(cls, options: Mapping[str, Any]) -> None:

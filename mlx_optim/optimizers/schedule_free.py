@@ -1,30 +1,22 @@
-"""Schedule-free AdamW and SGD."""
-
-from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import mlx.core as mx
 
 from mlx_optim.core.terms import DecoupledDecay
 from mlx_optim.rules import *
 
-__all__ = ["ScheduleFreeAdamW", "ScheduleFreeSgd"]
-
 
 class ScheduleFree(DecoupledDecay, AveragingOptimizer):
     """The averaging that `ScheduleFreeSgd` describes. A subclass supplies the step direction."""
 
-    DEFAULT_WARMUP_STEPS = 0
-    DEFAULT_R = 0.0
-    DEFAULT_WEIGHT_LR_POWER = 2.0
     ELEMENTWISE = True
-    RUNNING: ClassVar[Mapping[str, float]] = {"lr_max": 0.0, "weight_sum": 0.0}
+    RUNNING: ClassVar = {"lr_max": 0.0, "weight_sum": 0.0}
 
     _: KW_ONLY
-    warmup_steps: int = DEFAULT_WARMUP_STEPS
-    r: NonNegative = DEFAULT_R
-    weight_lr_power: NonNegative = DEFAULT_WEIGHT_LR_POWER
+    warmup_steps: int = 0
+    r: NonNegative = 0.0
+    weight_lr_power: NonNegative = 2.0
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
@@ -32,12 +24,12 @@ class ScheduleFree(DecoupledDecay, AveragingOptimizer):
         return {"lead": Slot.exact(shape)}
 
     @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, mx.array]:
         lr = o.lr * mx.minimum(t / o.warmup_steps, 1) if o.warmup_steps else o.lr
         lr_max = mx.maximum(o.lr_max, lr)
         weight = t**o.r * lr_max**o.weight_lr_power
         weight_sum = o.weight_sum + weight
-        c, beta = mx.where(weight_sum > 0, weight / weight_sum, 0.0), cls._beta(o)
+        c, beta = mx.where(weight_sum > 0, weight / weight_sum, 0.0), _beta(o)
         return {
             "step_size": lr,
             "decay": lr * o.weight_decay,
@@ -49,10 +41,6 @@ class ScheduleFree(DecoupledDecay, AveragingOptimizer):
             "weight_sum": weight_sum,
         }
 
-    @staticmethod
-    def _beta(o: Values) -> Decay:
-        raise NotImplementedError
-
     @classmethod
     def _step_from_descent(cls, descent: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
         """The change of `y` and the new lead, for `z = z − descent − decay·y`."""
@@ -62,7 +50,7 @@ class ScheduleFree(DecoupledDecay, AveragingOptimizer):
 
     @classmethod
     def average(cls, p: mx.array, s: Slots, o: Values) -> mx.array:
-        return p - cls._beta(o).complement * s["lead"]
+        return p - _beta(o).complement * s["lead"]
 
 
 class ScheduleFreeSgd(ScheduleFree):
@@ -84,18 +72,9 @@ class ScheduleFreeSgd(ScheduleFree):
         weight_lr_power: Above 0, the warm-up weighs less in the average.
     """
 
-    DEFAULT_LR = 1.0
-    DEFAULT_MOMENTUM = 0.9
-    DEFAULT_WEIGHT_DECAY = 0.0
-
-    lr: NonNegative = DEFAULT_LR
-    momentum: Beta = DEFAULT_MOMENTUM
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-
-    @staticmethod
-    def _beta(o: Values) -> Decay:
-        beta: Decay = o.momentum
-        return beta
+    lr: NonNegative = 1.0
+    momentum: Beta = 0.9
+    weight_decay: Strength = 0.0
 
     @classmethod
     def rule(cls, g: mx.array, p: mx.array, s: Slots, o: Values) -> Outcome:
@@ -111,27 +90,17 @@ class ScheduleFreeAdamW(ScheduleFree):
     The rest, and the other options, are `ScheduleFreeSgd`'s, with `u` for `g` and β₁ for β.
     """
 
-    DEFAULT_LR = 0.0025
-    DEFAULT_BETAS = (0.9, 0.999)
-    DEFAULT_EPS = 1e-8
-    DEFAULT_WEIGHT_DECAY = 0.0
-
-    lr: NonNegative = DEFAULT_LR
-    betas: Betas = DEFAULT_BETAS
-    eps: NonNegative = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-
-    @staticmethod
-    def _beta(o: Values) -> Decay:
-        beta: Decay = o.betas[0]
-        return beta
+    lr: NonNegative = 0.0025
+    betas: Betas = (0.9, 0.999)
+    eps: NonNegative = 1e-8
+    weight_decay: Strength = 0.0
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
         return super().slots(shape, o) | {"v": Slot.non_negative(shape)}
 
     @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, mx.array]:
         shared, root = super().coefficients(t, o), mx.sqrt(o.betas[1].bias(t))
         return shared | {"step_size": shared["step_size"] * root, "eps": o.eps * root}
 
@@ -140,3 +109,8 @@ class ScheduleFreeAdamW(ScheduleFree):
         v = o.betas[1].average(s["v"], mx.square(g))
         change, slots = cls._step_from_descent(o.step_size * g / (mx.sqrt(v) + o.eps), p, s, o)
         return change, {"v": v} | slots
+
+
+def _beta(o: Values) -> Decay:
+    beta: Decay = o.momentum if hasattr(o, "momentum") else o.betas[0]
+    return beta

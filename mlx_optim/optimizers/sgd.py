@@ -1,10 +1,6 @@
-"""Stochastic gradient descent."""
-
 import mlx.core as mx
 
 from mlx_optim.rules import *
-
-__all__ = ["Sgd"]
 
 
 class Sgd(MomentumOptimizer):
@@ -18,17 +14,13 @@ class Sgd(MomentumOptimizer):
         weight_decay: An L2 penalty, added to the gradient.
     """
 
-    DEFAULT_MOMENTUM = 0.0
-    DEFAULT_WEIGHT_DECAY = 0.0
-    DEFAULT_DAMPENING = 0.0
-    DEFAULT_NESTEROV = False
     ELEMENTWISE = True
 
     lr: NonNegative
-    momentum: Momentum = DEFAULT_MOMENTUM
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    dampening: Fraction = DEFAULT_DAMPENING
-    nesterov: bool = DEFAULT_NESTEROV
+    momentum: Momentum = 0.0
+    weight_decay: Strength = 0.0
+    dampening: Fraction = 0.0
+    nesterov: bool = False
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:

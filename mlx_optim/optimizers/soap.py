@@ -1,13 +1,8 @@
-"""SOAP."""
-
-from typing import Any
-
 import mlx.core as mx
 
 from mlx_optim.core.terms import DecoupledDecay, where_decaying
+from mlx_optim.quirks.fusion import choose_on_cpu
 from mlx_optim.rules import *
-
-__all__ = ["SOAP"]
 
 Bases = dict[int, mx.array]
 """An orthogonal matrix for each preconditioned axis."""
@@ -36,26 +31,17 @@ class SOAP(DecoupledDecay):
         bias_correction: Multiply the step by `√(1 − β₂ᵏ) / (1 − β₁ᵏ)`, where `k = t − 1`.
     """
 
-    DEFAULT_LR = 3e-3
-    DEFAULT_BETAS = (0.95, 0.95)
-    DEFAULT_SHAMPOO_BETA = None
-    DEFAULT_EPS = 1e-8
-    DEFAULT_WEIGHT_DECAY = 0.01
-    DEFAULT_PRECONDITION_FREQUENCY = 10
-    DEFAULT_MAX_PRECOND_DIM = 10_000
-    DEFAULT_PRECONDITION_1D = False
-    DEFAULT_BIAS_CORRECTION = True
     STACKABLE = False
 
-    lr: NonNegative = DEFAULT_LR
-    betas: Betas = DEFAULT_BETAS
-    shampoo_beta: Beta | None = DEFAULT_SHAMPOO_BETA
-    eps: NonNegative = DEFAULT_EPS
-    weight_decay: Strength = DEFAULT_WEIGHT_DECAY
-    precondition_frequency: Count = DEFAULT_PRECONDITION_FREQUENCY
-    max_precond_dim: int = DEFAULT_MAX_PRECOND_DIM
-    precondition_1d: bool = DEFAULT_PRECONDITION_1D
-    bias_correction: bool = DEFAULT_BIAS_CORRECTION
+    lr: NonNegative = 3e-3
+    betas: Betas = (0.95, 0.95)
+    shampoo_beta: Beta | None = None
+    eps: NonNegative = 1e-8
+    weight_decay: Strength = 0.01
+    precondition_frequency: Count = 10
+    max_precond_dim: int = 10_000
+    precondition_1d: bool = False
+    bias_correction: bool = True
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
@@ -70,7 +56,7 @@ class SOAP(DecoupledDecay):
         return int(o.precondition_frequency)
 
     @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, mx.array]:
         k = mx.maximum(t - 1, 1)
         correction = mx.sqrt(o.betas[1].bias(k)) / o.betas[0].bias(k) if o.bias_correction else 1
         return {
@@ -102,7 +88,7 @@ class SOAP(DecoupledDecay):
                 basis, order = _refreshed(basis, gram, o.due)
                 v = mx.take(v, order, axis)
             if o.may_be_first:
-                basis = mx.where(o.first, _eigenvectors(gram, o.first), basis, stream=mx.cpu)
+                basis = choose_on_cpu(o.first, _eigenvectors(gram, o.first), basis)
             if o.may_be_due or o.may_be_first:
                 slots[f"basis{axis}"] = basis
         return change, slots | {"m": m, "v": v}
@@ -133,7 +119,7 @@ def _refreshed(basis: mx.array, gram: mx.array, due: mx.array) -> tuple[mx.array
     eigenvalues = mx.sum(basis * product, axis=0)
     order = mx.where(due, mx.argsort(-eigenvalues), mx.arange(len(basis), dtype=mx.uint32))
     orthogonal, _ = mx.linalg.qr(mx.take(product, order, axis=1), stream=mx.cpu)
-    return mx.where(due, orthogonal, basis, stream=mx.cpu), order
+    return choose_on_cpu(due, orthogonal, basis), order
 
 
 def _for_lapack(matrix: mx.array, wanted: mx.array) -> mx.array:

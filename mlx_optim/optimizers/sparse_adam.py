@@ -1,12 +1,6 @@
-"""SparseAdam."""
-
-from typing import Any
-
 import mlx.core as mx
 
 from mlx_optim.rules import *
-
-__all__ = ["SparseAdam"]
 
 
 class SparseAdam(Optimizer):
@@ -18,20 +12,16 @@ class SparseAdam(Optimizer):
     counts as absent: its weights and its moments stay as they are. All rows share one `t`.
     """
 
-    DEFAULT_LR = 1e-3
-    DEFAULT_BETAS = (0.9, 0.999)
-    DEFAULT_EPS = 1e-8
-
-    lr: NonNegative = DEFAULT_LR
-    betas: Betas = DEFAULT_BETAS
-    eps: NonNegative = DEFAULT_EPS
+    lr: NonNegative = 1e-3
+    betas: Betas = (0.9, 0.999)
+    eps: NonNegative = 1e-8
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:
         return {"m": Slot.signed(shape), "v": Slot.non_negative(shape)}
 
     @classmethod
-    def coefficients(cls, t: mx.array, o: Values) -> dict[str, Any]:
+    def coefficients(cls, t: mx.array, o: Values) -> dict[str, mx.array]:
         return {"step_size": o.lr * mx.sqrt(o.betas[1].bias(t)) / o.betas[0].bias(t)}
 
     @classmethod

@@ -16,6 +16,7 @@ MAX_STEP = 2**31 - 1
 """Optimizers count steps in int32."""
 
 _FLOAT32_MAX = 3.4028234e38
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
 @dataclass(frozen=True)
@@ -71,21 +72,21 @@ class Choice:
     def __call__(self, name: str, value: Any) -> str:
         word = str(value).strip().lower()
         if word not in self.words:
-            raise BuildError(
-                f"{name} must be one of {', '.join(self.words)}, but is {value!r}. "
-                + suggest(word, self.words)
-            )
+            words, hint = ", ".join(self.words), suggest(word, self.words)
+            raise BuildError(f"{name} must be one of {words}, but is {value!r}. {hint}")
         return word
 
 
-def flag(name: str, value: Any) -> bool:
+def letters(name: object) -> str:
+    """A name in lower case, without spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]", "", str(name)).lower()
+
+
+def flag(name: str, value: Any, choices: str = "true or false") -> bool:
     """True or false, also as a config file spells them."""
-    word = str(value).strip().lower()
-    if word in ("true", "yes", "on", "1"):
-        return True
-    if word in ("false", "no", "off", "0"):
-        return False
-    raise BuildError(f"{name} must be true or false, but is {value!r}.")
+    if (word := str(value).strip().lower()) not in _TRUE + _FALSE:
+        raise BuildError(f"{name} must be {choices}, but is {value!r}.")
+    return word in _TRUE
 
 
 Guard = bool | Literal["per_tensor"]
@@ -93,14 +94,9 @@ PER_TENSOR: Final = "per_tensor"
 
 
 def guard(name: str, value: Any) -> Guard:
-    if re.sub(r"[\s_-]", "", str(value)).lower() == "pertensor":
+    if letters(value) == "pertensor":
         return PER_TENSOR
-    try:
-        return flag(name, value)
-    except BuildError:
-        raise BuildError(
-            f"{name} must be true or false, or 'per_tensor', but is {value!r}."
-        ) from None
+    return flag(name, value, "true or false, or 'per_tensor'")
 
 
 finite = Number()

@@ -1,24 +1,34 @@
 """A builder's field, which in Rust is a value and a setter under one name."""
 
+import copy
 import operator
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
+from collections.abc import Iterator
+from inspect import Parameter, Signature
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-P = ParamSpec("P")
 Owner = TypeVar("Owner")
+T = TypeVar("T")
 
 
-class Field(Generic[Owner, P]):
+class BoundField(Generic[Owner, T]):
     """A builder's option: calling it sets the option, and any other use reads `value`.
 
     `value` is the option's value at the time when the attribute was read.
     """
 
-    def __init__(self, value: Any, setter: Callable[P, Owner]) -> None:
-        self.value, self.__wrapped__ = value, setter
+    def __init__(self, builder: Owner, name: str, value: Any) -> None:
+        self._builder, self._name, self.value = builder, name, value
+        self.__signature__ = Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD)])
 
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Owner:
-        return self.__wrapped__(*args, **kwargs)
+    def __call__(self, *value: "T | BoundField[Any, Any]", **by_name: T) -> Owner:
+        if len(value) > 1:
+            raise TypeError(f"{self._name} takes one value. Write {self._name}({value}).")
+        setattr(self._builder, self._name, *self.__signature__.bind(*value, **by_name).args)
+        return self._builder
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """The bare value, which is what `dataclasses.asdict` should give."""
+        return copy.deepcopy(self.value, memo)
 
     def __eq__(self, other: object) -> Any:
         return self.value == plain(other)
@@ -26,73 +36,36 @@ class Field(Generic[Owner, P]):
     def __hash__(self) -> int:
         return hash(self.value)
 
-    def __repr__(self) -> str:
-        return repr(self.value)
+    if TYPE_CHECKING:  # `_forward` defines these
 
-    def __str__(self) -> str:
-        return str(self.value)
-
-    def __format__(self, spec: str) -> str:
-        return format(self.value, spec)
-
-    def __bool__(self) -> bool:
-        return bool(self.value)
-
-    def __float__(self) -> float:
-        return float(self.value)
-
-    def __int__(self) -> int:
-        return int(self.value)
-
-    def __len__(self) -> int:
-        return len(self.value)
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self.value
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.value[key]
-
-    def __neg__(self) -> Any:
-        return -self.value
-
-    def __abs__(self) -> Any:
-        return abs(self.value)
+        def __float__(self) -> float: ...
+        def __int__(self) -> int: ...
+        def __len__(self) -> int: ...
+        def __iter__(self) -> Iterator[Any]: ...
+        def __getitem__(self, key: Any) -> Any: ...
+        def __neg__(self) -> Any: ...
+        def __abs__(self) -> Any: ...
 
 
 def plain(value: Any) -> Any:
-    """Unwrap a `Field`, which is callable and so would be mistaken for a schedule."""
-    return value.value if isinstance(value, Field) else value
+    """Unwrap a `BoundField`, which is callable and so would be mistaken for a schedule."""
+    return value.value if isinstance(value, BoundField) else value
 
 
-def _forward(name: str, is_reflected: bool = False) -> None:
-    apply = getattr(operator, name)
+def _forward(function: Any, *, reflects: bool = False) -> None:
+    """Give `BoundField` the special method behind this function, applied to its value."""
 
-    def method(self: Any, other: Any) -> Any:
-        return apply(other, self.value) if is_reflected else apply(self.value, plain(other))
+    def method(*operands: Any) -> Any:
+        return function(*map(plain, operands))
 
-    setattr(Field, f"__{'r' * is_reflected}{name}__", method)
+    setattr(BoundField, f"__{function.__name__}__", method)
+    if reflects:
+        setattr(BoundField, f"__r{function.__name__}__", lambda self, other: method(other, self))
 
 
-for _name in ("lt", "le", "gt", "ge"):
-    _forward(_name)
+for _function in (repr, str, format, bool, float, int, len, iter, abs):
+    _forward(_function)
+for _name in ("lt", "le", "gt", "ge", "neg", "getitem"):
+    _forward(getattr(operator, _name))
 for _name in ("add", "sub", "mul", "truediv", "pow"):
-    _forward(_name)
-    _forward(_name, is_reflected=True)
-
-
-if TYPE_CHECKING:
-
-    class setter(Generic[P]):
-        """Tells a type checker that a builder hands this method out as a `Field`."""
-
-        def __init__(self, method: Callable[Concatenate[Any, P], Any]) -> None: ...
-
-        def __get__(self, instance: Owner, owner: Any = None) -> Field[Owner, P]: ...
-
-        def __set__(self, instance: Any, value: Any) -> None: ...
-
-else:
-
-    def setter(method):
-        return method
+    _forward(getattr(operator, _name), reflects=True)

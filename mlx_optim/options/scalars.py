@@ -35,6 +35,23 @@ class _Scaled:
         return self.factor * self.schedule(step)
 
 
+@dataclass(frozen=True)
+class Rescaled:
+    """A learning rate that a scheduler has multiplied by `factor`, but not to below `floor`."""
+
+    base: float | Schedule
+    factor: float
+    floor: float
+
+    def __call__(self, step: mx.array) -> mx.array:
+        value = read(self.base, step) if callable(self.base) else self.base
+        return mx.maximum(self.factor * value, mx.minimum(value, self.floor))
+
+
+def unscaled(lr: Any) -> Any:
+    return lr.base if isinstance(lr, Rescaled) else lr
+
+
 @dataclass(frozen=True, eq=False)
 class _Traced:
     value: mx.array

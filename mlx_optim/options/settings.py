@@ -1,7 +1,6 @@
 """One optimizer's checked options, with the groups that override them for some parameters."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -9,6 +8,7 @@ import mlx.core as mx
 
 from mlx_optim.errors import BuildError
 from mlx_optim.options import checks
+from mlx_optim.options.scalars import Rescaled, unscaled
 from mlx_optim.options.types import Numeric, Option, canonical_names
 from mlx_optim.options.values import Variant
 from mlx_optim.tree.paths import Selector, check_selector, selects
@@ -70,7 +70,7 @@ class Settings:
     def _clean_groups(self, groups: Any, owner: str) -> ReadOnly:
         allowed = {name: o for name, o in self.declared.items() if name not in _WHOLE_OPTIMIZER}
         pairs = list(groups.items()) if isinstance(groups, Mapping) else groups or []
-        if not isinstance(pairs, list | tuple) or not all(map(_is_group, pairs)):
+        if not isinstance(pairs, list | tuple) or not all(map(is_group, pairs)):
             raise BuildError(f"groups must map selectors to dicts of options, but is {groups!r}.")
         clean: dict[Selector, ReadOnly] = {}
         for raw, given in pairs:
@@ -92,19 +92,18 @@ class Settings:
         kept = [anchors[before.index(x)] if x in before else float(x[1] is None) for x in now]
         return mx.array(kept, mx.float32)
 
-    def warn_of_unscheduled_groups(self) -> None:
-        fixed = [
-            s
-            for s, group in self.values["groups"].items()
-            if isinstance(group.get("lr"), float) and group["lr"]
-        ]
-        if fixed and (0, "lr") in self.scheduled:
-            warnings.warn(
-                f"lr is a schedule, but the group {fixed[0]!r} has a number, so it skips the "
-                "schedule and any warm-up. Give the group an `lr_scale` to follow it, or "
-                "`schedules.constant(...)` as its lr if that is meant.",
-                stacklevel=4,
-            )
+    def refuse_unscheduled_groups(self, anchors: mx.array | None = None) -> None:
+        """A group that has an anchor follows the optimizer's learning rate, so it may stay."""
+        if (0, "lr") not in self.scheduled:
+            return
+        for at, (selector, group) in enumerate(self.values["groups"].items()):
+            is_number = isinstance(group.get("lr"), float) and group["lr"]
+            if is_number and (anchors is None or not anchors[at]):
+                raise BuildError(
+                    f"lr is a schedule, but the group {selector!r} has a number, which would skip "
+                    "the schedule and any warm-up. Give the group an `lr_scale` to follow the "
+                    "schedule, or `schedules.constant(...)` as its lr to stay constant."
+                )
 
     def match(self, names: Sequence[str], parameter: mx.array) -> OptionIds:
         groups = enumerate(self.selectors, start=1)
@@ -158,7 +157,7 @@ def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if type(value) in (list, tuple) else value
 
 
-def _is_group(pair: Any) -> bool:
+def is_group(pair: Any) -> bool:
     return isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], Mapping)
 
 
@@ -170,4 +169,20 @@ def describe(value: Any) -> Any:
         return [describe(item) for item in value]
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Rescaled):
+        return {name: describe(item) for name, item in vars(value).items()}
     return {"code": re.sub(r" at 0x\w+", "", repr(value))}
+
+
+def scaled_as(value: Any, described: Any) -> Any:
+    """An option's value, with the factors that a scheduler had given it when it was described."""
+    match described:
+        case {"base": base, "factor": float(factor), "floor": float(floor)}:
+            return Rescaled(base if isinstance(base, float) else unscaled(value), factor, floor)
+        case [*pairs] if isinstance(value, Mapping):
+            return dict(value) | {
+                key: scaled_as(item, pair[1])
+                for (key, item), pair in zip(value.items(), pairs)
+                if isinstance(pair, list) and pair[:-1] == [describe(key)]
+            }
+    return unscaled(value)

@@ -1,9 +1,13 @@
-"""The types that declare an optimizer's options. Each carries its own range."""
+"""Declaring an optimizer's options: types that each carry a range, and a dataclass of them."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import inspect
+import typing
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import Parameter
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Union, dataclass_transform
 
 import mlx.core as mx
 
@@ -18,6 +22,7 @@ ALIASES = (("lr", "learning_rate"), ("beta1", "beta_1"), ("eps", "epsilon"))
 
 # Hints for unknown options whose closest match by spelling would mislead.
 _REASONS = {"cautious_decay": "It needs decoupled weight decay, as in AdamW, not an L2 penalty."}
+_ANY: Any = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ class Option:
 
     @classmethod
     def declared_by(cls, annotation: Any) -> "Option":
-        origin, arguments = get_origin(annotation), get_args(annotation)
+        origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
         if origin in (Union, UnionType) and len(arguments) == 2 and arguments[1] is NoneType:
             return cls(cls.declared_by(arguments[0]).check, optional=True)
         if origin is Annotated:
@@ -124,15 +129,13 @@ class Option:
         return self.check.on_device(value, step)
 
 
-def canonical(name: str, known: Mapping[str, Any]) -> str | None:
+def canonical(name: str, known: Collection[str]) -> str | None:
     """The name under which `known` has this option, whichever alias spells it."""
     spellings = next((group for group in ALIASES if name in group), ())
     return next((spelling for spelling in (name, *spellings) if spelling in known), None)
 
 
-def canonical_names(
-    given: Mapping[str, Any], known: Mapping[str, Any], owner: str
-) -> dict[str, Any]:
+def canonical_names(given: Mapping[str, Any], known: Collection[str], owner: str) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for spelling, value in given.items():
         name = canonical(str(spelling).strip(), known)
@@ -144,3 +147,82 @@ def canonical_names(
             raise BuildError(f"{owner} was given {name} twice, once as {spelling!r}.")
         options[name] = value
     return options
+
+
+@dataclass_transform(eq_default=False)
+class Declared:
+    """Annotated class attributes are options, and each default is also `DEFAULT_<NAME>`.
+
+    A subclass may restate either one.
+    """
+
+    _options: ClassVar[dict[str, Option]]
+    _signature: ClassVar[inspect.Signature]
+
+    if TYPE_CHECKING:  # the constants that mlx-rs has
+        DEFAULT_LR = DEFAULT_MOMENTUM = DEFAULT_WEIGHT_DECAY = DEFAULT_DAMPENING = _ANY
+        DEFAULT_ALPHA = DEFAULT_EPSILON = DEFAULT_EPS = DEFAULT_RHO = DEFAULT_BETAS = _ANY
+        DEFAULT_NESTEROV = DEFAULT_CLIP_THRESHOLD = DEFAULT_DECAY_RATE = DEFAULT_BETA1 = _ANY
+        DEFAULT_SCALE_PARAMETER = DEFAULT_RELATIVE_STEP = DEFAULT_WARMUP_INIT = _ANY
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _check_style(cls)
+        dataclasses.dataclass(cls, init=False, repr=False, eq=False, match_args=False)
+        hints = typing.get_type_hints(cls, include_extras=True)
+        fields = sorted(dataclasses.fields(cls), key=lambda field: field.kw_only is True)  # type: ignore[arg-type]
+        cls._options = {field.name: Option.declared_by(hints[field.name]) for field in fields}
+        parameters = [_parameter(cls, field) for field in fields]
+        cls._signature = inspect.Signature(parameters, __validate_parameters__=False)
+        for name in cls._options.keys() & vars(cls).keys():
+            setattr(cls, f"DEFAULT_{name.upper()}", vars(cls)[name])
+        inherits_init = cls.__init__.__qualname__ == "Optimizer.__init__"
+        cls.__signature__ = cls._signature if inherits_init else None  # type: ignore[attr-defined]
+
+    @classmethod
+    def _bind(
+        cls,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        positional: Sequence[str] = (),
+        keywords: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """Every option's value, from the arguments of a constructor that may take only some."""
+        parameters = cls._signature.parameters
+        known = [*positional, *keywords] or list(parameters)
+        positional = positional or [n for n, p in parameters.items() if p.kind != p.KEYWORD_ONLY]
+        if len(args) > len(positional):
+            raise BuildError(f"{cls.__name__} takes only {', '.join(positional)} by position.")
+        given = canonical_names(kwargs, known, cls.__name__)
+        if twice := given.keys() & positional[: len(args)]:
+            hint = " It takes no parameters: `update` does." if isinstance(args[0], dict) else ""
+            raise BuildError(f"{cls.__name__} was given {min(twice)} twice.{hint}")
+        given |= dict(zip(positional, args))
+        values = {name: given.get(name, p.default) for name, p in parameters.items()}
+        if missing := [name for name, value in values.items() if value is Parameter.empty]:
+            raise BuildError(f"{cls.__name__} needs a value for {', '.join(missing)}.")
+        return values
+
+
+def _parameter(cls: type, field: dataclasses.Field[Any]) -> Parameter:
+    """The default is the most derived class's, as `DEFAULT_<NAME>` or as the field's value."""
+    kind = Parameter.KEYWORD_ONLY if field.kw_only else Parameter.POSITIONAL_OR_KEYWORD
+    constant = f"DEFAULT_{field.name.upper()}"
+    for base in cls.__mro__:
+        stated = [vars(base)[name] for name in (constant, field.name) if name in vars(base)]
+        if stated and stated[0] != stated[-1]:
+            raise TypeError(f"{base.__name__} gives {field.name} a default other than {constant}.")
+        if stated:
+            return Parameter(field.name, kind, default=stated[0])
+    return Parameter(field.name, kind)
+
+
+def _check_style(cls: type) -> None:
+    """Reject subclasses written in the style of `mlx.optimizers`, and say what to change."""
+    if "learning_rate" in inspect.get_annotations(cls):
+        raise TypeError(f"{cls.__name__} must call its learning rate `lr`, not `learning_rate`.")
+    if "apply_single" in vars(cls):
+        raise TypeError(f"{cls.__name__} has apply_single, so must subclass compat.Optimizer.")
+    for name in ("slots", "coefficients", "rule"):
+        if inspect.isfunction(vars(cls).get(name)):
+            raise TypeError(f"{cls.__name__}.{name} must be a @classmethod. Options are on `o`.")

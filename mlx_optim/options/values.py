@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-__all__ = ["Decay", "Values"]
-
 Numbers = dict[str, Any]
 """One step's options and coefficients, as `pack` leaves them."""
 
@@ -40,6 +38,9 @@ class Variant(NamedTuple):
 
     static: tuple[tuple[str, Any], ...]
     off: frozenset[str]
+
+    def with_flags(self, flags: Mapping[str, Any]) -> "Variant":
+        return self._replace(static=tuple({**dict(self.static), **flags}.items()))
 
 
 class Values:

@@ -8,12 +8,12 @@ a square does, so that `m/√v` stays bounded beside an outlier.
 """
 
 import math
-from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
 
 import mlx.core as mx
 
+from mlx_optim.old_checkpoints import dequantize_format_1, is_format_1
 from mlx_optim.precision.rounding import Dither, unit_interval
 
 BLOCK = 32
@@ -22,7 +22,6 @@ _MANTISSA = 23
 _MAGNITUDE, _INFINITY, _NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
 
 
-@dataclass(frozen=True)
 class Grid:
     """The magnitudes that codes 1 to `levels` stand for. Code 0 is zero.
 
@@ -30,46 +29,37 @@ class Grid:
     "place" is the same distance in codes, with as many fractional bits as the finest level drops. A
     "band" is a run of levels with one mantissa length, in which place is linear in depth. Each
     band's constants are combined in advance, so that an element needs few operations.
+
+    Args:
+        mantissas: The bits that each band of levels keeps, from the scale downwards.
+        octaves: The powers of two that each band spans. The last band has the other codes.
     """
 
-    levels: int
-    mantissas: tuple[int, ...]
-    """The bits that each band of levels keeps, from the scale downwards."""
-    octaves: tuple[int, ...]
-    """The powers of two that each band spans. The last band is omitted: it has the other codes."""
-
-    @property
-    def fraction_bits(self) -> int:
-        return _MANTISSA - self.mantissas[0]
-
-    @property
-    def coarsest_step(self) -> int:
-        return 1 << (_MANTISSA - self.mantissas[-1])
-
-    @property
-    def span(self) -> int:
-        """The depth of code 1."""
-        depth, place, shift = [(0, 0, 0), *self._knees()][-1]
-        return depth + ((((self.levels - 1) << self.fraction_bits) - place) << shift)
+    def __init__(self, levels: int, mantissas: tuple[int, ...], octaves: tuple[int, ...]) -> None:
+        self.levels, self.fraction_bits = levels, _MANTISSA - mantissas[0]
+        self.coarsest_step = 1 << (_MANTISSA - mantissas[-1])
+        self._ceiling = (levels + 1) << self.fraction_bits
+        # For each band but the first: its depth, its place, and how many bits coarser it is.
+        self._knees = []
+        depth = place = shift = 0
+        for count, (above, below) in zip(octaves, pairwise(mantissas)):
+            depth += count << _MANTISSA
+            place += count << above << self.fraction_bits
+            shift = mantissas[0] - below
+            self._knees.append((depth, place, shift))
+        # The depth and the height of code 1.
+        self.span = depth + ((((levels - 1) << self.fraction_bits) - place) << shift)
+        self.lowest_height = self._ceiling - 1 - self.span
 
     def height_of(self, top: mx.array, size: mx.array) -> mx.array:
         """The depth counted upwards from code 0, as if there were only the first band."""
         return size + (self._ceiling - 1 - top)
 
-    @property
-    def lowest_height(self) -> int:
-        """The height of code 1."""
-        return self._ceiling - 1 - self.span
-
-    @property
-    def _ceiling(self) -> int:
-        return (self.levels + 1) << self.fraction_bits
-
     def code_at(self, height: mx.array, dither: mx.array) -> mx.array:
         ceiling = self._ceiling
         lines = (
             (height >> shift) + (ceiling - (ceiling >> shift) - place + (depth >> shift))
-            for depth, place, shift in self._knees()
+            for depth, place, shift in self._knees
         )
         return (reduce(mx.maximum, lines, height) - dither) >> self.fraction_bits
 
@@ -77,18 +67,9 @@ class Grid:
         bits, full = self.fraction_bits, self.levels << self.fraction_bits
         lines = (
             (code << (bits + shift)) + (full - depth - ((full - place) << shift))
-            for depth, place, shift in self._knees()
+            for depth, place, shift in self._knees
         )
         return reduce(mx.minimum, lines, code << bits) + (top - full)
-
-    def _knees(self) -> list[tuple[int, int, int]]:
-        """For each band but the first: its depth, its place, and how many bits coarser it is."""
-        knees, depth, place = [], 0, 0
-        for octaves, (above, below) in zip(self.octaves, pairwise(self.mantissas)):
-            depth += octaves << _MANTISSA
-            place += octaves << above << self.fraction_bits
-            knees.append((depth, place, self.mantissas[0] - below))
-        return knees
 
 
 _GRIDS = {
@@ -109,10 +90,8 @@ def quantize(
     """Quantized values in the shape of `values`, and a column of scales. Rounding is unbiased."""
     grid, blocks = _GRIDS[dtype, bits], _to_blocks(values)
     # As integers, magnitudes keep their order, and no device's maximum can drop a NaN.
-    size, noise = (
-        mx.minimum(blocks.view(mx.int32) & _MAGNITUDE, _INFINITY),
-        dither.draw(blocks.shape),
-    )
+    size = mx.minimum(blocks.view(mx.int32) & _MAGNITUDE, _INFINITY)
+    noise = dither.draw(blocks.shape)
     largest = mx.max(size, axis=1, keepdims=True)
     lowest_top = grid.span + (1 << _MANTISSA)  # GPUs flush subnormal levels to zero
     top = (mx.maximum(largest, lowest_top) + (grid.coarsest_step - 1)) & -grid.coarsest_step
@@ -132,8 +111,8 @@ def quantize(
 
 def dequantize(codes: mx.array, scales: mx.array, bits: int = 8) -> mx.array:
     """The float32 values. A block that held a NaN or an infinity is all NaN."""
-    if scales.ndim == 1:
-        return _dequantize_format_1(codes, scales)
+    if is_format_1(scales):
+        return from_blocks(dequantize_format_1(_to_blocks(codes), scales), codes.shape)
     grid, blocks = _GRIDS[codes.dtype, bits], _to_blocks(codes).astype(mx.int32)
     top = scales.view(mx.uint16).astype(mx.int32) << 16
     code, is_bad = mx.abs(blocks) if codes.dtype == mx.int8 else blocks, top >= _INFINITY
@@ -161,13 +140,6 @@ def largest_step(sizes: mx.array, scales: mx.array, bits: int) -> mx.array:
     """A bound on the distance between neighbouring levels at these magnitudes."""
     smallest = 2.0 ** -(_GRIDS[mx.int8, bits].span >> _MANTISSA) * scales.astype(mx.float32)
     return from_blocks(_to_blocks(sizes) + smallest, sizes.shape)
-
-
-def _dequantize_format_1(codes: mx.array, scales: mx.array) -> mx.array:
-    """Format 1 has a row of scales, and values of `±scale·(code/127)²` or `scale·(code/255)⁴`."""
-    blocks = _to_blocks(codes).astype(mx.float32)
-    level = blocks * mx.abs(blocks) / 127**2 if codes.dtype == mx.int8 else (blocks / 255) ** 4
-    return from_blocks(level * scales[:, None].astype(mx.float32), codes.shape)
 
 
 def _to_blocks(array: mx.array) -> mx.array:

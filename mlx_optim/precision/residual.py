@@ -55,9 +55,7 @@ def add_to_weight(
         return parameter + change, None
     weight = parameter.astype(mx.float32)
     if dither is not None:
-        return round_stochastically(
-            weight + change, parameter.dtype, dither.draw(weight.shape)
-        ), None
+        return round_stochastically(weight + change, parameter.dtype, dither), None
     rounded = (weight + change).astype(parameter.dtype)
     kept = rounded.astype(mx.float32)
     lost = weight - kept + change

@@ -65,8 +65,20 @@ def unit_interval(noise: mx.array) -> mx.array:
     return (noise >> 8).astype(mx.int32).astype(mx.float32) * 2.0**-24
 
 
-def round_stochastically(exact: mx.array, dtype: mx.Dtype, noise: mx.array) -> mx.array:
-    """Round a float32 array to one of its two half-precision neighbours, without bias."""
+def round_stochastically(exact: mx.array, dtype: mx.Dtype, dither: Dither) -> mx.array:
+    """Round a float32 array to one of its two half-precision neighbours, without bias.
+
+    Its derivative is that of its mean, 1. A kernel needs none: it has the fallback's.
+    """
+    noise = dither.draw(exact.shape)
+    if dither.index is not None:
+        return _rounded(exact, dtype, noise)
+    rounded = _rounded(mx.stop_gradient(exact), dtype, noise)
+    zero = mx.where(mx.isfinite(exact), exact - mx.stop_gradient(exact), 0.0)
+    return mx.stop_gradient(rounded) + zero.astype(dtype)
+
+
+def _rounded(exact: mx.array, dtype: mx.Dtype, noise: mx.array) -> mx.array:
     bits = exact.view(mx.uint32)
     if dtype == mx.bfloat16:
         # The carry could turn a NaN into an infinity or a zero.

@@ -7,28 +7,19 @@ from typing import Literal, NamedTuple, Self
 
 import mlx.core as mx
 
-from mlx_optim.precision.blocks import (
-    BLOCK,
-    block_count,
-    dequantize,
-    from_blocks,
-    largest_step,
-    pack,
-    quantize,
-    unpack,
-)
+from mlx_optim.old_checkpoints import is_format_1
+from mlx_optim.precision import blocks
+from mlx_optim.precision.residual import HALF, RESIDUAL
 from mlx_optim.precision.rounding import Dither, round_stochastically
 from mlx_optim.quirks.tracing import is_traced
 
-__all__ = ["Precision", "Slot"]
-
 Precision = Literal["float32", "bfloat16", "int8", "int4"]
 Shape = tuple[int, ...]
+Stored = Mapping[str, mx.array]
 Layout = dict[str, tuple[Shape, mx.Dtype]]
 """The shape and dtype of each array that is stored for one parameter."""
 
-# Quantized values have a key of their own, so that another library cannot mistake them for a
-# moment.
+# Quantized values have their own key, so that another library cannot mistake them for a moment.
 _CODES, _SCALE = "_codes", "_scale"
 # Packed 4-bit values lose the slot's shape, so it is stored too. No slot's name has a colon.
 _NIBBLES, _SHAPE = ":nibbles", ":shape"
@@ -98,9 +89,14 @@ def is_shape_record(key: str) -> bool:
     return key.endswith(_SHAPE)
 
 
-def needs_format_2(stored: Mapping[str, mx.array]) -> bool:
-    """Whether any slot is quantized in a way that file format 1 cannot store."""
-    return any(is_scale(key) and array.ndim == 2 for key, array in stored.items())
+def precision_for(weights: mx.Dtype, loaded: Stored, slots: Mapping[str, Slot]) -> Precision:
+    """What an unset `precision` means: that of the loaded state if any, or else the weights'."""
+    for name in (name for name, slot in slots.items() if slot.kind in ("signed", "non_negative")):
+        if name + _SCALE in loaded:
+            return "int4" if name + _NIBBLES in loaded else "int8"
+        if name in loaded and loaded[name].dtype in (mx.bfloat16, mx.float32):
+            return "bfloat16" if loaded[name].dtype == mx.bfloat16 else "float32"
+    return "bfloat16" if weights in HALF and RESIDUAL not in loaded else "float32"
 
 
 def storage_of(slot: Slot, precision: Precision) -> Storage:
@@ -116,11 +112,11 @@ def storage_of(slot: Slot, precision: Precision) -> Storage:
 def layout_of(name: str, shape: Shape, storage: Storage) -> Layout:
     if not storage.quantized_bits:
         return {name: (shape, storage.dtype)}
-    blocks = block_count(math.prod(shape))
-    scales: Layout = {name + _SCALE: ((blocks, 1), mx.bfloat16)}
+    count = blocks.block_count(math.prod(shape))
+    scales: Layout = {name + _SCALE: ((count, 1), mx.bfloat16)}
     if storage.quantized_bits == 8:
         return {name + _CODES: (shape, storage.dtype)} | scales
-    nibbles: Layout = {name + _NIBBLES: ((blocks, BLOCK // 2), storage.dtype)}
+    nibbles: Layout = {name + _NIBBLES: ((count, blocks.BLOCK // 2), storage.dtype)}
     return nibbles | scales | {name + _SHAPE: ((len(shape),), mx.int32)}
 
 
@@ -129,43 +125,41 @@ def blank(key: str, layout: Layout, shape: Shape) -> mx.array:
     return mx.array(shape, mx.int32) if is_shape_record(key) else mx.zeros(*layout[key])
 
 
-def has_layout(stored: Mapping[str, mx.array], layout: Layout) -> bool:
+def has_layout(stored: Stored, layout: Layout) -> bool:
     return all(k in stored and (stored[k].shape, stored[k].dtype) == x for k, x in layout.items())
 
 
-def mismatch_of(stored: Mapping[str, mx.array], name: str, shape: Shape) -> str | None:
+def mismatch_of(stored: Stored, name: str, shape: Shape) -> str | None:
     """What is wrong with a stored slot that should have this shape, if anything."""
     quantized_bits = 0 if name in stored else 4 if name + _NIBBLES in stored else 8
     for key, (wanted, _) in layout_of(name, shape, Storage(mx.int8, quantized_bits)).items():
         if key not in stored:
             return f"{key} is missing"
-        is_format_1 = quantized_bits == 8 and is_scale(key) and stored[key].shape == wanted[:1]
-        if stored[key].shape != wanted and not is_format_1:
+        if quantized_bits == 8 and is_scale(key) and is_format_1(stored[key]):
+            wanted = wanted[:1]
+        if stored[key].shape != wanted:
             return f"{key} has shape {stored[key].shape}, not {wanted}"
         if key.endswith((_CODES, _NIBBLES)) and stored[key].dtype not in (mx.int8, mx.uint8):
             return f"{key} is not eight-bit"
         if is_scale(key) and stored[key].dtype != mx.bfloat16:
             return f"{key} is not bfloat16"
-        if (
-            is_shape_record(key)
-            and not is_traced(stored[key])
-            and stored[key].tolist() != list(shape)
-        ):
+        is_readable = is_shape_record(key) and not is_traced(stored[key])
+        if is_readable and stored[key].tolist() != list(shape):
             return f"{name} has shape {tuple(stored[key].tolist())}, not {shape}"  # type: ignore[arg-type]
     return None
 
 
-def decode(stored: Mapping[str, mx.array], name: str, shape: Shape | None = None) -> mx.array:
+def decode(stored: Stored, name: str, shape: Shape | None = None) -> mx.array:
     """A slot's value, at any precision. Without `shape`, int4 reads the shape on the host."""
     if name in stored:
         array = stored[name]
         return array if array.dtype == mx.uint32 else array.astype(mx.float32)
     if name + _CODES in stored:
-        return dequantize(stored[name + _CODES], stored[name + _SCALE])
+        return blocks.dequantize(stored[name + _CODES], stored[name + _SCALE])
     if shape is None:
         shape = tuple(stored[name + _SHAPE].tolist())  # type: ignore[arg-type]
-    codes = unpack(stored[name + _NIBBLES])
-    return from_blocks(dequantize(codes, stored[name + _SCALE], bits=4), shape)
+    codes = blocks.unpack(stored[name + _NIBBLES])
+    return blocks.from_blocks(blocks.dequantize(codes, stored[name + _SCALE], bits=4), shape)
 
 
 def encode(
@@ -173,12 +167,12 @@ def encode(
 ) -> dict[str, mx.array]:
     """The arrays that store a slot's value. A generated kernel does its own packing."""
     if storage.quantized_bits:
-        codes, scales = quantize(value, storage.dtype, dither, storage.quantized_bits)
+        codes, scales = blocks.quantize(value, storage.dtype, dither, storage.quantized_bits)
         if storage.quantized_bits == 8:
             return {name + _CODES: codes, name + _SCALE: scales}
-        return {name + _NIBBLES: pack(codes) if packs else codes, name + _SCALE: scales}
+        return {name + _NIBBLES: blocks.pack(codes) if packs else codes, name + _SCALE: scales}
     if storage.dtype == mx.bfloat16:
-        return {name: round_stochastically(value, mx.bfloat16, dither.draw(value.shape))}
+        return {name: round_stochastically(value, mx.bfloat16, dither)}
     return {name: value.astype(storage.dtype)}
 
 
@@ -189,6 +183,6 @@ def converted(value: mx.array, name: str, storage: Storage) -> dict[str, mx.arra
     return encode(value, name, storage, Dither(mx.array(0))) | fixed
 
 
-def quantization_step(stored: Mapping[str, mx.array], name: str, sizes: mx.array) -> mx.array:
+def quantization_step(stored: Stored, name: str, sizes: mx.array) -> mx.array:
     """A bound on the distance between a quantized slot's adjacent levels, at these magnitudes."""
-    return largest_step(sizes, stored[name + _SCALE], 4 if name + _NIBBLES in stored else 8)
+    return blocks.largest_step(sizes, stored[name + _SCALE], 4 if name + _NIBBLES in stored else 8)

@@ -7,121 +7,112 @@ where that trainer never goes, each keeps its last value.
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import mlx.core as mx
 
 from mlx_optim.errors import BuildError
 from mlx_optim.options import checks
-from mlx_optim.options.checks import Check, count, finite, positive, positive_count
+from mlx_optim.options.checks import count
 from mlx_optim.options.scalars import Schedule
-from mlx_optim.schedules import decays, warmups
-from mlx_optim.schedules.base import curve
+from mlx_optim.schedules import curves
+from mlx_optim.schedules.base import Count, NonNegative, Positive, curve
 from mlx_optim.schedules.shapes import fall, rise
 
-_SPAN: dict[str, Check] = {"peak": finite, "warmup_steps": count, "total_steps": positive_count}
+_Fraction = Annotated[float, checks.fraction]
 _DECAYS = {"linear": "linear", "cosine": "cosine", "1-sqrt": "sqrt"}
 
 
-@curve(peak=finite, warmup_steps=count)
+@curve
 def constant_with_warmup(peak: float, warmup_steps: int) -> Schedule:
     """A warm-up, then `peak`."""
     return lambda step: rise(step, 0.0, peak, warmup_steps)
 
 
-@curve(**_SPAN)
-def linear(peak: float, warmup_steps: int, total_steps: int) -> Schedule:
+@curve
+def linear(peak: float, warmup_steps: int, total_steps: Count) -> Schedule:
     """A warm-up, then a line down to 0."""
     return warmup_polynomial(peak, warmup_steps, total_steps, lr_end=0.0)
 
 
-@curve(**_SPAN, lr_end=finite, power=positive)
+@curve
 def warmup_polynomial(
-    peak: float, warmup_steps: int, total_steps: int, lr_end: float = 1e-7, power: float = 1.0
+    peak: float, warmup_steps: int, total_steps: Count, lr_end: float = 1e-7, power: Positive = 1.0
 ) -> Schedule:
     """A warm-up, then `lr_end + (peak − lr_end)·(1 − x)^power`, as `x` goes from 0 to 1."""
 
-    def formula(step: mx.array) -> mx.array | float:
-        falling = fall(step, peak, lr_end, warmup_steps, total_steps, lambda left: left**power)
-        return _after_warmup(step, peak, warmup_steps, falling)
+    def falling(step: mx.array) -> mx.array:
+        return fall(step, peak, lr_end, warmup_steps, total_steps, lambda left: left**power)
 
-    return formula
+    return _after_warmup(peak, warmup_steps, falling)
 
 
-@curve(**_SPAN, num_cycles=positive)
-def cosine(peak: float, warmup_steps: int, total_steps: int, num_cycles: float = 0.5) -> Schedule:
+@curve
+def cosine(
+    peak: float, warmup_steps: int, total_steps: Count, num_cycles: Positive = 0.5
+) -> Schedule:
     """A warm-up, then `peak·(1 + cos(2π·num_cycles·x))/2`, as `x` goes from 0 to 1."""
     span = max(total_steps - warmup_steps, 1)
 
-    def formula(step: mx.array) -> mx.array | float:
-        done = mx.minimum(step - warmup_steps, span)
-        return _after_warmup(step, peak, warmup_steps, peak * _wave(2 * num_cycles * done, span))
+    def waves(step: mx.array) -> mx.array:
+        return peak * _wave(2 * num_cycles * mx.minimum(step - warmup_steps, span), span)
 
-    return formula
+    return _after_warmup(peak, warmup_steps, waves)
 
 
-@curve(**_SPAN, num_cycles=positive_count)
+@curve
 def cosine_with_restarts(
-    peak: float, warmup_steps: int, total_steps: int, num_cycles: int = 1
+    peak: float, warmup_steps: int, total_steps: Count, num_cycles: Count = 1
 ) -> Schedule:
     """A warm-up, then `num_cycles` equal half cosines, each from `peak` to 0."""
     span = max(total_steps - warmup_steps, 1)
 
-    def formula(step: mx.array) -> mx.array | float:
+    def waves(step: mx.array) -> mx.array:
         done = step - warmup_steps
-        within = done.astype(mx.int64) * num_cycles if _is_integer(done) else done * num_cycles
-        waves = mx.where(done < span, peak * _wave(within % span, span), 0.0)
-        return _after_warmup(step, peak, warmup_steps, waves)
+        wide = done.astype(mx.int64) if mx.issubdtype(done.dtype, mx.integer) else done
+        return mx.where(done < span, peak * _wave(wide * num_cycles % span, span), 0.0)
 
-    return formula
+    return _after_warmup(peak, warmup_steps, waves)
 
 
-@curve(peak=finite, warmup_steps=count, timescale=checks.optional(positive))
-def warmup_inverse_sqrt(peak: float, warmup_steps: int, timescale: float | None = None) -> Schedule:
+@curve
+def warmup_inverse_sqrt(
+    peak: float, warmup_steps: int, timescale: Positive | None = None
+) -> Schedule:
     """A warm-up, then `peak/√(1 + steps since/timescale)`.
 
     The timescale is `warmup_steps` unless it is given, and 10,000 if there is no warm-up.
     """
     scale = float(timescale or warmup_steps or 10_000)
-
-    def formula(step: mx.array) -> mx.array | float:
-        falling = peak / mx.sqrt(1 + mx.maximum(step - warmup_steps, 0) / scale)
-        return _after_warmup(step, peak, warmup_steps, falling)
-
-    return formula
+    return _after_warmup(
+        peak, warmup_steps, lambda t: peak / mx.sqrt(1 + mx.maximum(t - warmup_steps, 0) / scale)
+    )
 
 
-_FLOOR: dict[str, Check] = {
-    "num_cycles": positive,
-    "min_lr": checks.optional(checks.non_negative),
-    "min_lr_rate": checks.optional(checks.fraction),
-}
-
-
-@curve(**_SPAN, **_FLOOR)
+@curve
 def cosine_with_min_lr(
     peak: float,
     warmup_steps: int,
-    total_steps: int,
-    num_cycles: float = 0.5,
-    min_lr: float | None = None,
-    min_lr_rate: float | None = None,
+    total_steps: Count,
+    num_cycles: Positive = 0.5,
+    min_lr: NonNegative | None = None,
+    min_lr_rate: _Fraction | None = None,
 ) -> Schedule:
     """As `cosine`, but down to `min_lr`, or to `min_lr_rate` times `peak`."""
     least = _min_lr(peak, min_lr, min_lr_rate)
     above = cosine(peak - least, warmup_steps, total_steps, num_cycles)
-    return lambda step: _after_warmup(step, peak, warmup_steps, least + above(step))
+    return _after_warmup(peak, warmup_steps, lambda step: least + above(step))
 
 
-@curve(**_SPAN, **_FLOOR, warmup_lr_rate=checks.optional(checks.fraction))
+@curve
 def cosine_warmup_with_min_lr(
     peak: float,
     warmup_steps: int,
-    total_steps: int,
-    num_cycles: float = 0.5,
-    min_lr: float | None = None,
-    min_lr_rate: float | None = None,
-    warmup_lr_rate: float | None = None,
+    total_steps: Count,
+    num_cycles: Positive = 0.5,
+    min_lr: NonNegative | None = None,
+    min_lr_rate: _Fraction | None = None,
+    warmup_lr_rate: _Fraction | None = None,
 ) -> Schedule:
     """As `cosine_with_min_lr`, one step ahead. The warm-up may start at a fraction of `peak`."""
     least, span = _min_lr(peak, min_lr, min_lr_rate), max(total_steps - warmup_steps, 1)
@@ -142,21 +133,13 @@ def _min_lr(peak: float, min_lr: float | None, min_lr_rate: float | None) -> flo
     return peak * (min_lr_rate or 0.0) if min_lr is None else min_lr
 
 
-def _after_warmup(step: mx.array, peak: float, warmup_steps: int, later: mx.array) -> mx.array:
-    return mx.where(step < warmup_steps, rise(step, 0.0, peak, warmup_steps), later)
+def _after_warmup(peak: float, steps: int, later: Schedule) -> Schedule:
+    return lambda step: mx.where(step < steps, rise(step, 0.0, peak, steps), later(step))
 
 
 def _wave(done: mx.array, span: int) -> mx.array:
     """(1 + cos(π·done/span))/2, in a form that does not cancel near its first zero."""
     return mx.square(mx.sin((span - done) * (math.pi / 2 / span)))
-
-
-def _is_integer(step: mx.array) -> bool:
-    return mx.issubdtype(step.dtype, mx.integer)
-
-
-def _constant(peak: float) -> Schedule:
-    return decays.constant(peak)
 
 
 def _stable_decay(
@@ -170,22 +153,18 @@ def _stable_decay(
 ) -> Schedule:
     decay_steps = count("num_decay_steps", num_decay_steps)
     if num_stable_steps is None:
-        num_stable_steps = total_steps - warmup_steps - decay_steps
-        if num_stable_steps < 0:
-            raise BuildError(
-                f"{warmup_steps} steps of warm-up and {decay_steps} of decay do not fit into the "
-                f"run's {total_steps}."
-            )
+        fitting = checks.Integer(0, room := total_steps - warmup_steps)
+        num_stable_steps = room - fitting("num_decay_steps, to fit after the warm-up,", decay_steps)
     stable_steps = count("num_stable_steps", num_stable_steps)
     least = peak * checks.fraction("min_lr_ratio", min_lr_ratio)
     decay = _DECAYS[checks.Choice(tuple(_DECAYS))("decay_type", decay_type)]
-    return warmups.warmup_stable_decay(
+    return curves.warmup_stable_decay(
         peak, warmup_steps, stable_steps, decay_steps, least, least, decay
     )
 
 
 TYPES: dict[str, Callable[..., Schedule]] = {
-    "constant": _constant,
+    "constant": lambda peak: curves.constant(peak),
     "constant_with_warmup": constant_with_warmup,
     "cosine": cosine,
     "cosine_warmup_with_min_lr": cosine_warmup_with_min_lr,
@@ -206,9 +185,7 @@ def from_scheduler_type(
     name = checks.Choice(tuple(TYPES))("lr_scheduler_type", name)
     accepted = inspect.signature(TYPES[name]).parameters
     run_arguments = {"peak": peak, "warmup_steps": warmup_steps, "total_steps": total_steps}
-    own: dict[str, Any] = {
-        key: p.default for key, p in accepted.items() if key not in run_arguments
-    }
+    own = {key: p.default for key, p in accepted.items() if key not in run_arguments}
     checks.reject_unknown(f"lr_scheduler_type {name!r}", kwargs, own)
     for key, default in own.items():
         if default is inspect.Parameter.empty and key not in kwargs:

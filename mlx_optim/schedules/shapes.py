@@ -6,7 +6,7 @@ because MLX spends a kernel launch on casting an int.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import mlx.core as mx
 
@@ -46,20 +46,3 @@ def fall(
     if last <= first:
         return mx.where(step < last, start, end)
     return blend(mx.maximum(last - step, 0) / float(last - first), end, start, ease)
-
-
-def glide(step: mx.array, start: float, end: float, steps: int, ease: Ease) -> mx.array | float:
-    """`rise` or `fall`, whichever is more accurate. `ease` must be symmetric about its middle."""
-    if abs(start) < abs(end):
-        return rise(step, start, end, steps, ease)
-    return fall(step, start, end, 0, steps, ease)
-
-
-def power_of(base: float, exponent: mx.array) -> mx.array:
-    """`base ** exponent`. The logarithm is in float64, as float32 would round a base near 1."""
-    return mx.power(2.0, exponent * math.log2(max(base, math.ulp(0.0))))
-
-
-def phase_of(step: mx.array, boundaries: Sequence[int]) -> mx.array:
-    """How many of the boundaries the step has reached."""
-    return mx.sum(mx.expand_dims(step, -1) >= mx.array(list(boundaries)), axis=-1)

@@ -29,9 +29,7 @@ class SharedCounters:
     """No update has been made, so a new parameter's count is `step` too."""
 
     @classmethod
-    def by_value(
-        cls, entries: Mapping[Path, Slots], running: Iterable[str], is_fresh: bool
-    ) -> Self:
+    def by_value(cls, entries: dict[Path, Slots], running: Iterable[str], is_fresh: bool) -> Self:
         """Label the parameters by the values of their counters, which are read on the host."""
         kinds: dict[object, int] = {}
         labels = {}

@@ -3,13 +3,15 @@
 import copy
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
 from mlx_optim.kernels.rule import Slots
+from mlx_optim.quirks.capture import Captured, put_back
 from mlx_optim.storage import files, foreign
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten
@@ -22,17 +24,12 @@ _RESERVED = (*TOP_LEVEL, EXTRAS, CAPTURED)
 
 def location_of(path: Path) -> Path:
     """A parameter called `step` is kept under `step_`, one called `step_` under `step__`."""
-    first = path[0]
-    if isinstance(first, str) and first.rstrip("_") in _RESERVED:
-        return (first + "_", *path[1:])
-    return path
+    return (f"{path[0]}_", *path[1:]) if str(path[0]).rstrip("_") in _RESERVED else path
 
 
 def parameter_at(location: Path) -> Path:
     first = str(location[0])
-    if first.rstrip("_") in _RESERVED:
-        return (first.removesuffix("_"), *location[1:])
-    return location
+    return (first.removesuffix("_"), *location[1:]) if first.rstrip("_") in _RESERVED else location
 
 
 def read_state(tree: Tree) -> Snapshot:
@@ -60,9 +57,33 @@ def copied(arrays: Mapping[str, mx.array]) -> Slots:
     return {name: copy.copy(array) for name, array in arrays.items()}
 
 
+def handle(leaf: Any) -> Any:
+    """A new handle on an array's memory, which `+=` on the old one cannot reach."""
+    return copy.copy(leaf) if isinstance(leaf, mx.array) else leaf
+
+
+def refill(tree: Tree, change: Callable[[Any], Any]) -> Callable[[], None]:
+    """Return a function that puts the present leaves, changed, back into the same containers."""
+    contents: list[tuple[Any, list[Any]]] = []
+
+    def changed(node: Any) -> Any:
+        if isinstance(node, tuple):
+            items = list(map(changed, node))
+            return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+        if isinstance(node, list):
+            contents.append((node, list(map(changed, node))))
+        elif not isinstance(node, dict):
+            return change(node)
+        elif not isinstance(node, Captured):
+            contents.append((node, [(key, changed(child)) for key, child in node.items()]))
+        return node
+
+    changed(tree)
+    return partial(put_back, contents)
+
+
 class StateDict(dict[str, Any]):
-    """A nested dict in MLX's layout, in which a dotted key such as "layers.0.weight" finds what
-    is nested under it."""
+    """A nested dict in MLX's layout, which also takes dotted keys such as "layers.0.weight"."""
 
     kind: str | None = None
     owner: weakref.ref[Any] | None = None
@@ -99,6 +120,10 @@ class StateDict(dict[str, Any]):
         """`state[key]`, or the default."""
         return self[key] if key in self else default  # noqa: SIM401
 
+    def setdefault(self, key: str, default: Any = None, /) -> Any:
+        """`state[key]`, which is first set to the default if there is none."""
+        return self[key] if key in self else super().setdefault(key, default)
+
     def _nested(self, key: object) -> tuple[Any, Any] | None:
         if not isinstance(key, str) or "." not in key:
             return None
@@ -122,19 +147,21 @@ class StateDict(dict[str, Any]):
         else:
             self._optimizer().save(path, "mlx-rs" if is_rust else "mlx_optim")
 
-    def load_safetensors(self, path: str | os.PathLike[str]) -> None:
+    def load_safetensors(self, path: str | os.PathLike[str], *, step: int | None = None) -> None:
         """The optimizer's `load`."""
-        self._optimizer().load(path)
+        self._optimizer().load(path, step=step)
 
     def _as_in_rust(self) -> list[tuple[str, mx.array]] | None:
         try:
-            return foreign.rust_tensors(read_state(self))
+            return list(foreign.rust_tensors(read_state(self)))
         except CheckpointError:
             return None
 
     def _optimizer(self) -> Any:
         if (optimizer := self.outermost and self.outermost()) is None:
-            raise CheckpointError("This state is a copy, or has outlived its optimizer.")
+            raise CheckpointError(
+                "This state is a copy, or no variable holds its optimizer any more."
+            )
         return optimizer
 
 

@@ -80,6 +80,8 @@ class Store:
         self.is_baked_in = False
         """A step was compiled without capturing this state, and so ignores new options."""
         self.restored = self.released = False
+        self.draft: Any = None
+        """The `Draft`, while a subclass's own code is changing the state."""
         self._compiled_against = self._was_compiled = False
         """Whether a compiled step has captured this revision of the state, and any revision."""
         self._is_local = is_transforming()
@@ -122,15 +124,10 @@ class Store:
 
     def _stored_as(self, path: Path, model: ModelIndex | None = None) -> Path:
         other = path if path in self.entries else self._by_name.get(dotted(path), path)
-        return (
-            path
-            if model is not None and model.has_ambiguous_names and other in model.paths
-            else other
-        )
+        is_anothers = model is not None and model.has_ambiguous_names and other in model.paths
+        return path if is_anothers else other
 
-    def align(
-        self, paths: Sequence[Path], index: Callable[[], ModelIndex], is_single: bool
-    ) -> None:
+    def align(self, paths: list[Path], index: Callable[[], ModelIndex], is_single: bool) -> None:
         """Nest these parameters' entries as the model does, and check new paths for conflicts."""
         stored_as = {p: self._stored_as(p, index()) for p in paths if p not in self.entries}
         newcomers = [path for path, other in stored_as.items() if path == other]
@@ -142,9 +139,8 @@ class Store:
                     f"nothing for {dotted(newcomers[0])!r}. Was the parameter renamed?"
                 )
         for path in newcomers if is_single else ():
-            if look_up(self.tree, location_of(path)) or any(
-                path[:i] in self.entries for i in range(len(path))
-            ):
+            is_inside = any(path[:depth] in self.entries for depth in range(len(path)))
+            if is_inside or look_up(self.tree, location_of(path)):
                 raise GradientError(f"The key {dotted(path)!r} lies inside or around another.")
         if moved := {old: new for new, old in stored_as.items() if old != new}:
             labels = {moved.get(path, path): x for path, x in self.counters.labels.items()}
@@ -159,9 +155,8 @@ class Store:
     def is_intact(self, paths: Iterable[Path]) -> bool:
         """Whether the dict still holds these entries. It is false after an edit from outside."""
         tree, entries = self.tree, self.entries
-        return tree.get(CAPTURED) is self.captured and all(
-            look_up(tree, location_of(p)) is entries[p] for p in paths if p in entries
-        )
+        attached = (look_up(tree, location_of(p)) is entries[p] for p in paths if p in entries)
+        return tree.get(CAPTURED) is self.captured and all(attached)
 
     def watch(self, paths: Iterable[Path]) -> Callable[[], bool]:
         """Return a fast `is_intact` for these paths, which is valid until the plans are dropped."""
@@ -219,8 +214,10 @@ class Store:
         is_regrouped = counters.labels is not self.counters.labels
         if change.entries or change.dropped or change.changes_code or is_regrouped:
             self._invalidate()
-        for path in change.dropped:
-            self._drop(path)
+        for path in [path for path in change.dropped if path in self.entries]:
+            remove(self.tree, location_of(path))
+            self._by_name.pop(dotted(path), None)
+            del self.entries[path]
         for path, slots in change.entries.items():
             self._put(path, slots)
         for entries, columns in change.columns:
@@ -231,6 +228,17 @@ class Store:
                     slots[name] = array
         self.counters = counters
         self.write(change.scalars)
+
+    def record(self) -> Commit:
+        """Return a commit that brings back the state of this moment, in place."""
+        put_back, counters = layout.refill(self.tree, layout.handle), self.counters
+        entries, by_name = dict(self.entries), dict(self._by_name)
+
+        def restore() -> None:
+            put_back()
+            self.entries, self._by_name, self.counters = dict(entries), dict(by_name), counters
+
+        return restore
 
     def regroup(self, paths: Sequence[Path]) -> None:
         """Let counters that have drifted apart, and are equal again, be shared again.
@@ -269,12 +277,6 @@ class Store:
     def _put(self, path: Path, slots: Slots) -> None:
         insert(self.tree, location_of(path), slots)
         self.entries[path], self._by_name[dotted(path)] = slots, path
-
-    def _drop(self, path: Any) -> None:
-        if path in self.entries:
-            remove(self.tree, location_of(path))
-            self._by_name.pop(dotted(path), None)
-            del self.entries[path]
 
     # Saving and restoring
 
@@ -325,9 +327,8 @@ class Store:
             for path, entry in slots.items():
                 self.entries[path].update(entry)
             # Entries without slots, which a flattened state lacks, share a label of their own.
-            counters = replace(
-                counters, labels=dict.fromkeys(self.entries, _WITHOUT_SLOTS) | {**counters.labels}
-            )
+            labels = dict.fromkeys(self.entries, _WITHOUT_SLOTS) | dict(counters.labels)
+            counters = replace(counters, labels=labels)
         else:
             self._invalidate()
             self.tree.clear()

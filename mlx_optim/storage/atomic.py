@@ -9,7 +9,7 @@ import shutil
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -35,13 +35,27 @@ def destination(location: Location) -> Path:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Add the file to an error that names none, such as that of a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` once all of it is on the disk."""
     stem = path.name[:48]  # a name may have only 255 bytes
-    _remove_abandoned_drafts(path.parent, stem)
+    for old in path.parent.glob(".*.partial"):  # left by killed saves, of this file or another
+        with suppress(OSError):
+            if (name := _DRAFT.fullmatch(old.name)) and _is_abandoned(old, name, stem):
+                old.unlink()
     draft = path.with_name(f".{stem}.{_machine()}{os.getpid():06x}{secrets.token_hex(8)}.partial")
     try:
-        with draft.open("xb") as file:
+        with naming(path), draft.open("xb") as file:
             with suppress(OSError):  # some file systems have no locks, and some no modes
                 fcntl.flock(file, fcntl.LOCK_EX)
             with suppress(OSError):
@@ -52,7 +66,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    _sync_folder(path.parent)
+    with _where_supported(), ExitStack() as stack:
+        stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
+        _sync(folder)
 
 
 def _machine() -> str:
@@ -63,26 +79,15 @@ def _machine() -> str:
     return f"{zlib.crc32(os.fsencode(name)):08x}"
 
 
-def _remove_abandoned_drafts(folder: Path, stem: str) -> None:
-    """Remove the temporary files that killed saves left, whichever file they were for."""
-    for draft in folder.glob(".*.partial"):
-        with suppress(OSError):
-            if (name := _DRAFT.fullmatch(draft.name)) and _is_abandoned(draft, name, stem):
-                draft.unlink()
-
-
 def _is_abandoned(draft: Path, name: re.Match[str], stem: str) -> bool:
-    status, is_local = draft.stat(), name["machine"] == _machine()
-    with draft.open("r+b") as file:
+    status, is_released = draft.stat(), False
+    with draft.open("r+b") as file, suppress(OSError):  # some file systems have no locks
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        except OSError:
-            is_released = False  # the file system has no locks
-        else:
-            is_released = status.st_size > 0  # a save locks its draft before it writes to it
-    if is_local:
+        is_released = status.st_size > 0  # a save locks its draft before it writes to it
+    if name["machine"] == _machine():
         return is_released or not _is_running(int(name["pid"], 16))
     # Another machine's locks may be invisible here, but it should not be saving the same file.
     is_stale = time.time() - status.st_mtime > _STALE_SECONDS
@@ -102,15 +107,6 @@ def _sync(descriptor: int) -> None:
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # macOS's fsync stops at the drive's cache
         with _where_supported():
             fcntl.fcntl(descriptor, full_sync)
-
-
-def _sync_folder(folder: Path) -> None:
-    with _where_supported():
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            _sync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 @contextmanager

@@ -6,8 +6,8 @@ A file is the header's length in eight bytes, the header in JSON, and then the t
 import hashlib
 import math
 import os
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from io import BufferedReader
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import mlx.core as mx
@@ -23,7 +23,6 @@ BLANK_CHECKSUM = "0" * 64
 """The placeholder for the checksum while the file is hashed."""
 
 _METADATA = "__metadata__"
-_CHUNK_BYTES = 1 << 20
 _DTYPES = {
     "BOOL": mx.bool_,
     "U8": mx.uint8,
@@ -54,9 +53,7 @@ _SIGNATURES = {
 class Writer:
     """Validates when created, and writes later. Each array is released once it is written."""
 
-    def __init__(
-        self, tensors: Mapping[str, mx.array | Remote], metadata: Mapping[str, str]
-    ) -> None:
+    def __init__(self, tensors: Mapping[str, mx.array | Remote], metadata: dict[str, str]) -> None:
         if _METADATA in tensors:
             raise CheckpointError(f"safetensors cannot hold a tensor called {_METADATA!r}.")
         header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
@@ -103,54 +100,45 @@ class _Entry(NamedTuple):
 class Reader:
     """Opening reads the header, and checks that it accounts for every byte of the file."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BufferedReader) -> None:
         self._file = file
         size = os.fstat(file.fileno()).st_size
         self._head = _read_head(file, size)
         header = parse_json(self._head[8:], "the header")
         metadata = expect(header.pop(_METADATA, None) or {}, dict, "the metadata")
         self.metadata = {key: expect(text, str, key) for key, text in metadata.items()}
-        self._entries = sorted(_entry(name, fields) for name, fields in header.items())
-        self.names = [entry.name for entry in self._entries]
+        self.entries: dict[str, _Entry] = {}
         end = 0
-        for entry in self._entries:
+        for entry in sorted(_entry(name, fields) for name, fields in header.items()):
             if entry.start != end:
                 raise CheckpointError(f"It is damaged: {entry.name!r} overlaps or leaves a gap.")
-            end = entry.end
+            self.entries[entry.name], end = entry, entry.end
         if size != (described := len(self._head) + end):
             fault = "cut short" if size < described else "damaged"
             raise CheckpointError(f"It is {fault}: it has {size:,} bytes, not {described:,}.")
 
-    def tensors(self, skipping: tuple[str, ...] = ()) -> Tensors:
-        """Read and verify the tensors. Names that start with one of `skipping` are not kept."""
-        checksum = self.metadata.get(CHECKSUM)
-        claimed = (checksum or BLANK_CHECKSUM).encode(errors="replace")
-        digest = hashlib.sha256(self._head.replace(claimed, BLANK_CHECKSUM.encode(), 1))
-        tensors = {}
-        for entry in self._entries:
-            if entry.name.startswith(skipping):
-                for start in range(entry.start, entry.end, _CHUNK_BYTES):
-                    digest.update(self._read(min(_CHUNK_BYTES, entry.end - start)))
-            else:
-                digest.update(data := self._read(entry.end - entry.start))
-                tensors[entry.name] = _array(data, entry)
-        if checksum not in (None, digest.hexdigest()):
+    def verify(self) -> None:
+        checksum = self.metadata[CHECKSUM]
+        head = self._head.replace(checksum.encode(errors="replace"), BLANK_CHECKSUM.encode(), 1)
+        self._file.seek(len(self._head))
+        if hashlib.file_digest(self._file, lambda: hashlib.sha256(head)).hexdigest() != checksum:
             raise CheckpointError("It is damaged: its checksum does not match its contents.")
-        return tensors
 
-    def deferred(self) -> dict[str, Callable[[], mx.array]]:
-        """Verify the tensors' bytes, and return a function for each that reads it."""
-        self.tensors(skipping=("",))
-        return {entry.name: partial(self._tensor, entry) for entry in self._entries}
+    def tensors(self) -> Tensors:
+        return {name: self.tensor(name) for name in self.entries}
 
-    def _tensor(self, entry: _Entry) -> mx.array:
-        self._file.seek(len(self._head) + entry.start)
-        return _array(self._read(entry.end - entry.start), entry)
-
-    def _read(self, count: int) -> bytes:
-        if len(data := self._file.read(count)) < count:
+    def tensor(self, name: str) -> mx.array:
+        start, end, _, dtype, shape = self.entries[name]
+        self._file.seek(len(self._head) + start)
+        if len(data := self._file.read(end - start)) < end - start:
             raise CheckpointError("It was cut short while it was being read.")
-        return data
+        if data:
+            bits = mx.array(memoryview(data).cast(_UNSIGNED[dtype.size], shape))  # type: ignore[arg-type]
+            array = bits != 0 if dtype == mx.bool_ else mx.view(bits, dtype, stream=mx.cpu)
+        else:
+            array = mx.zeros(shape, dtype, stream=mx.cpu)
+        mx.eval(array)
+        return array
 
 
 def _read_head(file: BinaryIO, size: int) -> bytes:
@@ -192,13 +180,3 @@ def _is_shape(shape: list[Any]) -> bool:
         and all(type(length) is int and 0 <= length < 2**31 for length in shape)
         and math.prod(filter(None, shape)) < 2**48  # an empty tensor has no bytes to bound it
     )
-
-
-def _array(data: bytes, entry: _Entry) -> mx.array:
-    if data:
-        bits = mx.array(memoryview(data).cast(_UNSIGNED[entry.dtype.size], entry.shape))  # type: ignore[arg-type]
-        array = bits != 0 if entry.dtype == mx.bool_ else mx.view(bits, entry.dtype, stream=mx.cpu)
-    else:
-        array = mx.zeros(entry.shape, entry.dtype, stream=mx.cpu)
-    mx.eval(array)
-    return array

@@ -1,17 +1,19 @@
 """Saves and loads by file name: picks the format and thread, and names the file in errors."""
 
+import logging
 import os
 import stat
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from pathlib import Path
 
 import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError, suggest
+from mlx_optim.options.checks import count
 from mlx_optim.storage import foreign, native
 from mlx_optim.storage.atomic import Location, destination, replacing
-from mlx_optim.storage.background import submit, wait_for_saves
 from mlx_optim.storage.container import Reader, Writer
 from mlx_optim.storage.native import Checkpoint
 from mlx_optim.storage.shards import ShardCutter
@@ -19,25 +21,23 @@ from mlx_optim.storage.snapshot import Remote, Snapshot
 from mlx_optim.tree.paths import Tree
 from mlx_optim.tree.shards import Shardings
 
-_PACKERS: dict[str, Callable[[Snapshot], Writer]] = {
-    "mlx_optim": lambda snapshot: native.pack(Checkpoint(optimizer=snapshot)),
-    "mlx": foreign.pack_mlx,
-    "mlx-rs": foreign.pack_rust,
-}
+_FOREIGN = {"mlx": foreign.pack_mlx, "mlx-rs": foreign.pack_rust}
+_WRITER = ThreadPoolExecutor(1, "mlx_optim-save")  # Python lets it finish before it exits
+_PENDING: set[Future[None]] = set()
 
 
 def save_optimizer(
     location: Location, snapshot: Snapshot, format: str, background: bool
 ) -> Future[None] | None:
-    if format not in _PACKERS:
-        raise CheckpointError(f"There is no format {format!r}. {suggest(format, _PACKERS)}")
-    for part in snapshot.walk() if format != "mlx_optim" else ():
-        for slots in part.slots.values():
-            slots |= {name: x.whole() for name, x in slots.items() if isinstance(x, Remote)}
-    writer = _PACKERS[format](snapshot)
-    if format == "mlx_optim":  # other formats dequantize slots, one at a time as they write
-        mx.eval(writer.arrays)
-    return _save(location, writer, background)
+    if format == "mlx_optim":
+        return save_run(location, Checkpoint(optimizer=snapshot), background)
+    if format not in _FOREIGN:
+        hint = suggest(format, ["mlx_optim", *_FOREIGN])
+        raise CheckpointError(f"There is no format {format!r}. {hint}")
+    for slots in (slots for part in snapshot.walk() for slots in part.slots.values()):
+        slots |= {name: x.whole() for name, x in slots.items() if isinstance(x, Remote)}
+    # Nothing is evaluated yet, so that slots are dequantized one at a time as they are written.
+    return _save(location, _FOREIGN[format](snapshot), background)
 
 
 def save_run(location: Location, run: Checkpoint, background: bool) -> Future[None] | None:
@@ -46,56 +46,81 @@ def save_run(location: Location, run: Checkpoint, background: bool) -> Future[No
     return _save(location, writer, background)
 
 
+def save_weights(location: Location, weights: Mapping[str, mx.array]) -> None:
+    """Write the weights atomically. Each lazy array is evaluated just before it is written."""
+    _write(destination(location), Writer(weights, {"format": "mlx"}))
+
+
 def _save(location: Location, writer: Writer, background: bool) -> Future[None] | None:
     path = destination(location)
-
-    def write() -> None:
-        with replacing(path) as file:
-            writer.write(file)
-
     wait_for_saves()  # keeps saves in order, and old states from piling up on a slow disk
-    if background and any(isinstance(array, Remote) for array in writer.arrays):
-        write()  # write now, since the other ranks are waiting to send their arrays
-        return submit(lambda: None, path)
-    if background:
-        mx.eval(writer.arrays)  # a lazy array belongs to the thread that made it
-        return submit(write, path)
-    write()
-    return None
+    # Other ranks are waiting to send the remote arrays.
+    if not background or any(isinstance(array, Remote) for array in writer.arrays):
+        _write(path, writer)
+        return _WRITER.submit(lambda: None) if background else None
+    mx.eval(writer.arrays)  # a lazy array belongs to the thread that made it
+    _PENDING.add(future := _WRITER.submit(_write_or_log, path, writer))
+    future.add_done_callback(_PENDING.discard)
+    return future
+
+
+def _write(path: Path, writer: Writer) -> None:
+    with replacing(path) as file:
+        writer.write(file)
+
+
+def _write_or_log(path: Path, writer: Writer) -> None:
+    try:
+        _write(path, writer)
+    except Exception as error:  # the caller may never check the future
+        logging.getLogger("mlx_optim").error("Could not save %s: %s", path, error)
+        raise
+
+
+def wait_for_saves() -> None:
+    wait(_PENDING.copy())
 
 
 def load_optimizer(
-    location: Location, header: Snapshot, read: Callable[[Tree], Snapshot], shardings: Shardings
+    location: Location,
+    header: Snapshot,
+    read: Callable[[Tree], Snapshot],
+    shardings: Shardings,
+    step: int | None,
 ) -> Snapshot:
     """`header` describes the optimizer that is loading, and `read` understands its state tree."""
-    with _opened(location) as reader:
-        if not native.is_native(reader):
-            return ShardCutter(shardings).snapshot(foreign.unpack(reader, header, read))
-        snapshot = native.unpack(reader, shardings, model=False, optimizer=True).optimizer
+    step = None if step is None else count("step", step)
+    with opened(location) as reader:
+        if native.is_native(reader):
+            snapshot = native.unpack(reader, shardings, model=False, optimizer=True).optimizer
+        else:
+            snapshot = ShardCutter(shardings).snapshot(foreign.unpack(reader, header, read, step))
         if snapshot is None:
             raise CheckpointError("It is a checkpoint that was saved without an optimizer.")
+        steps = (part.scalars["step"] for part in snapshot.walk() if "step" in part.scalars)
+        saved = next(steps, mx.array(0))
+        if step is not None and not mx.array_equal(saved, mx.array(step)):
+            raise CheckpointError(f"It is at step {saved.tolist()}, but step={step} was given.")
         return snapshot
 
 
 def load_run(
     location: Location, shardings: Shardings | None = None, *, model: bool, optimizer: bool
 ) -> Checkpoint:
-    with _opened(location) as reader:
-        if not native.is_native(reader):
-            raise CheckpointError(
-                "It is a safetensors file, but not a checkpoint of mlx_optim. Load weights with "
-                "`model.load_weights`, and a state from MLX or mlx-rs with `optimizer.load`."
-            )
+    with opened(location) as reader:
         return native.unpack(reader, shardings or {}, model=model, optimizer=optimizer)
 
 
 @contextmanager
-def _opened(location: Location) -> Iterator[Reader]:
+def opened(location: Location) -> Iterator[Reader]:
     wait_for_saves()
     try:
         if not stat.S_ISREG(os.stat(location).st_mode):
             raise CheckpointError("It is not a regular file.")
         with open(location, "rb") as file:
+            modified = os.fstat(file.fileno()).st_mtime_ns
             yield Reader(file)
+            if os.fstat(file.fileno()).st_mtime_ns != modified:  # after its checksum was verified
+                raise CheckpointError("It was overwritten while it was being read.")
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {os.fspath(location)!r}. {error}") from None

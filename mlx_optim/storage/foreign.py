@@ -1,23 +1,26 @@
 """The optimizer state files of MLX and of mlx-rs. Neither format names its optimizer."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
+from mlx_optim.options.checks import MAX_STEP
 from mlx_optim.options.settings import ANCHORS
 from mlx_optim.precision.residual import RESIDUAL
 from mlx_optim.precision.slots import decode, slot_of
 from mlx_optim.storage.container import Reader, Tensors, Writer
 from mlx_optim.storage.limits import check_tree
 from mlx_optim.storage.snapshot import CLOCK, COUNT, Snapshot
-from mlx_optim.tree.paths import Path, Tree, dotted, nest, undotted
+from mlx_optim.tree.paths import Path, Tree, dotted, flatten, nest, undotted
 
-_Named = Iterator[tuple[str, mx.array]]
+_Named = Iterable[tuple[str, mx.array]]
 
 _MLX_SCALARS = ("step", "learning_rate")
+_STEP = "mlx_optim.step"
+"""A key of an mlx-rs file's metadata, which mlx-rs passes over."""
 _BOOKKEEPING = (RESIDUAL, COUNT, CLOCK)
 
 _MOMENTS = {".0": "m", ".1": "v"}
@@ -45,7 +48,7 @@ def pack_mlx(snapshot: Snapshot) -> Writer:
     paths = [path for part in snapshot.walk() for path in part.slots]
     if odd := next((path for path in paths if undotted(dotted(path)) != path), None):
         dropped.add(f"the nesting of {odd}, as MLX splits keys at dots and reads digits as indices")
-    return _pack("mlx", _mlx_tensors(snapshot), dropped)
+    return _pack("mlx", _mlx_tensors(snapshot), dropped, {})
 
 
 def _mlx_tensors(snapshot: Snapshot) -> _Named:
@@ -57,17 +60,14 @@ def _mlx_tensors(snapshot: Snapshot) -> _Named:
     for path, stored in snapshot.slots.items():
         if path[0] in _MLX_SCALARS:
             _refuse("mlx", f"a parameter called {path[0]!r}")
-        yield from ((dotted((*path, name)), array) for name, array in _decoded(stored).items())
+        yield from ((dotted((*path, n)), x) for n, x in _decoded("mlx", path, stored).items())
 
 
 def pack_rust(snapshot: Snapshot) -> Writer:
-    tensors, kind = rust_tensors(snapshot), _rust_kind(snapshot)
-    dropped = _dropped_state(snapshot, keeps_counts=True)
-    if kind != "adafactor" and _reads_step(snapshot):
-        dropped.add("the step, which a schedule or bias correction reads")
-    writer = _pack("mlx-rs", tensors, dropped)
+    tensors, dropped = list(rust_tensors(snapshot)), _dropped_state(snapshot, keeps_counts=True)
+    writer = _pack("mlx-rs", tensors, dropped, {_STEP: str(int(snapshot.scalars["step"]))})
     nested = [name for name in map(dotted, snapshot.slots) if "." in name]
-    if kind == "adafactor" and nested:
+    if _rust_kind(snapshot) == "adafactor" and nested:
         warnings.warn(
             f"mlx-rs's Adafactor keeps only the last part of a key such as {nested[0]!r} when it "
             "loads, so those parameters start again in mlx-rs. mlx_optim loads the whole file.",
@@ -76,16 +76,12 @@ def pack_rust(snapshot: Snapshot) -> Writer:
     return writer
 
 
-def rust_tensors(snapshot: Snapshot) -> list[tuple[str, mx.array]]:
+def rust_tensors(snapshot: Snapshot) -> _Named:
     """What `state.flatten()` gives in mlx-rs."""
     kind = _rust_kind(snapshot) or _refuse("mlx-rs", f"{snapshot.kind}, which mlx-rs lacks")
-    return list(_rust_tensors(snapshot, kind))
-
-
-def _rust_tensors(snapshot: Snapshot, kind: str) -> _Named:
     suffixes = {slot: suffix for suffix, slot in _RUST_SLOTS[kind].items()}
     for path, stored in snapshot.slots.items():
-        slots = _decoded(stored)
+        slots = _decoded("mlx-rs", path, stored)
         if kind == "sgd":
             slots.setdefault("v", mx.array(0.0))
         if kind == "adafactor":
@@ -96,9 +92,12 @@ def _rust_tensors(snapshot: Snapshot, kind: str) -> _Named:
             yield dotted(path) + suffixes[name], array
 
 
-def _decoded(stored: Tensors) -> Tensors:
-    """The rule's own slots, lazily in float32."""
-    return {n: decode(stored, n) for n in map(slot_of, stored) if n not in _BOOKKEEPING}
+def _decoded(format: str, path: Path, stored: Tensors) -> Tensors:
+    """The rule's own slots. Quantized ones become float32, lazily."""
+    if len({stored[name].shape[:-1] for name in _FACTORS[:2] if name in stored}) > 1:
+        _refuse(format, f"factors of {dotted(path)!r} that are not over its last two axes")
+    names = [name for name in map(slot_of, stored) if name not in _BOOKKEEPING]
+    return {name: stored[name] if name in stored else decode(stored, name) for name in names}
 
 
 def _dropped_state(snapshot: Snapshot, keeps_counts: bool) -> set[str]:
@@ -115,14 +114,14 @@ def _dropped_state(snapshot: Snapshot, keeps_counts: bool) -> set[str]:
     return dropped
 
 
-def _pack(format: str, named: Iterable[tuple[str, mx.array]], dropped: set[str]) -> Writer:
+def _pack(format: str, named: _Named, dropped: set[str], metadata: dict[str, str]) -> Writer:
     tensors: Tensors = {}
     for name, array in named:
         if tensors.setdefault(name, array) is not array:
             _refuse(format, f"two paths that are both spelt {name!r}")
     if dropped:
         warnings.warn(f"The format {format!r} drops {'; '.join(sorted(dropped))}.", stacklevel=5)
-    return Writer(tensors, {})
+    return Writer(tensors, metadata)
 
 
 def _refuse(format: str, what: str) -> NoReturn:
@@ -132,28 +131,30 @@ def _refuse(format: str, what: str) -> NoReturn:
 # Reading
 
 
-def unpack(reader: Reader, header: Snapshot, read: Callable[[Tree], Snapshot]) -> Snapshot:
+def unpack(
+    reader: Reader, header: Snapshot, read: Callable[[Tree], Snapshot], given_step: int | None
+) -> Snapshot:
     """`header` describes the optimizer that is loading, and `read` understands its state tree."""
     kind = None if "format" in reader.metadata else _rust_kind(header)
-    if not reader.names and kind is None:  # in mlx-rs, a fresh optimizer's state is empty
+    if not reader.entries and kind is None:  # in mlx-rs, a fresh optimizer's state is empty
         raise CheckpointError("It holds no tensors.")
     tensors = reader.tensors()
-    step = "step" if not header.parts else next(filter(_is_step, tensors), None)
+    steps = (name for name in tensors if name.rpartition(".")[2] == "step")
+    step = next(steps, None) if header.parts else "step"
     if step in tensors and not _is_rust_slot(step, tensors, kind):
         leaves = [(undotted(name), array) for name, array in tensors.items()]
         check_tree([path for path, _ in leaves])
         return read(nest(leaves))
     if "states.0.step" in tensors and not _is_rust_slot("states.0.step", tensors, kind):
         raise CheckpointError(f"It holds the state of a MultiOptimizer, not of {header.kind}.")
+    if "format" in reader.metadata:
+        raise _not_state(header, "its metadata has a 'format', as files of weights do")
     if kind is None:
         raise _not_state(header, "it has no 'step'")
     snapshot = _unpack_rust(tensors, header, kind)
-    _warn_of_missing_step(header, kind)
+    if kind != "adafactor":
+        snapshot.scalars["step"] = mx.array(_rust_step(reader, header, given_step))
     return snapshot
-
-
-def _is_step(name: str) -> bool:
-    return name.rpartition(".")[2] == "step"
 
 
 def _is_rust_slot(name: str, tensors: Tensors, kind: str | None) -> bool:
@@ -200,13 +201,18 @@ def _rust_place(name: str, header: Snapshot, kind: str) -> tuple[Path, str]:
     raise _not_state(header, f"{name!r} is not named like one of its slots")
 
 
-def _warn_of_missing_step(header: Snapshot, kind: str) -> None:
-    if kind != "adafactor" and _reads_step(header):
-        warnings.warn(
-            f"Reading the file as the state of mlx-rs's {header.kind}. It has no step, so "
-            "schedules and bias correction start again from 0.",
-            stacklevel=5,
+def _rust_step(reader: Reader, header: Snapshot, given: int | None) -> int:
+    """mlx-rs saves no step, so only a file that was written here has one."""
+    if (saved := reader.metadata.get(_STEP)) is not None:
+        if not (saved.isdecimal() and len(saved) <= 10 and int(saved) <= MAX_STEP):
+            raise CheckpointError(f"It is damaged: its step is {saved!r:.20}.")
+        return int(saved)
+    if given is None and reader.entries and _reads_step(header):
+        raise CheckpointError(
+            f"It is the state of mlx-rs's {header.kind}, which has no step, so a schedule or bias "
+            "correction would start again. Pass step=, the number of updates made."
         )
+    return given or 0
 
 
 def _not_state(header: Snapshot, reason: str) -> CheckpointError:
@@ -221,6 +227,12 @@ def _rust_kind(snapshot: Snapshot) -> str | None:
 
 
 def _reads_step(snapshot: Snapshot) -> bool:
-    options = snapshot.options
-    is_scheduled = any(isinstance(value, dict) for value in options.values())
-    return is_scheduled or any(map(options.get, ("bias_correction", "lr_decay")))
+    """Whether an option, the optimizer's own or a group's, depends on the step."""
+    groups = [dict(options) for _, options in snapshot.options.get("groups", [])]
+    return any(
+        (name in ("bias_correction", "lr_decay") and value)
+        or any("code" in path for path, _ in flatten(value))
+        for options in (snapshot.options, *groups)
+        for name, value in options.items()
+        if name not in ("groups", "transforms")
+    )

@@ -25,10 +25,10 @@ def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
     try:
         value = json.loads(text if isinstance(text, str) else text.decode())
     except RecursionError:
-        raise _too_deep(what) from None
+        raise too_deep(what) from None
     except ValueError as error:
         raise CheckpointError(f"It is damaged: {what} is not JSON ({error}).") from None
-    _check_nesting(value, what)
+    check_nesting(value, what)
     return expect(value, dict, what)
 
 
@@ -39,25 +39,22 @@ def dump_json(value: Any, what: str) -> str:
         raise CheckpointError(
             f"JSON cannot hold {what}: {error}. Turn an array into numbers with `.tolist()`."
         ) from None
-    _check_nesting(value, what)
+    check_nesting(value, what)
     return text
 
 
-def _check_nesting(value: Any, what: str) -> None:
+def check_nesting(value: Any, what: str, error: type[ValueError] = CheckpointError) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for node in level
-            if isinstance(node, dict | list | tuple)
-            for child in (node.values() if isinstance(node, dict) else node)
-        ]
-    if level:
-        raise _too_deep(what)
+        nodes = [node for node in level if isinstance(node, dict | list | tuple)]
+        level = [x for node in nodes for x in (node.values() if isinstance(node, dict) else node)]
+        if not level:
+            return
+    raise too_deep(what, error)
 
 
-def _too_deep(what: str) -> CheckpointError:
-    return CheckpointError(f"There are over {MAX_DEPTH} levels of nesting in {what}.")
+def too_deep(what: str, error: type[ValueError] = CheckpointError) -> ValueError:
+    return error(f"There are over {MAX_DEPTH} levels of nesting in {what}.")
 
 
 def check_tree(paths: Collection[Path]) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
-from mlx_optim.precision.slots import needs_format_2
 from mlx_optim.storage.container import BLANK_CHECKSUM, CHECKSUM, Reader, Tensors, Writer
 from mlx_optim.storage.limits import check_tree, dump_json, expect, parse_json
 from mlx_optim.storage.shards import ShardCutter
@@ -18,10 +17,7 @@ from mlx_optim.tree.paths import Path, dotted
 from mlx_optim.tree.shards import Shardings
 
 FORMAT_VERSION = 2
-"""Version 2 changes only how quantized state is encoded.
-
-A file without such state is written as version 1, so that older releases can read it.
-"""
+"""Version 1 differs only in how quantized state is encoded."""
 
 _VERSION, _CONTENTS = "mlx_optim.version", "mlx_optim.contents"
 
@@ -51,9 +47,12 @@ class Checkpoint:
     optimizer: Snapshot | None = None
     model: ModelState | None = None
     random: mx.array | None = None
+    """MLX's key, or a row for each rank if theirs differ."""
     drivers: list[Any] = field(default_factory=list)
     helpers: dict[str, Any] = field(default_factory=dict)
     extra: Any = None
+    averaging: list[str] = field(default_factory=list)
+    """The kinds of those optimizers that keep an average of the weights."""
 
 
 def is_native(reader: Reader) -> bool:
@@ -63,33 +62,27 @@ def is_native(reader: Reader) -> bool:
 
 def pack(run: Checkpoint) -> Writer:
     packer = _Packer()
-    contents = {
+    contents = vars(run) | {
         "optimizer": run.optimizer and packer.optimizer(run.optimizer, "optimizer"),
         "model": run.model and packer.model(run.model),
         "random": None if run.random is None else packer.tensor("random", run.random),
-        "drivers": run.drivers,
-        "helpers": run.helpers,
-        "extra": run.extra,
     }
     text = dump_json(contents, "the extras, options and helpers' states")
-    parts = run.optimizer.walk() if run.optimizer else []
-    version = 2 if any(needs_format_2(s) for part in parts for s in part.slots.values()) else 1
-    metadata = {CHECKSUM: BLANK_CHECKSUM, _VERSION: str(version), _CONTENTS: text}
+    metadata = {CHECKSUM: BLANK_CHECKSUM, _VERSION: str(FORMAT_VERSION), _CONTENTS: text}
     return Writer(packer.tensors, metadata)
 
 
 def unpack(reader: Reader, shardings: Shardings, *, model: bool, optimizer: bool) -> Checkpoint:
     """The whole file is verified, but only the wanted parts, and shards, take memory."""
-    _check_version(reader.metadata)
-    wanted = {"model": model, "optimizer": optimizer}
-    unwanted = tuple(f"{part}." for part in wanted if not wanted[part])
-    tensors = reader.deferred() if shardings else reader.tensors(unwanted)
-    unpacker = _Unpacker(tensors, ShardCutter(shardings))
+    _check_version(reader)
+    reader.verify()
+    unpacker = _Unpacker(reader, ShardCutter(shardings))
     contents = parse_json(reader.metadata[_CONTENTS], "the table of contents")
     run = Checkpoint(
         drivers=_get(contents, "drivers", list),
         helpers=_get(contents, "helpers", dict),
         extra=contents.get("extra"),
+        averaging=expect(contents.get("averaging", []), list, "'averaging'"),
     )
     if optimizer and contents.get("optimizer") is not None:
         run.optimizer = unpacker.optimizer(contents["optimizer"])
@@ -97,22 +90,34 @@ def unpack(reader: Reader, shardings: Shardings, *, model: bool, optimizer: bool
         run.model = unpacker.model(contents["model"])
     if contents.get("random") is not None:
         run.random = unpacker.tensor(contents["random"])
-        if (run.random.shape, run.random.dtype) != ((2,), mx.uint32):
+        is_shaped = run.random.ndim <= 2 and run.random.shape[-1:] == (2,) and run.random.size
+        if not is_shaped or run.random.dtype != mx.uint32:
             raise CheckpointError("It is damaged: the random state is not a key.")
     return run
 
 
-def _check_version(metadata: Mapping[str, str]) -> None:
-    if (version := metadata.get(_VERSION, "")) not in map(str, range(1, FORMAT_VERSION + 1)):
+def optimizer_kinds(reader: Reader) -> list[str]:
+    """The kinds of the file's optimizers, outermost first. No tensor is read."""
+    _check_version(reader)
+    outermost = parse_json(reader.metadata[_CONTENTS], "the table of contents").get("optimizer")
+    records = [] if outermost is None else [outermost]
+    for record in records:
+        records += _get(record, "parts", list)
+    return [str(record.get("kind")) for record in records]
+
+
+def _check_version(reader: Reader) -> None:
+    if not is_native(reader):
+        raise CheckpointError(
+            "It is a safetensors file, but not a checkpoint of mlx_optim. Load weights with "
+            "`model.load_weights`, and a state from MLX or mlx-rs with `optimizer.load`."
+        )
+    if (version := reader.metadata.get(_VERSION, "")) not in map(str, range(1, FORMAT_VERSION + 1)):
         if version.isdecimal() and version != "0":
-            raise CheckpointError(
-                f"It has format version {version:.20}, which is newer than this release's "
-                f"{FORMAT_VERSION}. Upgrade mlx_optim."
-            )
+            raise CheckpointError(f"Its version, {version:.20}, is newer. Upgrade mlx_optim.")
         raise CheckpointError(f"It is damaged: its format version is {version!r:.20}.")
-    for key in (CHECKSUM, _CONTENTS):
-        if key not in metadata:
-            raise CheckpointError(f"It is damaged: its metadata lacks {key!r}.")
+    if missing := {CHECKSUM, _CONTENTS} - reader.metadata.keys():
+        raise CheckpointError(f"It is damaged: its metadata lacks {max(missing)!r}.")
 
 
 class _Packer:
@@ -136,49 +141,45 @@ class _Packer:
 
     def optimizer(self, snapshot: Snapshot, prefix: str) -> dict[str, Any]:
         check_tree(snapshot.slots)
+        slots = snapshot.slots.items()
         return {
             "kind": snapshot.kind,
             "options": snapshot.options,
             "scalars": self.named(prefix, snapshot.scalars),
-            "slots": [
-                [p, self.named(f"{prefix}.{dotted(p)}", s)] for p, s in snapshot.slots.items()
-            ],
+            "slots": [[path, self.named(f"{prefix}.{dotted(path)}", x)] for path, x in slots],
             "parts": [self.optimizer(p, f"{prefix}.{i}") for i, p in enumerate(snapshot.parts)],
         }
 
     def model(self, model: ModelState) -> dict[str, Any]:
         record: dict[str, Any] = {
-            "weights": [[p, self.tensor(_in_model(p), w)] for p, w in model.weights.items()],
+            "weights": [[path, self._in_model(path, x)] for path, x in model.weights.items()],
             "left_out": model.left_out,
             "modules": [[path, self._marks(path, marks)] for path, marks in model.modules.items()],
         }
-        if model.values:
-            record["values"] = [
-                [p, {"tensor": self.tensor(_in_model(p), x)} if isinstance(x, mx.array) else x]
-                for p, x in model.values.items()
-            ]
+        for path, value in model.values.items():
+            saved = {"tensor": self._in_model(path, value)} if type(value) is mx.array else value
+            record.setdefault("values", []).append([path, saved])
         return record
 
+    def _in_model(self, path: Path, array: mx.array) -> str:
+        return self.tensor(f"model.{dotted(path)}", array)
+
     def _marks(self, path: Path, marks: ModuleMarks) -> dict[str, Any]:
-        tags = {name: self.named(_in_model((*path, name)), tag) for name, tag in marks.tags.items()}
+        tags = {n: self.named(dotted(("model", *path, n)), tag) for n, tag in marks.tags.items()}
         return {"frozen": marks.frozen, "tags": tags}
-
-
-def _in_model(path: Path) -> str:
-    return f"model.{dotted(path)}"
 
 
 class _Unpacker:
     """Validates every field: a correct checksum shows that a file is intact, not well formed."""
 
-    def __init__(self, tensors: dict[str, Any], cutter: ShardCutter) -> None:
-        self._unused, self._cutter = tensors, cutter
+    def __init__(self, reader: Reader, cutter: ShardCutter) -> None:
+        self._reader, self._cutter, self._unused = reader, cutter, set(reader.entries)
 
     def tensor(self, name: Any) -> mx.array:
         if expect(name, str, "a tensor's name") not in self._unused:
             raise CheckpointError(f"It is damaged: the tensor {name!r} is missing or used twice.")
-        tensor = self._unused.pop(name)
-        return tensor if isinstance(tensor, mx.array) else tensor()
+        self._unused.remove(name)
+        return self._reader.tensor(name)
 
     def named(self, names: Any) -> Tensors:
         return {key: self.tensor(name) for key, name in expect(names, dict, "an entry").items()}
@@ -195,18 +196,17 @@ class _Unpacker:
         )
 
     def model(self, record: Any) -> ModelState:
+        weights = [self._cutter.weight(p, self.tensor(x)) for p, x in _by_path(record, "weights")]
+        check_tree(values := dict(_by_path(record, "values")) if "values" in record else {})
         return ModelState(
-            weights=dict(
-                self._cutter.weight(path, self.tensor(name))
-                for path, name in _by_path(record, "weights")
-            ),
+            weights=dict(weights),
             left_out=[self._cutter.path(_path(path)) for path in _get(record, "left_out", list)],
             modules={path: self._marks(marks) for path, marks in _by_path(record, "modules")},
-            values={
-                path: self.tensor(value.get("tensor")) if isinstance(value, dict) else value
-                for path, value in (_by_path(record, "values") if "values" in record else ())
-            },
+            values={path: self._value(saved) for path, saved in values.items()},
         )
+
+    def _value(self, saved: Any) -> Any:
+        return self.tensor(saved.get("tensor")) if isinstance(saved, dict) else saved
 
     def _marks(self, record: Any) -> ModuleMarks:
         frozen = [expect(name, str, "a frozen name") for name in _get(record, "frozen", list)]

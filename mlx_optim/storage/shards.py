@@ -44,9 +44,8 @@ def _moved(entry: Entry, sharding: Sharding, old: Shape, new: Shape, move: Move)
             for key in keys:
                 blocks = (block_count(math.prod(new)), *entry[key].shape[1:])
                 shape = blocks if is_scale(key) or is_packed(key) else new
-                moved[key] = (
-                    mx.array(new, mx.int32) if is_shape_record(key) else move(entry[key], shape)
-                )
+                is_record = is_shape_record(key)
+                moved[key] = mx.array(new, mx.int32) if is_record else move(entry[key], shape)
     return moved
 
 
@@ -74,10 +73,8 @@ class ShardCutter:
     def is_needed_for(self, snapshot: Snapshot) -> bool:
         for path, entry in (item for part in snapshot.walk() for item in part.slots.items()):
             if sharding := self._shardings.get(own := self.path(path)):
-                cut = _cut(entry, sharding)
-                if dotted(own) != dotted(path) or any(
-                    x is not entry.get(k) for k, x in cut.items()
-                ):
+                is_whole = any(x is not entry.get(k) for k, x in _cut(entry, sharding).items())
+                if is_whole or dotted(own) != dotted(path):
                     return True
         return False
 
@@ -115,9 +112,8 @@ class Gatherer:
         slots = {}
         for path, entry in snapshot.slots.items():
             if each := self._shardings.get(path):
-                entry = _moved(
-                    entry, each, each.shape, each.whole_shape, partial(self._remote, each)
-                )
+                remote = partial(self._remote, each)
+                entry = _moved(entry, each, each.shape, each.whole_shape, remote)
             slots[self.path(path)] = entry
         return replace(snapshot, slots=slots, parts=list(map(self.snapshot, snapshot.parts)))
 

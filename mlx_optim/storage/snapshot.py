@@ -10,7 +10,7 @@ from mlx_optim.errors import CheckpointError
 from mlx_optim.tree.paths import Path
 
 COUNT, CLOCK = "count", "clock"
-"""Kept among a parameter's slots by the engine; see `core.counters`."""
+"""Kept among a parameter's slots by the engine; see `state.counters`."""
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,14 @@ class Remote:
 class Snapshot:
     kind: str | None = None
     """The optimizer's `KIND`, or None if the source does not say."""
-
     options: dict[str, Any] = field(default_factory=dict)
     """JSON values. Code, such as a schedule, appears as `{"code": description}`."""
-
     scalars: dict[str, mx.array] = field(default_factory=dict)
     """What belongs to no one parameter: `step`, `learning_rate`, `key`, the metrics."""
-
     slots: dict[Path, dict[str, mx.array]] = field(default_factory=dict)
     """Each parameter's arrays. Paths are matched to parameters by their dotted names."""
-
     parts: list["Snapshot"] = field(default_factory=list)
     """The snapshots of the optimizers inside this one."""
-
     is_share: bool = False
     """Whether this holds only one rank's share of the state. A file holds all of it."""
 

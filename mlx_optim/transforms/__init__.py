@@ -4,23 +4,9 @@ Any function from a gradient tree to one of the same structure is a transform to
 here may be a schedule, which an optimizer reads at its step.
 """
 
+from mlx_optim.transforms import standard
 from mlx_optim.transforms.base import Transform, chain
-from mlx_optim.transforms.centralization import centralize
-from mlx_optim.transforms.clipping import (
-    adaptive_clip,
-    clip_by_global_norm,
-    clip_by_norm,
-    clip_by_value,
-)
-from mlx_optim.transforms.noise import gradient_noise
+from mlx_optim.transforms.standard import *  # noqa: F403
 
-__all__ = [
-    "Transform",
-    "adaptive_clip",
-    "centralize",
-    "chain",
-    "clip_by_global_norm",
-    "clip_by_norm",
-    "clip_by_value",
-    "gradient_noise",
-]
+__all__ = ["Transform", "chain"]
+__all__ += standard.__all__

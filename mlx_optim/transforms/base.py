@@ -1,16 +1,17 @@
 """How built-in transforms and plain functions are called and chained."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, dataclass_transform
 
 import mlx.core as mx
 
 from mlx_optim.errors import BuildError, GradientError
 from mlx_optim.options import checks
 from mlx_optim.options.checks import from_data
-from mlx_optim.options.scalars import as_schedule, read
+from mlx_optim.options.scalars import Scalar, as_schedule, read
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten, nest, replace_leaves
 
 Transform = Callable[[Tree], Tree]
@@ -18,6 +19,8 @@ Transform = Callable[[Tree], Tree]
 
 Transforms = Sequence[Transform | Mapping[str, Any]]
 """Transforms, or the same as data: `{"name": "clip_by_global_norm", "max_norm": 1.0}`."""
+
+NonNegative = Annotated[Scalar, checks.non_negative]
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "chain": lambda steps: chain(*check_transforms("steps", steps))
@@ -37,11 +40,21 @@ class Context:
         return read(value, self.step) if callable(value) else mx.array(value)
 
 
+@dataclass_transform(frozen_default=True)
 class Builtin(ABC):
-    """A transform that works on flat lists, so that an optimizer need not build a tree for it."""
+    """A transform that works on flat lists, so that an optimizer need not build a tree for it.
+
+    A subclass is a frozen dataclass of numbers or schedules, whose types carry their ranges.
+    """
 
     def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, init="__init__" not in vars(cls))
         _BY_NAME.setdefault(cls.__name__, cls)
+
+    def __post_init__(self) -> None:
+        for name, annotation in inspect.get_annotations(type(self)).items():
+            value, (check,) = as_schedule(name, getattr(self, name)), annotation.__metadata__
+            vars(self)[name] = value if callable(value) else check(name, value)
 
     @abstractmethod
     def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:
@@ -57,11 +70,6 @@ class Builtin(ABC):
         return replace_leaves(
             gradients, (new[path].astype(old.dtype) if path in new else old for path, old in leaves)
         )
-
-    def _check(self, **ranges: checks.Number) -> None:
-        values = {name: as_schedule(name, getattr(self, name)) for name in ranges}
-        numbers = {name: value for name, value in values.items() if not callable(value)}
-        vars(self).update(values | checks.checked(numbers, ranges))
 
 
 def floating(leaves: Iterable[tuple[Path, Any]]) -> dict[Path, mx.array]:
@@ -98,9 +106,7 @@ def run(transform: Transform, gradients: Sequence[mx.array], context: Context) -
     by_path = dict(zip(context.paths, gradients))
     result = transform(nest(by_path.items()))
     if isinstance(result, tuple):
-        raise GradientError(
-            f"{transform!r} returned a tuple, not the gradients. To clip, use clip_by_global_norm."
-        )
+        raise GradientError(f"{transform!r} returned a tuple. To clip, use clip_by_global_norm.")
     return _matching(result, by_path, f"The result of {transform!r}")
 
 
@@ -113,11 +119,6 @@ def steps_of(transforms: Iterable[Transform]) -> list[Transform]:
     ]
 
 
-def unit_axes(array: mx.array) -> tuple[int, ...]:
-    return tuple(range(1, array.ndim))
-
-
-@dataclass(frozen=True, init=False)
 class chain(Builtin):
     """Apply transforms in order."""
 
@@ -133,10 +134,9 @@ class chain(Builtin):
 
 
 def check_transforms(name: str, value: Any) -> tuple[Transform, ...]:
-    transforms = tuple(value) if isinstance(value, list | tuple) else (value,) * (value is not None)
-    transforms = tuple(
-        from_data(name, x, _BY_NAME) if isinstance(x, Mapping) else x for x in transforms
-    )
+    if not isinstance(value, list | tuple):
+        value = [] if value is None else [value]
+    transforms = tuple(from_data(name, x, _BY_NAME) if isinstance(x, Mapping) else x for x in value)
     for transform in transforms:
         if isinstance(transform, type):
             raise BuildError(f"{name} needs {transform.__name__}(...), with the parentheses.")

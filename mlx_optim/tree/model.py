@@ -24,13 +24,9 @@ Tag = dict[str, Any]
 SHARDS = "_optim_shards"
 """A module's attribute for `{local name: Sharding}`, unless its class implies the sharding."""
 
-_SHARDED_LAYERS = (
-    distributed.AllToShardedLinear,
-    distributed.ShardedToAllLinear,
-    distributed.QuantizedAllToShardedLinear,
-    distributed.QuantizedShardedToAllLinear,
-    distributed.FullyShardedModule,
-)
+BY_OUTPUT = (distributed.AllToShardedLinear, distributed.QuantizedAllToShardedLinear)
+BY_INPUT = (distributed.ShardedToAllLinear, distributed.QuantizedShardedToAllLinear)
+_SHARDED_LAYERS = (*BY_OUTPUT, *BY_INPUT, distributed.FullyShardedModule)
 
 SWAPPED: list[int] = []
 """The ids of the containers that `swapped` has changed for now."""
@@ -73,10 +69,8 @@ class ModelIndex:
     def require_writable(self, positions: list[int]) -> None:
         for position in positions if self.has_tuples else ():
             if isinstance(self.places[position][0], tuple):
-                raise GradientError(
-                    f"{dotted(self.paths[position])!r} is in a tuple, which cannot be changed in "
-                    "place. Use a list, or `apply_gradients`."
-                )
+                name = dotted(self.paths[position])
+                raise GradientError(f"{name!r} is in a tuple. Use a list, or `apply_gradients`.")
 
     def restore_arrays(self) -> None:
         """Undo whatever has replaced the model's arrays since it was indexed."""
@@ -145,9 +139,8 @@ def index_model(model: Tree) -> ModelIndex:
     visit = None  # type: ignore[assignment]  # a cycle through it would keep old arrays alive
     # To MLX a module's tuple holds no parameters, but the modules in it have frozen sets to save.
     for inner, path in tuples:
-        index.modules |= {
-            path + rest: module for rest, module in index_model(inner).modules.items()
-        }
+        modules = index_model(inner).modules
+        index.modules |= {path + rest: module for rest, module in modules.items()}
     return index
 
 
@@ -189,9 +182,8 @@ def swapped(index: ModelIndex, values: Mapping[int, mx.array]) -> Iterator[None]
     """Put other values in the model for a while. The model cannot be updated meanwhile."""
     positions = list(values)
     index.require_writable(positions)
-    stand_ins = [values[i].astype(index.arrays[i].dtype) for i in positions]
     marks = [id(index.places[i][0]) for i in positions]
-    index.write(positions, stand_ins)
+    index.write(positions, [values[i].astype(index.arrays[i].dtype) for i in positions])
     SWAPPED.extend(marks)
     try:
         yield

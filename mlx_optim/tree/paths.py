@@ -8,8 +8,6 @@ import mlx.core as mx
 
 from mlx_optim.errors import BuildError, GradientError
 
-__all__ = ["Selector"]
-
 Tree = Any
 """Arrays in nested dicts, lists and tuples. An `nn.Module` is such a dict."""
 
@@ -64,9 +62,7 @@ def _collect(node: Any, path: Path, leaves: list[tuple[Path, Any]]) -> None:
 
 
 def too_deep(path: Path) -> GradientError:
-    return GradientError(
-        f"The tree contains itself, or is over {MAX_DEPTH} levels deep, under {dotted(path[:8])!r}."
-    )
+    return GradientError(f"{dotted(path[:8])!r} contains itself, or over {MAX_DEPTH} levels.")
 
 
 def replace_leaves(tree: Tree, values: Iterable[Any]) -> Tree:
@@ -104,7 +100,7 @@ def insert(tree: Tree, path: Path, value: Any) -> None:
 
 def _make_room(node: Any, key: str | int) -> str | int:
     if isinstance(node, dict):
-        node.setdefault(str(key), {})
+        dict.setdefault(node, str(key), {})  # in a state, a key with dots would find another
         return str(key)
     node.extend({} for _ in range(len(node), int(key) + 1))
     return key
@@ -137,9 +133,7 @@ def check_selector(selector: Any) -> Selector:
         return selector  # type: ignore[no-any-return]
     if isinstance(selector, list | tuple) and all(isinstance(glob, str) for glob in selector):
         return tuple(selector)
-    raise BuildError(
-        f"A selector is a glob, a list of globs or a function (path, array), not {selector!r}."
-    )
+    raise BuildError(f"A selector is a glob, a list of them or f(path, array), not {selector!r}.")
 
 
 def selects(selector: Selector, name: str, array: mx.array) -> bool:

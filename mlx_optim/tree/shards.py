@@ -1,6 +1,7 @@
 """Which of a model's tensors are divided between the ranks of a group, and how."""
 
 import math
+import zlib
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -10,13 +11,17 @@ from mlx.nn.layers import distributed as layers
 
 from mlx_optim.errors import GradientError
 from mlx_optim.quirks.private import fully_sharded_names
-from mlx_optim.tree.model import SHARDS, ModelIndex, unsharded_path
-from mlx_optim.tree.paths import Path, dotted
+from mlx_optim.tree.model import (
+    BY_INPUT,
+    BY_OUTPUT,
+    SHARDS,
+    ModelIndex,
+    index_model,
+    unsharded_path,
+)
+from mlx_optim.tree.paths import Path, Tree, dotted
 
 Shape = tuple[int, ...]
-
-_BY_OUTPUT = (layers.AllToShardedLinear, layers.QuantizedAllToShardedLinear)
-_BY_INPUT = (layers.ShardedToAllLinear, layers.QuantizedShardedToAllLinear)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Sharding:
     """None is the global group."""
     path: Path = field(default=(), compare=False)
     """The tensor's path in the unsharded model."""
+    checksums: tuple[str, str] | None = field(default=None, compare=False)
+    """Those of the whole tensor and of this rank's shard, when `shard_weights` cut it."""
 
     @classmethod
     def of(cls, shape: Shape, axis: int, group: Any, segments: tuple[int, ...] = ()) -> "Sharding":
@@ -112,12 +119,35 @@ def with_whole_arrays(index: ModelIndex) -> ModelIndex:
     return replace(index, arrays=arrays)
 
 
+def checksum(array: mx.array) -> str:
+    mx.eval(array := mx.contiguous(array))
+    buffer: Any = array
+    return f"{zlib.crc32(buffer) if array.size else 0:08x}"
+
+
+def weight_facts(model: Tree) -> dict[str, str | None]:
+    """What all ranks' weights must have in common, with None for what this rank cannot tell."""
+    index, facts = index_model(model), dict[str, str | None]()
+    shardings = shardings_of(index)
+    for at, (path, array) in enumerate(zip(index.paths, index.arrays)):
+        use = "frozen" if at in index.frozen else "trainable"
+        facts[dotted(path)] = f"{use} {str(array.dtype).rpartition('.')[2]} {array.shape}"
+        if str(path[-1]).startswith("running_"):  # BatchNorm's follow each rank's own batches
+            continue
+        value: str | None = checksum(array)
+        if path in shardings:
+            whole, shard = shardings[path].checksums or (None, None)
+            value = whole if value == shard else None
+        facts[f"the checksum of {dotted(path)}"] = value
+    return facts
+
+
 def _in_layer(index: ModelIndex, position: int) -> Sharding | None:
     module, name = index.owner(position) or (None, "")
     if module is not None and name in (marks := vars(module).get(SHARDS, {})):
         return marks[name]  # type: ignore[no-any-return]
-    if isinstance(module, _BY_OUTPUT) or (isinstance(module, _BY_INPUT) and name != "bias"):
-        axis = 0 if isinstance(module, _BY_OUTPUT) else -1
+    if isinstance(module, BY_OUTPUT) or (isinstance(module, BY_INPUT) and name != "bias"):
+        axis = 0 if isinstance(module, BY_OUTPUT) else -1
         return Sharding.of(index.arrays[position].shape, axis, module.group)
     return None
 

@@ -202,8 +202,8 @@ def test_the_idle_velocity_takes_no_memory():
     assert mx.get_active_memory() - before < 100_000
 
 
-def test_a_half_precision_run_of_mlx_goes_on_in_float32():
-    theirs, ours = real.AdamW(0.01), compat.AdamW(0.01)
+def test_a_half_precision_run_of_mlx_can_go_on_in_float32():
+    theirs, ours = real.AdamW(0.01), compat.AdamW(0.01, precision="float32")
     gradients = gradient_stream(4, SHAPES, mx.bfloat16)
     halfway = run(theirs, gradients[:3], tensors(0, SHAPES, mx.bfloat16))
     ours.state = tree_unflatten(tree_flatten(theirs.state))

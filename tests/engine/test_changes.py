@@ -323,12 +323,14 @@ def test_updating_a_wrappers_state_dict_restores_it(start):
     assert (step(), optimizer.step.item()) == (0.1875, 4)
 
 
-def test_what_an_uncaptured_step_loses_is_not_lost_silently(compiled):
+def test_an_assignment_that_an_uncaptured_step_would_ignore_is_refused(compiled):
     optimizer = optim.Sgd(0.5)
     step = mx.compile(lambda p: optimizer.apply_gradients(p, p))
-    with pytest.warns(UserWarning, match="loses small updates"):
-        step({"w": mx.ones(3, mx.bfloat16)})
-    with pytest.warns(UserWarning, match="ignores this"):
+    step({"w": mx.ones(3)})
+    with pytest.raises(optim.BuildError, match="was compiled without"):
+        optimizer.lr = 0.0
+    assert optimizer.lr == 0.5 == optimizer.learning_rate.item()
+    with pytest.raises(optim.BuildError, match="was compiled without"):
         optimizer.learning_rate = 0.0
 
 

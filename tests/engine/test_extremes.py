@@ -31,7 +31,9 @@ def test_an_infinite_weight_stays_and_harms_nothing(name, dtype):
     start = np.array([[0.5, -np.inf, -np.inf], [1.0, 2.0, np.inf]])
     optimizer, model = OPTIMIZERS[name](), {"mask": mx.array(start).astype(dtype)}
     train(optimizer, model, [{"mask": mx.array(np.isfinite(start)).astype(dtype)}] * 4)
-    averaged = optimizer.averaged_parameters(model) if hasattr(optimizer, "averaged") else model
+    averaged = (
+        optimizer.averaged_parameters(model) if hasattr(optimizer, "averaged_parameters") else model
+    )
     for result in (as_numpy(model)["mask"], as_numpy(averaged)["mask"]):
         assert np.array_equal(
             np.where(np.isfinite(result), 0, result), np.where(np.isinf(start), start, 0)

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from pathlib import Path
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
@@ -113,6 +114,7 @@ def check_every_line(make, steps, is_compiled=False):
     return outcomes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [0, 1], ids=["first", "later"])
 def test_a_plain_step(steps, kernels):
     assert check_every_line(adam, steps) == {False, True}
@@ -128,4 +130,6 @@ def test_wrappers_and_subclasses(make, steps, uncompiled):
 @pytest.mark.slow
 @pytest.mark.parametrize("steps", [0, 2], ids=["first", "later"])
 def test_a_compiled_step(steps, compiled, fallback_only):
+    methods = dict(vars(nn.Module))
     check_every_line(adam, steps, is_compiled=True)
+    assert dict(vars(nn.Module)) == methods  # a trace wraps some, to find other models

@@ -50,7 +50,7 @@ class Run:
         self.leaves = []
         for key, part in spec.items():
             self.model[key] = self.grow(part, self.model, key, (key,))
-        self.use(optim.AdamW(**options, skip_nonfinite=True))
+        self.use(optim.AdamW(**options, skip_nonfinite=True, precision="float32"))
 
     def grow(self, spec, container, key, path):
         if spec is None:
@@ -167,6 +167,7 @@ def sequences(examples, trees=TREES):
     return lambda test: limits(arguments(test))
 
 
+@pytest.mark.once
 @sequences(200)
 def test_uncompiled(spec, options, operations):
     play(spec, options, operations, compile_it=False)

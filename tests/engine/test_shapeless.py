@@ -45,7 +45,9 @@ def test_it_gives_the_numbers_of_a_plain_step(name):
 
 
 def test_half_precision_weights_work_and_rounded_state_says_why_not():
-    expected = trained(optim.Sgd(0.01), False, mx.bfloat16)
-    assert_close(trained(optim.Sgd(0.01), True, mx.bfloat16), expected, atol=2**-8)
+    expected = trained(optim.Sgd(0.01, precision="float32"), False, mx.bfloat16)
+    assert_close(
+        trained(optim.Sgd(0.01, precision="float32"), True, mx.bfloat16), expected, atol=2**-8
+    )
     with pytest.raises(optim.BuildError, match="Leave out shapeless=True"):
         trained(optim.Sgd(0.1, 0.5, precision="int8"), is_shapeless=True)

@@ -229,11 +229,8 @@ def test_a_repeated_structure_is_still_checked_each_step():
     assert falls() == [1, 0]
 
 
-def test_update_single_refuses_a_key_inside_another_and_warns_of_transforms():
+def test_update_single_refuses_a_key_inside_another():
     optimizer = optim.Sgd(1.0, momentum=0.5)
     optimizer.update_single("w", ones(), ones())
     with pytest.raises(optim.GradientError, match="inside or around another"):
         optimizer.update_single("w.bias", ones(), ones())
-    optimizer.transforms = [optim.transforms.clip_by_value(0.1)]
-    with pytest.warns(UserWarning, match="does not apply `transforms`"):
-        optimizer.update_single("w", ones(), ones())

@@ -52,6 +52,7 @@ def test_only_a_weight_that_is_already_shrinking_decays():
 
 @pytest.mark.parametrize("name", DECOUPLED)
 @pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
+@pytest.mark.once
 def test_growing_weights_stay_undecayed_in_every_precision(name, precision, request):
     """The gradients push every weight away from zero."""
     if name == "AdamW":  # each kernel takes a while to build

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mlx_optim as optim
-from mlx_optim.optimizers.lbfgs.line import StrongWolfe, Trial
+from mlx_optim.optimizers.quasi_newton import StrongWolfe, Trial
 from support import as_numpy, assert_close, assert_identical, tensors
 
 DATA = tensors(3, {"x": (20, 4), "y": (20, 2)})

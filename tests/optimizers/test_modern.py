@@ -53,7 +53,7 @@ def test_matches_an_outside_implementation(case):
 def test_elementwise_rules_fuse(name, dtype, expected, guard, compiled, fallback_only):
     def count(size):
         model = tensors(0, {f"w{i}": (4,) for i in range(size)}, dtype)
-        optimizer = build(name, weight_decay=0.1, skip_nonfinite=guard)
+        optimizer = build(name, weight_decay=0.1, skip_nonfinite=guard, precision="float32")
         optimizer.init(model)
         mx.eval(model)
         optimizer.update(model, dict(model))
@@ -67,7 +67,7 @@ def test_elementwise_rules_fuse(name, dtype, expected, guard, compiled, fallback
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 def test_the_average_is_the_mean_of_plain_sgd_iterates(dtype):
-    optimizer, model = optim.ScheduleFreeSgd(0.1), tensors(0, dtype=dtype)
+    optimizer, model = optim.ScheduleFreeSgd(0.1, precision="float32"), tensors(0, dtype=dtype)
     start = as_numpy(model)
     train(optimizer, model, STEPS)
     z = {k: p - 0.1 * np.cumsum([as_numpy(g)[k] for g in STEPS], axis=0) for k, p in start.items()}

@@ -8,7 +8,7 @@ import pytest
 
 import mlx_optim as optim
 from mlx_optim import rules
-from support import assert_close, train
+from support import train
 from tools.generate_builders import generated_files
 
 
@@ -71,14 +71,6 @@ def test_an_assignment_that_would_be_ignored_is_refused():
         optim.training.Ema(inner).weight_decay = 0.1
 
 
-def test_adafactor_warns_that_it_ignores_lr():
-    with pytest.warns(UserWarning, match="relative_step=False"):
-        optimizer = optim.Adafactor(5.0, scale_parameter=False)
-    assert_close(
-        train(optimizer, {"w": mx.zeros(1)}, [{"w": mx.ones(1)}]), {"w": mx.array([-0.01])}
-    )
-
-
 def test_values_from_a_config_file_are_cleaned():
     messy = optim.AdamW(
         lr="1e-3", betas=["0.8", 0.9], amsgrad=" True", bias_correction="false", precision="INT8"
@@ -97,7 +89,8 @@ def test_aliases_name_the_same_option():
 def test_repr_and_dataclass_tools():
     optimizer = optim.LionBuilder(0.5).weight_decay(0.1).skip_nonfinite(True).build()
     assert repr(dataclasses.replace(optimizer, lr=0.25)) == (
-        "Lion(lr=0.25, betas=(0.9, 0.999), weight_decay=0.1, skip_nonfinite=True, cautious=False)"
+        "Lion(lr=0.25, betas=(0.9, 0.999), weight_decay=0.1, skip_nonfinite=True, cautious=False, "
+        "cautious_decay=False)"
     )
 
 
@@ -157,9 +150,13 @@ def test_mypy_catches_misspelt_setters_and_wrong_types(tmp_path):
         "optim.AdamWBuilder(0.1).weight_decay('much')",
         "optim.Adafactor.builder().betta1(0.9)",
         "optim.AdamW(0.1, amsgrad='yes')",
+        "optim.AdamWBuilder.new('much')",
+        "optim.AdamWBuilder.new(0.1).eps(1e-6).precision('int9')",
         "optim.AdamW(optim.schedules.constant(0.1), betas=(0.9, 0.99), skip_nonfinite=True)",
         "same: optim.SgdBuilder = optim.SgdBuilder(0.1).clone().momentum(momentum=0.9)",
         "print(float(same.lr), same.momentum.value, same.nesterov == True)",
+        "print(int(same.lr), -same.lr, abs(same.lr), len(same.lr), [*same.lr], same.lr[0])",
+        "optim.Adafactor(eps=optim.Adafactor.DEFAULT_EPS)",
     ]
     (tmp_path / "user.py").write_text("\n".join(program))
     command = [
@@ -173,7 +170,7 @@ def test_mypy_catches_misspelt_setters_and_wrong_types(tmp_path):
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True
     ).stdout
     assert [line.split(":")[1] for line in report.splitlines() if ": error:" in line] == list(
-        "3456"
+        "345678"
     )
 
 
@@ -185,6 +182,7 @@ def test_the_most_derived_default_wins():
         DEFAULT_EPS = 0.5
 
     assert (ByAttribute(0.1).eps, ByConstant(0.1).eps) == (0.25, 0.5)
+    assert (ByAttribute.DEFAULT_EPS, optim.Adam.DEFAULT_EPS) == (0.25, 1e-8)
 
 
 def assign_in_place(cls, g, p, s, o):

@@ -31,7 +31,7 @@ def test_small_steps_add_up(dtype, either_mode):
     shapes = {"w": (20_000,)}
     start = (0.02 * tensors(0, shapes)["w"]).astype(dtype)
     steps = gradient_stream(8, shapes, dtype) * 50
-    optimizer = optim.AdamW(1e-5, bias_correction=True)
+    optimizer = optim.AdamW(1e-5, bias_correction=True, precision="float32")
     ours = train(optimizer, {"w": start}, steps)["w"]
     full = train(optim.AdamW(1e-5, bias_correction=True), {"w": start.astype(mx.float32)}, steps)[
         "w"
@@ -45,21 +45,26 @@ def test_small_steps_add_up(dtype, either_mode):
 def test_the_residual_is_as_good_at_every_magnitude(dtype, size):
     start = mx.array([size, -size], dtype)
     change = float(start[0].item()) * 1e-4
-    moved = repeat(optim.Sgd(change), start, mx.array([1.0, -1.0]), 200)
+    moved = repeat(optim.Sgd(change, precision="float32"), start, mx.array([1.0, -1.0]), 200)
     expected = mx.array([start[0].item() - 200 * change, 200 * change - start[0].item()])
     assert_identical([moved], [expected.astype(dtype)])
 
 
 @half
 def test_weight_decay_adds_up(dtype):
-    decayed = repeat(optim.AdamW(1e-3, weight_decay=0.1), mx.ones(1, dtype), mx.zeros(1), 500)
+    decayed = repeat(
+        optim.AdamW(1e-3, weight_decay=0.1, precision="float32"),
+        mx.ones(1, dtype),
+        mx.zeros(1),
+        500,
+    )
     assert decayed.item() == mx.array((1 - 1e-4) ** 500, dtype).item()
 
 
 @half
 @pytest.mark.parametrize("value", [0.0, 1.0, -0.5, 1.96875, 1e-3])
 def test_weights_set_from_outside_are_respected(dtype, value):
-    shapes, optimizer = {"w": (500,)}, optim.Sgd(1e-3)
+    shapes, optimizer = {"w": (500,)}, optim.Sgd(1e-3, precision="float32")
     model = train(optimizer, tensors(0, shapes, dtype), gradient_stream(5, shapes))
     model["w"] = mx.full(500, value, dtype)
     optimizer.update(model, {"w": mx.zeros(500)})
@@ -68,7 +73,10 @@ def test_weights_set_from_outside_are_respected(dtype, value):
 
 @pytest.mark.slow
 def test_bfloat16_adam_reaches_the_exact_values(either_mode):
-    optimizer, one = optim.Adam(1e-3, bias_correction=True), mx.ones(1, mx.bfloat16)
+    optimizer, one = (
+        optim.Adam(1e-3, bias_correction=True, precision="float32"),
+        mx.ones(1, mx.bfloat16),
+    )
     assert repeat(optimizer, one, one, 500).item() == 0.5
     repeat(optimizer, one, one, 1500)
     assert optimizer.state["w"]["v"].item() == pytest.approx(1 - 0.999**2000, rel=1e-4)
@@ -78,7 +86,12 @@ def test_bfloat16_adam_reaches_the_exact_values(either_mode):
     ("gradient", "expected"), [(0.0, 1.0), (1e-3, 1 - 1e-3 * 0.1 / 0.001**0.5)]
 )
 def test_float16_gradients_do_not_underflow(gradient, expected):
-    weight = repeat(optim.Adam(1e-3), mx.ones(1, mx.float16), mx.array([gradient], mx.float16), 1)
+    weight = repeat(
+        optim.Adam(1e-3, precision="float32"),
+        mx.ones(1, mx.float16),
+        mx.array([gradient], mx.float16),
+        1,
+    )
     assert weight.item() == mx.array(expected, mx.float16).item()
 
 
@@ -88,12 +101,14 @@ def test_adafactor_survives_a_dead_row_beside_a_huge_one(either_mode):
     np.testing.assert_allclose(weight, [[1] * 3, [0.99] * 3], rtol=1e-6)
 
 
-def test_the_model_may_change_dtype_during_a_run():
-    optimizer, model = optim.Sgd(0.25, momentum=0.5), {"w": mx.zeros(1)}
+@pytest.mark.parametrize("precision", [None, "float32"])
+def test_the_model_may_change_dtype_during_a_run(precision):
+    optimizer, model = optim.Sgd(0.25, momentum=0.5, precision=precision), {"w": mx.zeros(1)}
     for dtype in (mx.float32, mx.bfloat16, mx.float32):
         model["w"] = model["w"].astype(dtype)
         optimizer.update(model, {"w": mx.ones(1)})
-        assert ("residual" in optimizer.state["w"]) == (dtype == mx.bfloat16)
+        assert ("residual" in optimizer.state["w"]) == (dtype == mx.bfloat16 and bool(precision))
+        assert optimizer.state["w"]["v"].dtype == (mx.float32 if precision else dtype)
     assert model["w"].item() == -0.25 * (1 + 1.5 + 1.75)
 
 
@@ -109,7 +124,7 @@ def test_memory_allocates_nothing():
     optimizer, lazy = optim.AdamW(1e-3), {"w": mx.zeros((10_000, 10_000), mx.bfloat16)}
     before = mx.get_active_memory()
     mx.reset_peak_memory()
-    assert optimizer.memory(lazy) == 10 * 10**8 + 8 + 4
+    assert optimizer.memory(lazy) == 4 * 10**8 + 8 + 4
     assert mx.get_peak_memory() - before < 10_000
     assert "w" not in optimizer.state
 
@@ -161,9 +176,7 @@ def test_rounding_is_reproducible_and_the_same_when_fused(precision, uncompiled)
 @pytest.mark.parametrize("value", [1.0, 1.001, -0.9999, 3e-6, 1e-8])
 def test_rounding_to_half_precision_is_unbiased(dtype, value):
     exact = mx.full((300, 300), value)
-    rounded = as_numpy([round_stochastically(exact, dtype, Dither(mx.array(7)).draw(exact.shape))])[
-        "0"
-    ]
+    rounded = as_numpy([round_stochastically(exact, dtype, Dither(mx.array(7)))])["0"]
     assert len(np.unique(rounded)) <= 2
     assert abs(rounded.mean() - np.float32(value)) <= 4 * rounded.std() / 300
 

@@ -34,6 +34,7 @@ def run_reference(name, options, parameters, gradients, frozen=None):
     states = defaultdict(lambda: defaultdict(float))
     for t, step in enumerate(gradients, start=1):
         step = {key: np.array(value, np.float64) for key, value in step.items()}
+        step |= {key: np.where(mask, 0.0, step[key]) for key, mask in (frozen or {}).items()}
         if rule.whole_tree:
             current = rule(current, step, states[None], t, **options)
         else:

@@ -143,9 +143,10 @@ def Adafactor(
         a *= max(eps[1], rms(p))
     beta, squares = 1 - t**decay_rate, g**2 + eps[0]
     if p.ndim >= 2:
-        s["row"] = beta * s["row"] + (1 - beta) * squares.mean(-1, keepdims=True)
-        s["col"] = beta * s["col"] + (1 - beta) * squares.mean(-2, keepdims=True)
-        v = s["row"] * s["col"] / s["row"].mean(-2, keepdims=True)
+        i, j = np.argsort(p.shape, kind="stable")[-2:]  # the formula is symmetric in them
+        s["row"] = beta * s["row"] + (1 - beta) * squares.mean(j, keepdims=True)
+        s["col"] = beta * s["col"] + (1 - beta) * squares.mean(i, keepdims=True)
+        v = s["row"] * s["col"] / s["row"].mean(i, keepdims=True)
     else:
         v = s["v"] = beta * s["v"] + (1 - beta) * squares
     u = g / np.sqrt(v)

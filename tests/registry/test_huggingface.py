@@ -22,7 +22,8 @@ def test_a_name_brings_its_class_its_precision_and_the_trainer_s_defaults(name):
     optimizer, defaults = optim.get_optimizer(name), RECORD["defaults"]
     kind = KINDS[name.removeprefix("paged_").split("_")[0]]
     assert type(optimizer) is optim.get_optimizer_class(name) is kind
-    assert optimizer.precision == {"8bit": "int8", "4bit": "int4"}.get(name[-4:], "float32")
+    precisions = {"32bit": "float32", "8bit": "int8", "4bit": "int4"}
+    assert optimizer.precision == precisions.get(name.split("_")[-1], kind.DEFAULT_PRECISION)
     assert optimizer.lr == defaults["learning_rate"]
     assert optimizer.weight_decay == defaults["weight_decay"]
     assert optimizer.betas[:2] == (defaults["adam_beta1"], defaults["adam_beta2"])

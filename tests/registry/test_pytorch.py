@@ -13,7 +13,8 @@ import mlx_optim as optim
 from mlx_optim.registry import get_optimizer, get_optimizer_class
 from support import NAMES, as_numpy, assert_close, assert_identical, train
 
-RECORD = json.loads((Path(__file__).parents[1] / "data" / "pytorch.json").read_text())
+DATA = Path(__file__).parents[1] / "data"
+RECORD = json.loads((DATA / "pytorch.json").read_text())
 
 
 def arrays(lists):
@@ -34,7 +35,9 @@ def replay(case):
     model = {key: START[key] for key in case["weights"]["1"]}
     optimizer = get_optimizer(f"torch.optim.{case['name']}", model, case["options"])
     for step, gradients in enumerate(GRADIENTS, start=1):
-        train(optimizer, model, [{key: gradients[key] for key in model}])
+        train(optimizer, model, [{key: case["scale"] * gradients[key] for key in model}])
+        if case["gamma"] != 1:
+            optimizer.lr *= case["gamma"]
         if expected := case["weights"].get(str(step)):
             yield optimizer, model, arrays(expected)
 
@@ -44,26 +47,82 @@ def test_every_class_is_recorded_at_its_defaults():
     assert len(RECORD["names"]) >= 15
 
 
-@cases(lambda name, options: name not in ("LBFGS", "Muon") and "dampening" not in options)
+@cases(lambda name, options: name not in ("LBFGS", "Muon"))
 def test_gives_pytorchs_numbers(case):
     for _, model, expected in replay(case):
         assert_close(model, expected, rtol=2e-6, atol=2e-6)
 
 
 @cases(lambda name, options: name == "Muon")
-def test_muon_agrees_to_the_bfloat16_in_which_pytorch_orthogonalises(case):
+def test_muon_gives_pytorchs_numbers(case):
+    # On another device, a product that is summed in another order may round to the next bfloat16.
+    tolerance = 1e-3 if mx.default_device() == mx.cpu else 0.05
     for _, model, expected in replay(case):
         error = mx.linalg.norm(model["matrix"] - expected["matrix"])
-        assert error < 0.05 * mx.linalg.norm(expected["matrix"] - START["matrix"])
+        assert error < tolerance * mx.linalg.norm(expected["matrix"] - START["matrix"])
 
 
-@cases(lambda name, options: "dampening" in options)
-def test_sgd_differs_only_by_dampening_the_first_gradient_too(case):
-    lr, momentum, dampening = (case["options"][key] for key in ("lr", "momentum", "dampening"))
-    for optimizer, model, expected in replay(case):
-        echo = (1 - momentum ** optimizer.step.item()) / (1 - momentum)
-        ahead = {key: p - lr * dampening * echo * GRADIENTS[0][key] for key, p in model.items()}
-        assert_close(ahead, expected, rtol=2e-6, atol=2e-6)
+@pytest.mark.parametrize("prefix", ["torch.optim.", ""])
+@pytest.mark.parametrize(
+    ("name", "options", "steps", "weight", "gradient", "in_pytorch"),
+    [
+        ("Adafactor", {"lr": 0.01, "weight_decay": 0.1}, 100, 0.02, 0, 0.01809587),
+        ("RAdam", {"lr": 0.01, "weight_decay": 0.1}, 20, 1, 0, 0.9861),
+        ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.5}, 1, 1, 1, 0.9),
+        ("Muon", {"lr": 0.1}, 1, 0, 1e-9, -0.04589844),
+    ],
+)
+def test_a_bare_name_is_pytorchs_too(prefix, name, options, steps, weight, gradient, in_pytorch):
+    model, optimizer = {"w": weight * mx.eye(4)}, get_optimizer(prefix + name, None, options)
+    train(optimizer, model, [{"w": gradient * mx.eye(4)}] * steps)
+    assert model["w"][0, 0].item() == pytest.approx(
+        in_pytorch, rel=1e-2 if name == "Muon" else 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "kind"),
+    [
+        ("kospeech.optim.RAdam", {}, optim.RAdam),
+        ("radam", {"degenerated_to_sgd": False}, optim.RAdam),
+        ("adafactor", {"lr": 1e-3, "relative_step": False}, optim.Adafactor),
+        ("mlx_optim.Adafactor", {}, optim.Adafactor),
+        (optim.Sgd, {}, optim.Sgd),
+    ],
+)
+def test_another_librarys_namesake_keeps_its_rule(name, options, kind):
+    assert type(get_optimizer(name, None, options)) is kind
+
+
+def test_adafactor_factors_the_last_two_axes():
+    state = get_optimizer("torch.optim.Adafactor", {"w": mx.ones((8, 2, 3, 9))}).state["w"]
+    assert (state["exp_avg_sq_row"].shape, state["exp_avg_sq_col"].shape) == ((8, 2, 3), (8, 2, 9))
+
+
+SAVED = json.loads((DATA / "torch_names" / "runs.json").read_text())
+
+
+@pytest.mark.parametrize("file", SAVED)
+def test_a_file_of_version_0_1_goes_on_as_it_would_have(file, tmp_path, fallback_only):
+    run, path = SAVED[file], DATA / "torch_names" / file
+    model = arrays(run["saved"])
+    for gradients in GRADIENTS[3:5]:  # the second step is from a file of today
+        optimizer = get_optimizer(run["name"], None, run["options"])
+        optimizer.load(path)
+        optimizer.update(model, gradients)
+        optimizer.save(path := tmp_path / "again.safetensors")
+    assert_close(model, arrays(run["later"]), rtol=2e-7, atol=0)
+
+
+@cases(lambda name, options: name in ("Adafactor", "ASGD", "Muon", "RAdam") and options)
+def test_a_file_keeps_pytorchs_rule(case, tmp_path):
+    optimizer, model, _ = next(replay(case))
+    optimizer.save(tmp_path / "state.safetensors")
+    resumed, twin = get_optimizer(case["name"], None, case["options"]), dict(model)
+    resumed.load(tmp_path / "state.safetensors")
+    for each, weights in ((optimizer, model), (resumed, twin)):
+        each.update(weights, {key: GRADIENTS[1][key] for key in model})
+    assert_identical(twin, model)
 
 
 @cases(lambda name, options: name == "ASGD")
@@ -151,7 +210,7 @@ def test_muon_takes_pytorchs_options(name, theirs, ours):
     clean = getattr(optim, name)(
         1e-3, weight_decay=0.1, scale_by=ours, eps=1e-7, ns_coefficients=(3, -4, 2)
     )
-    assert repr(get_optimizer(name, None, config)) == repr(clean)
+    assert repr(get_optimizer(type(clean), None, config)) == repr(clean)
 
 
 @pytest.mark.parametrize("unlimited", [float("inf"), "inf", ".inf", None])
@@ -187,7 +246,10 @@ def test_the_state_is_made_for_the_parameters():
         ("adam", {"maximise": True}, "Did you mean 'maximize'"),
         ("adam", {"lr": 0.1, "learning_rate": 0.2}, "twice"),
         ("adam", [0.1], "must be a dict"),
-        ("radam", {"decoupled_weight_decay": "false"}, "always has decoupled_weight_decay=True"),
+        ("torch.optim.SGD", {"nesterov": True}, "needs a momentum"),
+        ("torch.optim.RAdam", {"degenerated_to_sgd": False}, "mlx_optim.RAdam has"),
+        ("torch.optim.Adafactor", {"beta_1": 0.9}, "no option 'beta_1'"),
+        ("adafactor", {"groups": {"w": {"beta1": 0.9}}}, "PyTorch's Adafactor has no beta1"),
         ("muon", {"adjust_lr_fn": "match_rms"}, "Did you mean 'match_rms_adamw'"),
         ("muon", {"adjust_lr_fn": None, "scale_by": "matrix"}, "both adjust_lr_fn and scale_by"),
         ("adam", {"cautious_decay": True}, "needs decoupled weight decay"),

@@ -59,10 +59,10 @@ def train(model, optimizer, steps=LEG):
         optimizer.minimize(model, lambda: nn.value_and_grad(model, loss)(model))
 
 
-def fresh(name):
+def fresh(name, by_name=False):
     """With none of the recorded options but `maximize`, which a state dict cannot set."""
-    if name == "Adam":
-        return optim.get_optimizer(name, None, {"maximize": True})
+    if name == "Adam" or by_name:
+        return optim.get_optimizer(name, None, {"maximize": True} if name == "Adam" else {})
     return optim.get_optimizer_class(name)(*[0.7] * (name != "Adafactor"))
 
 
@@ -88,10 +88,14 @@ def arrays(name, state):
     }
 
 
-@pytest.mark.parametrize("name", TORCH_NAMES)
-def test_a_run_goes_on_as_in_pytorch_and_hands_back_its_state(name):
+OWN_RULES = ["Adafactor", "Adamax", "ASGD", "Muon", "RAdam", "SGD"]
+BUILT = [(name, False) for name in TORCH_NAMES] + [(name, True) for name in OWN_RULES]
+
+
+@pytest.mark.parametrize(("name", "by_name"), BUILT)
+def test_a_run_goes_on_as_in_pytorch_and_hands_back_its_state(name, by_name):
     (start, weights), (end, last_weights) = recorded(name), recorded(name, 1)
-    model, optimizer = model_with(weights), fresh(name)
+    model, optimizer = model_with(weights), fresh(name, by_name)
     checkpoint.from_torch(start, model, optimizer)
     train(model, optimizer)
     assert_close(model.parameters(), in_mlx_order(last_weights), **tolerance(name))
@@ -104,8 +108,8 @@ def test_a_run_goes_on_as_in_pytorch_and_hands_back_its_state(name):
         assert all(own[key] == theirs[key] for key in theirs.keys() - switches), (own, theirs)
 
 
-@pytest.mark.parametrize("name", TORCH_NAMES)
-def test_a_run_from_live_pytorch_and_back_matches_one_that_never_left(name):
+@pytest.mark.parametrize(("name", "by_name"), BUILT)
+def test_a_run_from_live_pytorch_and_back_matches_one_that_never_left(name, by_name):
     torch = pytest.importorskip("torch")
     from tools import record_torch_state as live
 
@@ -114,7 +118,7 @@ def test_a_run_from_live_pytorch_and_back_matches_one_that_never_left(name):
     theirs, leaving = live.build(name)
     live.train(theirs, leaving, 0)
 
-    model, optimizer = model_with(theirs.state_dict()), fresh(name)
+    model, optimizer = model_with(theirs.state_dict()), fresh(name, by_name)
     checkpoint.from_torch(leaving.state_dict(), model, optimizer)
     live.train(theirs, leaving, LEG, 1)  # this must not reach our copy
     train(model, optimizer)
@@ -199,6 +203,56 @@ def test_a_schedule_that_differs_keeps_the_ratios_and_warns():
     assert [(g["lr"], g["param_names"]) for g in groups] == [(0.6, NAMES[1]), (0.4, NAMES[0])]
 
 
+@pytest.mark.parametrize("name", ["SGD", "Muon"])
+def test_a_schedule_needs_the_step_that_pytorch_did_not_save(name):
+    state_dict, weights = recorded(name)
+    for group in state_dict["param_groups"]:
+        group["lr"] = 0.00954915  # CosineAnnealingLR(T_max=100) from 0.1, after 80 steps
+    model = model_with(weights)
+    optimizer = optim.get_optimizer(name, None, {"lr": schedules.cosine_decay(0.1, 100)})
+    with pytest.raises(optim.CheckpointError, match="Pass step="):
+        checkpoint.from_torch(state_dict, model, optimizer)
+    checkpoint.from_torch(state_dict, model, optimizer, step=80)
+    train(model, optimizer, 1)
+    assert optimizer.learning_rate.item() == pytest.approx(0.00954915, rel=1e-5)
+
+
+def test_a_step_that_contradicts_the_state_dict_is_refused():
+    state_dict, weights = recorded("AdamW")
+    with pytest.raises(optim.CheckpointError, match="at step 4, but step=80"):
+        checkpoint.from_torch(state_dict, model_with(weights), optim.AdamW(0.1), step=80)
+
+
+def test_a_momentum_from_pytorch_is_past_its_undampened_step():
+    group = recorded("SGD")[0]["param_groups"][0] | {"params": [0], "param_names": ["w"]}
+    group |= {"lr": 1.0, "momentum": 0.5, "dampening": 0.75, "nesterov": False}
+    state_dict = {"state": {0: {"momentum_buffer": [2.0]}}, "param_groups": [group]}
+    model, optimizer = {"w": mx.zeros(1)}, optim.get_optimizer("sgd")
+    checkpoint.from_torch(state_dict, model, optimizer)
+    optimizer.update(model, {"w": mx.ones(1)})
+    assert model["w"].item() == -(0.5 * 2 + 0.25)
+
+
+def test_only_pytorchs_adafactor_takes_its_weight_decay():
+    state_dict, weights = recorded("Adafactor")
+    for group in state_dict["param_groups"]:
+        group["weight_decay"] = 0.1
+    with pytest.raises(optim.CheckpointError, match=r"torch\.optim\.Adafactor"):
+        checkpoint.from_torch(state_dict, model_with(weights), optim.Adafactor())
+    checkpoint.from_torch(state_dict, model_with(weights), named := fresh("Adafactor", True))
+    assert state_dict_of(model_with(weights), named)["param_groups"][0]["weight_decay"] == 0.1
+
+
+def test_factors_over_the_largest_axes_leave_as_those_over_the_last():
+    gradient = np.einsum("a,b,c->abc", *(np.arange(1, n + 1, dtype=np.float32) for n in (4, 2, 3)))
+    model, optimizer = {"w": mx.ones(gradient.shape)}, optim.Adafactor()
+    optimizer.update(model, {"w": mx.array(gradient)})
+    with pytest.warns(UserWarning, match="factored anew"):
+        entry = state_dict_of(model, optimizer)["state"][0]
+    means = [np.square(gradient).mean(axis, keepdims=True) for axis in (-1, -2)]
+    assert_close([entry["row_var"], entry["col_var"]], means)
+
+
 def test_names_may_be_listed_or_mapped():
     state_dict, weights = recorded("AdamW")
     model, expected = model_with(weights), optim.AdamW(0.1)
@@ -249,13 +303,24 @@ def test_what_pytorch_cannot_take_is_named(monkeypatch):
         ((model, optim.NorMuon(0.1)), "counterparts in PyTorch, but got .*NorMuon"),
         ((model, optim.MultiOptimizer([optim.Sgd(0.1)])), "each of its `optimizers`"),
         ((model, grouped, [["a", "b"]]), "'a' and 'b' differ in lr"),
+        ((model, optim.Adam(0.1)), r"configure\(bias_correction=True\)"),
+        ((model, optim.Adafactor(weight_decay=0.1)), "with weight_decay=0.1"),
         ((model, grouped, "a"), "a list of names"),
         (({"a": mx.ones(2)}, grouped), "state for 'b', which the model lacks"),
     ]:
         with pytest.raises(optim.CheckpointError, match=message):
             checkpoint.to_torch(*arguments)
-    with pytest.warns(UserWarning, match="has no bias_correction=False"):
-        state_dict_of(model, optim.Adam(0.1))
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match="pip install torch"):
         checkpoint.to_torch(model, grouped)
+
+
+def test_bfloat16_state_stays_bfloat16():
+    model, half = tensors(0, {"w": (4, 3)}, mx.bfloat16), mx.full((4, 3), 0.25, mx.bfloat16)
+    state_dict = state_dict_of(model, optim.AdamW(0.1, bias_correction=True))
+    state_dict["state"] = {0: {"step": 3, "exp_avg": half, "exp_avg_sq": half}}
+    checkpoint.from_torch(state_dict, model, optimizer := optim.AdamW(0.1))
+    optimizer.update(model, {"w": half})
+    assert {name: x.dtype for name, x in optimizer.state["w"].items()} == dict.fromkeys(
+        "mv", mx.bfloat16
+    )

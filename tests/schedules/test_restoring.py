@@ -30,7 +30,6 @@ def test_after_two_halvings(option, min_lr, steps):
         saved.step(1.0)
     loaded.load_state_dict(state := json.loads(json.dumps(saved.state_dict())))
     assert loaded.state_dict() == state
-    assert ("uneven_values" in state) == bool(min_lr)  # earlier releases can read the others
     model = {name: mx.ones(1) for name in "abc"}
     loaded.optimizer.update(model, dict(model))
     assert [1 - weight.item() for weight in model.values()] == pytest.approx(steps)

@@ -46,7 +46,7 @@ def test_the_learning_rate_stays_down_after_the_run(name):
         ("cosine_with_min_lr", {}, "either min_lr or min_lr_rate"),
         ("cosine_with_min_lr", {"min_lr": 0, "min_lr_rate": 0}, "either min_lr or min_lr_rate"),
         ("warmup_stable_decay", {}, "needs num_decay_steps"),
-        ("warmup_stable_decay", {"num_decay_steps": 9}, "do not fit into the run's 10"),
+        ("warmup_stable_decay", {"num_decay_steps": 9}, r"warm-up, .*\[0, 8\], but is 9"),
     ],
 )
 def test_bad_arguments_are_named(name, kwargs, message):

@@ -152,7 +152,8 @@ def test_a_bad_state_changes_nothing(make):
     ]
     for key in good:
         bad_states += [{**good, key: junk} for junk in ("junk", math.nan, [1])]
-        bad_states.append({name: good[name] for name in good if name != key})
+        if key not in ("schedule_factor", "uneven_values"):  # a saved state may lack these
+            bad_states.append({name: good[name] for name in good if name != key})
     for state in bad_states:
         with pytest.raises(CheckpointError):
             target.load_state_dict(state)
@@ -197,7 +198,7 @@ def test_scalar_with_equal_epochs_jumps():
 
 
 def test_scalar_rejects_epochs_out_of_order():
-    with pytest.raises(BuildError, match=r"end_epoch .*\(5\), but is 2"):
+    with pytest.raises(BuildError, match=r"end_epoch, .*\[5, inf\), but is 2"):
         s.LinearScalarScheduler(0, 5, 1, 2)
     scheduler = s.LinearScalarScheduler(0, 0, 1, 2)
     with pytest.raises(CheckpointError, match="end_epoch"):
@@ -217,17 +218,18 @@ def test_a_hard_value_holds_while_epochs_go_on():
     assert (loaded.get_value(), scheduler.get_value()) == (1, 1.5)
 
 
-def test_changes_that_a_compiled_step_cannot_see_are_warned_of(compiled):
-    scheduler = s.LinearScalarScheduler(1, 0, 2, 4)
-    schedule = mx.compile(lambda step: scheduler(step))
-    assert schedule(mx.array(1)).item() == 1.25
-    with pytest.warns(UserWarning, match="optimizer.lr = 7"):
+def test_changes_that_a_schedule_cannot_follow_are_refused():
+    scheduler, pinned = (s.LinearScalarScheduler(1, 0, 2, 4) for _ in range(2))
+    assert scheduler(mx.array(1)).item() == 1.25
+    with pytest.raises(BuildError, match=r"optimizer\.lr = 7"):
         scheduler.set_hard_value(7)
-    with pytest.warns(UserWarning, match="no effect"):
-        assert scheduler(mx.array(2)).item() == schedule(mx.array(2)).item() == 1.5
+    pinned.set_hard_value(7)
+    with pytest.raises(BuildError, match="no effect"):
+        pinned(mx.array(2))
     scheduler.load_state_dict(scheduler.state_dict())
-    with pytest.warns(UserWarning, match="already compiled"):
+    with pytest.raises(CheckpointError, match="serves as a schedule"):
         scheduler.load_state_dict(scheduler.state_dict() | {"end_value": 3})
+    assert (scheduler.get_value(), scheduler.end_value) == (1, 2)
 
 
 def test_a_scalar_scheduler_of_your_own_needs_three_methods():

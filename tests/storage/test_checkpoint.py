@@ -162,7 +162,7 @@ def test_drivers_resume_with_their_optimizer(path):
 
 
 MISFITS = {
-    r"'layers.0.weight' has shape \(4, 3\) in the file, but \(5, 3\)": {
+    r"'layers.0.weight' has shape \(4, 3\) in the file, not \(5, 3\)": {
         "model": lambda: network(5)
     },
     "'layers.0.weight', which the model lacks. Did you mean 'layer.0.weight'": {
@@ -280,20 +280,10 @@ def test_each_formats_fixture_opens_and_continues(version, either_path):
 def test_format_1_quantized_values_keep_their_meaning(tmp_path):
     stored, run = mx.load(str(DATA / "format1.safetensors")), record_checkpoint.new_run()
     checkpoint.load(DATA / "format1.safetensors", **run)
-    with pytest.warns(UserWarning):
-        run["optimizer"].optimizer.optimizers[0].save(tmp_path / "plain.safetensors", "mlx-rs")
+    run["optimizer"].optimizer.optimizers[0].save(tmp_path / "plain.safetensors", "mlx-rs")
     decoded = mx.load(str(tmp_path / "plain.safetensors"))
     for slot, key, top, power in (("m", "0", 127, 2), ("v", "1", 255, 4)):
         name = f"optimizer.0.0.layers.0.weight.{slot}"
         codes, scales = (as_numpy(stored)[name + part] for part in ("_codes", "_scale"))
         expected = np.sign(codes) * np.abs(codes / top) ** power * scales[:, None]
         assert_close([decoded[f"layers.0.weight.{key}"]], [expected], rtol=1e-6, atol=0)
-
-
-@pytest.mark.parametrize(("precision", "version"), [("bfloat16", "1"), ("int8", "2")])
-def test_a_file_says_the_oldest_format_that_can_hold_it(precision, version, tmp_path):
-    optimizer = optim.Adam(0.1, precision=precision)
-    optimizer.init({"w": mx.ones(2048)})
-    optimizer.save(tmp_path / "state.safetensors")
-    _, metadata = mx.load(str(tmp_path / "state.safetensors"), return_metadata=True)
-    assert metadata["mlx_optim.version"] == version

@@ -104,7 +104,8 @@ def test_the_layout_of_mlx_rs_is_read_and_written(name, their_name, options, key
     writer.save(path, "mlx-rs")
     written, metadata = mx.load(path, return_metadata=True)
     assert_close(written, rust)
-    assert not metadata and all(written[key].dtype == rust[key].dtype for key in rust)
+    assert metadata == {"mlx_optim.step": "3"}
+    assert all(written[key].dtype == rust[key].dtype for key in rust)
 
 
 @pytest.mark.filterwarnings("ignore:.*(A file of weights would look|keeps only the last part)")
@@ -192,11 +193,10 @@ def test_what_a_format_cannot_hold_is_refused(format, optimizer, model, message,
 @pytest.mark.parametrize(
     ("format", "options", "steps", "message"),
     [
-        ("mlx", {}, [{"w": ONE.astype(mx.bfloat16)}], "residuals"),
+        ("mlx", {"precision": "float32"}, [{"w": ONE.astype(mx.bfloat16)}], "residuals"),
         ("mlx", {}, [{"a": ONE}, {"a": ONE, "b": ONE}], "counts"),
         ("mlx", {}, [{"a": {"0": ONE}}], "nesting"),
         ("mlx", {"transforms": [optim.transforms.gradient_noise(1)]}, [{"w": ONE}], "random key"),
-        ("mlx-rs", {"bias_correction": True}, [{"w": ONE}], "step"),
     ],
 )
 def test_what_a_format_drops_is_warned_of(format, options, steps, message, path):
@@ -206,10 +206,32 @@ def test_what_a_format_drops_is_warned_of(format, options, steps, message, path)
     assert warnings[0].filename == __file__
 
 
-def test_a_schedule_is_told_that_mlx_rs_keeps_no_step(path):
-    mx.save_safetensors(path, {"w.0": ONE, "w.1": ONE})
-    with pytest.warns(UserWarning, match="start again from 0"):
-        optim.Adam(optim.schedules.cosine_decay(0.1, 10)).load(path)
+DECAY = optim.schedules.cosine_decay(0.1, 10)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": DECAY},
+        {"lr": 0.1, "bias_correction": True},
+        {"lr": 0.1, "betas": (DECAY, 0.99)},
+        {"lr": 0.1, "groups": {"*": {"lr": DECAY}}},
+    ],
+)
+def test_what_reads_the_step_goes_on_through_mlx_rs_or_asks_for_it(options, path):
+    saved, loaded, told = (optim.Adam(**options) for _ in range(3))
+    saved.apply_gradients({"w": ONE}, {"w": ONE})
+    saved.state.save_safetensors(path)
+    with pytest.raises(CheckpointError, match="at step 1, but step=2"):
+        loaded.load(path, step=2)
+    loaded.load(path)
+
+    mx.save_safetensors(as_rust_writes := f"{path}.rust.safetensors", mx.load(path))
+    with pytest.raises(CheckpointError, match="Pass step="):
+        told.load(as_rust_writes)
+    told.state.load_safetensors(as_rust_writes, step=1)
+    expected, *resumed = (x.apply_gradients({"w": -ONE}, {"w": ONE}) for x in (saved, loaded, told))
+    assert_identical(resumed, [expected] * 2)
 
 
 @pytest.mark.parametrize("name", ["Sgd", "RmsProp", "AdaDelta", "AdamW", "Adafactor", "Muon"])
@@ -221,12 +243,17 @@ def test_a_weights_file_is_called_one(name, path):
         checkpoint.load(path, network())
 
 
-def test_weights_that_could_be_a_momentum_draw_a_warning_or_with_metadata_an_error(path):
+def test_weights_that_could_be_a_momentum_are_refused(path):
     (model := network()).save_weights(path)
     for optimizer in (optim.Lion(0.1), optim.Sgd(0.1, momentum=0.9)):
         optimizer.load(path)
-        with pytest.warns(UserWarning, match="equals its weights"):
+        with pytest.raises(CheckpointError, match="is its weights"):
             optimizer.apply_gradients(model.parameters(), model)
+    earlier = mx.random.normal((20, 20))
+    mx.save_safetensors(path, {"w": earlier})
+    (optimizer := optim.Sgd(0.1, momentum=0.9)).load(path)
+    with pytest.raises(CheckpointError, match="is its weights"):
+        optimizer.update({"w": earlier + 0.1}, {"w": earlier})
     mx.save_safetensors(path, {"w": ONE}, {"format": "mlx"})
     with pytest.raises(CheckpointError, match="model weights"):
         optim.Lion(0.1).load(path)

@@ -59,21 +59,33 @@ def test_one_in_a_tuple_loads_only_if_it_agrees(path):
         checkpoint.load(path, {"pair": (np.ones(2), 4)})
 
 
-@pytest.mark.parametrize(
-    ("saved", "own", "who"), [({"t": 1.0}, {}, "file"), ({}, {"t": 2}, "model")]
-)
-def test_one_that_only_one_side_has_is_named(saved, own, who, path):
-    checkpoint.save(path, {"w": mx.ones(1)} | saved)
-    with pytest.warns(UserWarning, match=f"Not restored: the {who}'s 't'") as caught:
-        checkpoint.load(path, loaded := {"w": mx.zeros(1)} | own)
+@pytest.mark.parametrize("own", [{}, {"best": None, "history": []}])
+def test_those_that_a_run_gained_come_back(own, path):
+    gained = {"best": {"loss": 0.5, "at": 3}, "history": [{"loss": 1.0}, {"loss": 0.5}], "t": 1.0}
+    checkpoint.save(path, {"w": mx.ones(1), "table": np.arange(2)} | gained)
+    checkpoint.load(path, loaded := {"w": mx.zeros(1)} | own)
+    assert (loaded.pop("w").item(), loaded.pop("table").tolist(), loaded) == (1, [0, 1], gained)
+
+
+def test_one_with_no_place_in_the_model_is_refused(path):
+    checkpoint.save(path, {"a": 1, "best": {"loss": 0.5}})
+    with pytest.raises(CheckpointError, match=r"'best\.loss', for which the model has no place"):
+        checkpoint.load(path, loaded := {"best": 2.0})
+    assert loaded == {"best": 2.0}
+
+
+def test_one_that_only_the_model_has_stays_and_is_named(path):
+    checkpoint.save(path, {"w": mx.ones(1)})
+    with pytest.warns(UserWarning, match="Not restored: the model's 't'") as caught:
+        checkpoint.load(path, loaded := {"w": mx.zeros(1), "t": 2})
     assert caught[0].filename == __file__
-    assert (loaded.pop("w").item(), loaded) == (1, own)
+    assert (loaded["w"].item(), loaded["t"]) == (1, 2)
 
 
-def test_what_no_file_can_hold_is_named(path):
-    with pytest.warns(UserWarning, match=r"'words' \(ndarray\), 'ids' \(set\)") as caught:
+def test_what_no_file_can_hold_is_refused(path):
+    with pytest.raises(CheckpointError, match=r"'words' \(ndarray\), 'ids' \(set\)"):
         checkpoint.save(path, {"w": mx.ones(1), "words": np.array(["a"]), "ids": {1}})
-    assert caught[0].filename == __file__
+    assert not path.exists()
 
 
 def test_a_modules_lists_are_its_configuration(path):

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import io
 import json
+import os
 import pickle
 import random
 import tracemalloc
@@ -16,6 +17,7 @@ import pytest
 
 import mlx_optim as optim
 from mlx_optim import CheckpointError, checkpoint, parameters, training
+from mlx_optim.storage.container import Reader
 from support import as_numpy, assert_identical
 
 CONTENTS, CHECKSUM = "mlx_optim.contents", "mlx_optim.sha256"
@@ -201,8 +203,8 @@ def test_pickles_are_named_and_never_run(path):
 def test_other_files_are_named(path):
     raw, array = path.read_bytes(), io.BytesIO()
     np.save(array, np.ones(3))
-    newer = raw.replace(b'version":"1"', b'version":"3"')
-    assert_all_refused(path, [newer], "version 3, which is newer")
+    newer = raw.replace(b'version":"2"', b'version":"3"')
+    assert_all_refused(path, [newer], "version, 3, is newer")
     assert_all_refused(path, [array.getvalue()], "NumPy")
     assert_all_refused(path, [b""], "empty")
     assert_all_refused(path, [b"lr: 0.001\n"], "not a safetensors file")
@@ -217,3 +219,19 @@ def test_a_header_whose_length_looks_like_a_pickle_is_still_read(path):
     path.write_bytes(frame(raw[8:-4].ljust(0x0280), (7).to_bytes(4, "little")))
     (optimizer := optim.Adam(0.1)).load(path)
     assert optimizer.step == 7
+
+
+def test_a_file_that_is_overwritten_after_it_was_verified_is_refused(tmp_path, monkeypatch):
+    optimizer, weights, file = optim.Adam(0.1), {"w": mx.ones(3)}, tmp_path / "state"
+    optimizer.update(weights, {"w": mx.ones(3)})
+    optimizer.save(file)
+    os.utime(file, (0, 0))  # clocks are coarse
+
+    def verify_and_overwrite(reader, verify=Reader.verify):
+        verify(reader)
+        file.write_bytes(file.read_bytes()[:-4] + b"\xff" * 4)
+
+    monkeypatch.setattr(Reader, "verify", verify_and_overwrite)
+    with pytest.raises(optim.CheckpointError, match="overwritten while it was being read"):
+        (fresh := optim.Adam(0.1)).load(file)
+    assert int(fresh.step) == 0

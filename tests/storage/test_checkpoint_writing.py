@@ -34,7 +34,7 @@ def test_the_exact_path_is_written_and_other_readers_open_it(path):
     optimizer.save(path)
     assert os.listdir(path.parent) == ["ck.tmp"]
     with safe_open(path, "np") as file:
-        assert file.metadata()["mlx_optim.version"] == "1"
+        assert file.metadata()["mlx_optim.version"] == "2"
         np.testing.assert_allclose(file.get_tensor("optimizer.a.0.w.m"), [0.2] * 3, 1e-6)
     assert mx.load(str(path), format="safetensors")["optimizer.step"] == 1
 

@@ -52,6 +52,7 @@ def test_a_new_optimizer_continues_exactly(name, dtype, path):
 
 @every_rule
 @pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
+@pytest.mark.once
 def test_low_precision_and_quantized_state_continues_exactly(name, precision, path):
     model, steps = tensors(0, BLOCKED, mx.bfloat16), gradient_stream(8, BLOCKED)
     assert_resumes(lambda: build(name, precision=precision), model, steps, path)

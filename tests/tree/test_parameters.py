@@ -80,7 +80,7 @@ def test_tags_are_neither_parameters_nor_saved(tmp_path):
 @pytest.mark.parametrize(
     ("selector", "masks", "message"),
     [
-        ("*", {"layers.2.bias": [True] * 3}, "has 3 elements, but the parameter has 2"),
+        ("*", {"layers.2.bias": [True] * 3}, r"has shape \(3,\), not \(2,\)"),
         ("*", {"layers.0.weight": MASK.T}, r"shape \(3, 2\), not \(2, 3\)"),
         ("*", {"layers.2.bias": [0.5, 1]}, "only true and false"),
         ("*", {"layers.2.bais": [True] * 2}, "Did you mean 'layers.2.bias'"),

@@ -12,19 +12,19 @@ from mlx_optim import optimizers as ours
 from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.engine.update import merge_options, options_at
 from mlx_optim.errors import CheckpointError
-from mlx_optim.optimizers.muon.coefficients import ORIGINAL, is_table
+from mlx_optim.optimizers.newton_schulz import ORIGINAL, is_table
 from mlx_optim.options.scalars import read
 from mlx_optim.options.settings import OptionIds, Settings
 from mlx_optim.options.types import canonical
-from mlx_optim.registry.pytorch import DECOUPLED, SPELLINGS, from_pytorch, maximize
+from mlx_optim.registry.pytorch import DECOUPLED, SPELLINGS, first_eps, from_pytorch, maximize
+from mlx_optim.registry.pytorch_rules import RULES
 from mlx_optim.registry.torch_state.classes import BY_KIND, Options, TorchClass
-from mlx_optim.registry.torch_state.parameters import Parameter
-from mlx_optim.registry.torch_state.tensors import as_python
+from mlx_optim.registry.torch_state.parameters import Parameter, as_python
 from mlx_optim.transforms.base import steps_of
 
-_IS_DECOUPLED = {"Adam": False, "AdamW": True, "RAdam": True}
+_IS_DECOUPLED = {"Adam": False, "AdamW": True}
 """In PyTorch this is an option, and here it is fixed."""
-_ANY_OPTION = {name for each in BY_KIND.values() for name in each.options.split()} - {DECOUPLED}
+_ANY_OPTION = {name for each in BY_KIND.values() for name in each.options} - {DECOUPLED}
 _OFF_IN_PYTORCH = {"cautious": False, "cautious_decay": False}
 _RELATIVE_STEP_LR = 0.01
 """At this `lr`, PyTorch's Adafactor matches ours with `relative_step`."""
@@ -45,13 +45,14 @@ def _learning_rate(optimizer: Optimizer, ids: OptionIds, step: int) -> tuple[flo
     return float(f"{lr:.7g}"), scale  # 0.001, not float32's 0.0010000000475
 
 
+def _decays_unlike_pytorch(optimizer: Optimizer, weight_decay: float) -> bool:
+    """Whether the weight decay is that of the paper's Adafactor, which scales it by the weights."""
+    is_papers = isinstance(optimizer, ours.Adafactor) and not hasattr(optimizer, "as_in_pytorch")
+    return bool(weight_decay) and is_papers
+
+
 def _maximizes(optimizer: Optimizer) -> bool:
-    return any(
-        isinstance(step, maximize) for step in steps_of(optimizer._settings.values["transforms"])
-    )
-
-
-# To PyTorch
+    return any(isinstance(step, maximize) for step in steps_of(optimizer.transforms))  # type: ignore[arg-type]
 
 
 def param_group(
@@ -61,29 +62,30 @@ def param_group(
     own, spellings = optimizer._settings.merged(ids), SPELLINGS.get(torch_class.kind, {})
     group = {
         name: _at_step(own[spellings.get(name) or canonical(name, own) or name], step)
-        for name in torch_class.options.split()
+        for name in torch_class.options
     }
     group |= {"lr": _learning_rate(optimizer, ids, step)[0], "maximize": _maximizes(optimizer)}
-    lost = [
-        n for n, x in (_OFF_IN_PYTORCH | dict(torch_class.implied)).items() if own.get(n, x) != x
-    ]
+    fixed = _OFF_IN_PYTORCH | dict(torch_class.implied)
+    if _decays_unlike_pytorch(optimizer, group.get("weight_decay", 0)):
+        fixed["weight_decay"] = 0.0
     if torch_class.name in _IS_DECOUPLED:
         group[DECOUPLED] = _IS_DECOUPLED[torch_class.name]
     elif torch_class.kind is ours.LBFGS:
         group["max_eval"] = own["max_eval"] or own["max_iter"] * 5 // 4
     elif torch_class.kind is ours.Adafactor:
         first, second = group["eps"]
-        group["eps"] = (None if first == ours.Adafactor.DEFAULT_EPS[0] else first, second)
+        group["eps"] = (None if first == first_eps(type(optimizer)) else first, second)
         group["foreach"] = None  # the one switch that PyTorch does not fill in when it loads
     elif torch_class.kind is ours.Muon:
         group["adjust_lr_fn"] = "match_rms_adamw" if own["scale_by"] == "adamw_rms" else None
         group["eps"] = group["eps"] or 1e-7  # at 0, PyTorch's would make NaN of a zero gradient
         if isinstance(own["ns_coefficients"], str) or is_table(own["ns_coefficients"]):
-            group["ns_coefficients"], lost = ORIGINAL, [*lost, "ns_coefficients"]
-    if lost:
-        listed = ", ".join(f"{name}={own[name]!r}" for name in lost)
-        warnings.warn(
-            f"PyTorch's {torch_class.name} has no {listed}, so its steps will differ.", stacklevel=2
+            fixed["ns_coefficients"] = ORIGINAL
+    if lost := [name for name, only in fixed.items() if own.get(name, only) != only]:
+        listed, needed = (", ".join(f"{n}={x[n]!r}" for n in lost) for x in (own, fixed))
+        raise CheckpointError(
+            f"PyTorch's {torch_class.name} cannot take the steps that this one takes with "
+            f"{listed}. To go on there all the same, first call optimizer.configure({needed})."
         )
     return group
 
@@ -94,12 +96,11 @@ def _at_step(value: Any, step: int) -> Any:
     return float(read(value, mx.array(step))) if callable(value) else value
 
 
-# From PyTorch
-
-
 def checked_group(torch_class: TorchClass, optimizer: Optimizer, group: Options) -> dict[str, Any]:
     """Check that a PyTorch param group fits this optimizer, and return the group's options."""
-    names = torch_class.options.split()
+    names = torch_class.options
+    if DECOUPLED in names:
+        group = {DECOUPLED: False, **group}  # as before PyTorch had the option
     if odd := sorted(set(names) ^ (group.keys() & {*_ANY_OPTION, *names})):
         raise CheckpointError(
             f"The state dict is not that of PyTorch's {torch_class.name}: a group "
@@ -110,6 +111,11 @@ def checked_group(torch_class: TorchClass, optimizer: Optimizer, group: Options)
         raise CheckpointError(
             f"The state dict has {DECOUPLED}={group[DECOUPLED]}, but {optimizer.KIND}'s weight "
             f"decay is {'decoupled' if is_decoupled else 'an L2 penalty. Load it into an AdamW'}."
+        )
+    if _decays_unlike_pytorch(optimizer, group.get("weight_decay", 0)):
+        raise CheckpointError(
+            "The state dict has weight decay, which this Adafactor would multiply by each "
+            "parameter's root mean square. Build it with get_optimizer('torch.optim.Adafactor')."
         )
     if (maximizes := bool(group.get("maximize"))) != _maximizes(optimizer):
         raise CheckpointError(
@@ -125,15 +131,17 @@ def adopted(
     """What to pass to `configure` so that each parameter has these options. Schedules stay."""
     settings, trial = optimizer._settings, optimizer.clone()
     ids = {parameter: option_ids(optimizer, parameter) for parameter in theirs}
-    wanted = {p: _our_options(torch_class, settings, group) for p, group in theirs.items()}
+    wanted = {p: _our_options(torch_class, optimizer, group) for p, group in theirs.items()}
     rates = {group["lr"] for group in theirs.values()}
     if settings.values.get("relative_step") and rates == {_RELATIVE_STEP_LR}:
         wanted = {p: own | {"lr": None, "relative_step": True} for p, own in wanted.items()}
 
     # The optimizer's own options are those of the first parameter for which no group sets them.
     changes, sources = {}, {}
+    in_groups = {p: settings.merged(ids[p][1:]).keys() for p in theirs}
     for name in next(iter(wanted.values()), ()):
-        free = (p for p in theirs if not _is_set_by_group(settings, ids[p], name))
+        setters = {"lr", "lr_scale"} if name == "lr" else {name}
+        free = (p for p in theirs if setters.isdisjoint(in_groups[p]))
         sources[name] = next(free, next(iter(theirs)) if settings.values[name] is None else None)
         if (source := sources[name]) and not _is_scheduled(settings, (0,), name):
             changes[name] = wanted[source][name]
@@ -160,16 +168,12 @@ def adopted(
     return changes
 
 
-def _our_options(torch_class: TorchClass, settings: Settings, group: Options) -> dict[str, Any]:
-    _, options = from_pytorch(torch_class.kind, {n: group[n] for n in torch_class.options.split()})
-    return {
-        n: settings.declared[n].clean(n, x) for n, x in {**options, **torch_class.implied}.items()
-    }
-
-
-def _is_set_by_group(settings: Settings, ids: OptionIds, name: str) -> bool:
-    in_groups = settings.merged(ids[1:])
-    return name in in_groups or (name == "lr" and "lr_scale" in in_groups)
+def _our_options(torch_class: TorchClass, optimizer: Optimizer, group: Options) -> dict[str, Any]:
+    config = {name: group[name] for name in torch_class.options}
+    has_its_rule = type(optimizer) in RULES.values()
+    _, options = from_pytorch(torch_class.kind, config, with_its_rule=has_its_rule)
+    declared = optimizer._settings.declared
+    return {n: declared[n].clean(n, x) for n, x in {**options, **torch_class.implied}.items()}
 
 
 def _is_scheduled(settings: Settings, ids: OptionIds, name: str) -> bool:

@@ -8,10 +8,9 @@ import mlx.core as mx
 
 from mlx_optim.errors import CheckpointError
 from mlx_optim.kernels.rule import Slots
-from mlx_optim.optimizers.lbfgs.quasi_newton import History
+from mlx_optim.optimizers.quasi_newton import History
 from mlx_optim.registry.torch_state.classes import State
-from mlx_optim.registry.torch_state.parameters import Parameter
-from mlx_optim.registry.torch_state.tensors import as_array, as_python
+from mlx_optim.registry.torch_state.parameters import Parameter, as_array, as_python
 from mlx_optim.tree.paths import Path
 
 
@@ -24,11 +23,7 @@ def slots_from(state: State, parameters: Sequence[Parameter], size: int) -> dict
     ends = list(accumulate(p.array.size for p in parameters))
 
     def vector(value: Any) -> mx.array:
-        if (array := as_array(value, "A vector of LBFGS")).shape != (ends[-1],):
-            raise CheckpointError(
-                f"A vector of LBFGS has shape {array.shape}, but the parameters need ({ends[-1]},)."
-            )
-        return array
+        return as_array(value, "A vector of LBFGS", (ends[-1],))
 
     def rows(key: str) -> list[mx.array]:
         return ([mx.zeros(ends[-1])] * size + list(map(vector, state[key])))[-size:]
@@ -52,17 +47,12 @@ def slots_from(state: State, parameters: Sequence[Parameter], size: int) -> dict
 def state_from(slots: Mapping[Parameter, Slots], size: int, step: int) -> dict[str, Any]:
     """Join the slots into PyTorch's flat history. Every parameter needs slots, even if zeros."""
 
-    def joined(arrays: Sequence[mx.array]) -> mx.array:
-        return mx.concatenate([p.in_torch_order(x) for p, x in zip(slots, arrays)], axis=None)
+    def joined(name: str, *row: int) -> mx.array:
+        return mx.concatenate([p.in_torch_order(s[name][row]) for p, s in slots.items()], axis=None)
 
-    columns = {name: [own[name] for own in slots.values()] for name in ("s", "y")}
-    length = min(len(x) for x in columns["s"])
-    arrays = {
-        name: mx.stack([joined([x[row] for x in column]) for row in range(-length, 0)])
-        for name, column in columns.items()
-    }
-    arrays |= {n: joined([s[n] for s in slots.values()]) for n in ("last_step", "last_gradient")}
-    history = History.from_arrays(size, arrays)
+    rows = range(-min(len(own["s"]) for own in slots.values()), 0)
+    arrays = {name: mx.stack([joined(name, row) for row in rows]) for name in ("s", "y")}
+    history = History(size, arrays | {n: joined(n) for n in ("last_step", "last_gradient")})
     if not mx.any(history.last_gradient):
         return {}
     scales = [pair.curvature / float(mx.sum(pair.y * pair.y)) for pair in history.pairs[-1:]]

@@ -1,8 +1,8 @@
-"""Matches PyTorch's parameters to the model's, and converts between their axis orders."""
+"""Matches PyTorch's parameters to the model's, and converts their tensors and axis orders."""
 
+import importlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -10,9 +10,8 @@ from mlx.nn.layers import convolution, convolution_transpose, linear
 
 from mlx_optim.errors import CheckpointError, suggest
 from mlx_optim.precision.slots import Shape
-from mlx_optim.registry.torch_state.tensors import as_array
 from mlx_optim.tree.model import ModelIndex, spellings
-from mlx_optim.tree.paths import Path, dotted
+from mlx_optim.tree.paths import Tree, dotted, flatten, replace_leaves
 
 Names = Sequence[str] | Sequence[Sequence[str]] | Mapping[str, str] | None
 """Our names in PyTorch's order, flat or one list per group; or a dict from its names to ours."""
@@ -29,25 +28,16 @@ _TORCH_AXES = {
 """The transposition that turns the layer's `weight` into PyTorch's."""
 
 
-@dataclass(frozen=True, eq=False)
 class Parameter:
-    path: Path
-    names: list[str]
-    array: mx.array
-    is_frozen: bool
-    torch_axes: tuple[int, ...]
-
-    @property
-    def name(self) -> str:
-        return self.names[0]
-
-    @property
-    def torch_shape(self) -> Shape:
-        return tuple(self.array.shape[axis] for axis in self.torch_axes)
-
-    @property
-    def is_transposed(self) -> bool:
-        return list(self.torch_axes) != sorted(self.torch_axes)
+    def __init__(self, model: ModelIndex, position: int) -> None:
+        self.path, self.array = model.paths[position], model.arrays[position]
+        self.names = spellings(self.path, model)
+        self.name, self.is_frozen = self.names[0], position in model.frozen
+        layer, key = model.owner(position) or (None, None)
+        known = next((axes for kind, axes in _TORCH_AXES.items() if isinstance(layer, kind)), ())
+        self.is_transposed = key == "weight" and len(known) == self.array.ndim > 0
+        self.torch_axes = known if self.is_transposed else tuple(range(self.array.ndim))
+        self.torch_shape = tuple(self.array.shape[axis] for axis in self.torch_axes)
 
     def in_torch_order(self, array: mx.array) -> mx.array:
         return mx.transpose(array, self.torch_axes)
@@ -57,16 +47,9 @@ class Parameter:
         return mx.contiguous(mx.transpose(array, axes))
 
     def read(self, state: Mapping[str, Any], key: str, shape: Shape) -> mx.array:
-        """One of PyTorch's tensors for this parameter, which must have this shape."""
         if state.get(key) is None:
             raise CheckpointError(f"The state of {self.name!r} has no {key!r}, only {[*state]}.")
-        array = as_array(state[key], f"{key!r} of {self.name!r}")
-        if array.shape != shape:
-            raise CheckpointError(
-                f"{key!r} of {self.name!r} has shape {array.shape}, but the parameter needs "
-                f"{shape} in PyTorch's axis order."
-            )
-        return array
+        return as_array(state[key], f"{key!r} of {self.name!r}", shape)
 
 
 def look_up(model: ModelIndex, names: Sequence[str]) -> list[Parameter]:
@@ -80,17 +63,7 @@ def look_up(model: ModelIndex, names: Sequence[str]) -> list[Parameter]:
     positions = [by_name[name] for name in names]
     if twice := [position for position, count in Counter(positions).items() if count > 1]:
         raise CheckpointError(f"The parameter {dotted(model.paths[twice[0]])!r} is named twice.")
-    return [_parameter(model, position) for position in positions]
-
-
-def _parameter(model: ModelIndex, position: int) -> Parameter:
-    path, array = model.paths[position], model.arrays[position]
-    layer, key = model.owner(position) or (None, None)
-    known = (axes for kind, axes in _TORCH_AXES.items() if isinstance(layer, kind))
-    axes = next(known, ()) if key == "weight" else ()
-    if len(axes) != array.ndim:
-        axes = tuple(range(array.ndim))
-    return Parameter(path, spellings(path, model), array, position in model.frozen, axes)
+    return [Parameter(model, position) for position in positions]
 
 
 def names_in(param_groups: Sequence[Mapping[str, Any]], names: Names) -> list[str]:
@@ -131,6 +104,43 @@ def _flattened(names: Any) -> tuple[list[str], list[int] | None]:
         flat = [name for group in names for name in group] if is_grouped else list(names)
         if all(isinstance(name, str) for name in flat):
             return flat, list(map(len, names)) if is_grouped else None
-    raise CheckpointError(
-        f"`names` is a list of names, a list of such lists, or a dict of names, not {names!r}."
-    )
+    raise CheckpointError(f"`names` is a list of names, a list of lists, or a dict, not {names!r}.")
+
+
+def as_array(value: Any, what: str, shape: Shape) -> mx.array:
+    """A float32 copy of a tensor, an array or a number, which must have this shape."""
+    try:
+        if hasattr(value, "detach"):
+            # Clone, because PyTorch keeps updating its tensor in place.
+            value = value.detach().cpu().to_dense().float().contiguous().clone()
+        array = mx.array(value).astype(mx.float32)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CheckpointError(f"{what} is not a tensor: {error}") from None
+    if array.shape != shape:
+        raise CheckpointError(f"{what} has shape {array.shape}, not {shape} in PyTorch's order.")
+    return array
+
+
+def as_python(value: Any) -> Any:
+    """Convert an option or a step, which PyTorch may keep as a tensor, to Python values."""
+    if isinstance(value, list | tuple):
+        return tuple(map(as_python, value))
+    return value.item() if hasattr(value, "item") else value
+
+
+def with_tensors(tree: Tree) -> Tree:
+    """The tree with a float32 CPU tensor for each array, computed one at a time."""
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError as error:
+        raise ImportError("to_torch makes PyTorch's tensors: pip install torch.") from error
+
+    def converted(leaf: Any) -> Any:
+        if not isinstance(leaf, mx.array):
+            return leaf
+        if not leaf.size:
+            return torch.zeros(leaf.shape, dtype=torch.float32, device="cpu")
+        data = bytearray(memoryview(leaf.astype(mx.float32).flatten()))  # type: ignore[arg-type]
+        return torch.frombuffer(data, dtype=torch.float32).reshape(leaf.shape)
+
+    return replace_leaves(tree, (converted(leaf) for _, leaf in flatten(tree)))

@@ -9,17 +9,18 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_optim.core.optimizer import Optimizer
-from mlx_optim.errors import BuildError, CheckpointError, GradientError
+from mlx_optim.errors import BuildError, CheckpointError, GradientError, raised_as
 from mlx_optim.kernels.rule import Slots
 from mlx_optim.multi import MultiOptimizer
-from mlx_optim.optimizers import LBFGS
-from mlx_optim.options.checks import MAX_STEP
+from mlx_optim.optimizers import LBFGS, AdaGrad
+from mlx_optim.options.checks import MAX_STEP, Integer
 from mlx_optim.options.values import Values
 from mlx_optim.precision.slots import Shape, decode, mismatch_of, slot_of
+from mlx_optim.registry.pytorch_rules import TorchSgd
 from mlx_optim.registry.torch_state import groups, lbfgs
+from mlx_optim.registry.torch_state import parameters as torch_side
 from mlx_optim.registry.torch_state.classes import BY_KIND, Options, State, TorchClass
-from mlx_optim.registry.torch_state.parameters import Names, Parameter, look_up, names_in, names_out
-from mlx_optim.registry.torch_state.tensors import as_python, with_tensors
+from mlx_optim.registry.torch_state.parameters import Names, Parameter, as_python, look_up
 from mlx_optim.state.store import commit
 from mlx_optim.storage.snapshot import COUNT
 from mlx_optim.tree.model import ModelIndex, index_model
@@ -27,7 +28,12 @@ from mlx_optim.tree.paths import Path, Tree, dotted
 
 
 def from_torch(
-    state_dict: Mapping[str, Any], model: Tree, optimizer: Any, names: Names = None
+    state_dict: Mapping[str, Any],
+    model: Tree,
+    optimizer: Any,
+    names: Names = None,
+    *,
+    step: int | None = None,
 ) -> None:
     """Continue from the `state_dict()` of the optimizer's counterpart in `torch.optim`.
 
@@ -39,10 +45,12 @@ def from_torch(
         model: It gives names, shapes and axis orders. Its weights are not changed.
         names: The model's names in PyTorch's order, or a dict from PyTorch's `param_names` to the
             model's. It is needed if there are no `param_names`, or they differ.
+        step: The number of updates made. PyTorch's `SGD` and `Muon` do not save it, so it is needed
+            for them if the optimizer has a schedule.
     """
-    optimizer, torch_class = _unwrapped(optimizer, model)
+    optimizer, torch_class = _unwrapped(optimizer)
     param_groups = _param_groups(state_dict)
-    parameters = look_up(_indexed(model), names_in(param_groups, names))
+    parameters = look_up(_indexed(model), torch_side.names_in(param_groups, names))
     checked = [groups.checked_group(torch_class, optimizer, group) for group in param_groups]
     listed = [(key, own) for group, own in zip(param_groups, checked) for key in group["params"]]
     options = {p: own for p, (_, own) in zip(parameters, listed)}
@@ -50,7 +58,7 @@ def from_torch(
 
     old = optimizer._snapshot()
     counts = {p: _count(torch_class, p, state) for p, state in states.items()}
-    step = max(counts.values(), default=0) if torch_class.has_step else int(old.scalars["step"])
+    step = _step(torch_class, optimizer, step, max(counts.values(), default=0))
     try:
         changes = groups.adopted(torch_class, optimizer, options, step)
     except BuildError as error:
@@ -62,9 +70,14 @@ def from_torch(
         slots = lbfgs.slots_from(states[parameters[0]], parameters, configured.history_size)
     else:
         for p in filter(counts.get, parameters):
-            needed = list(_slot_shapes(configured, p))
+            needed = [*_slot_shapes(configured, p, {}), *optimizer.RUNNING]
             slots[p.path] = torch_class.slots_from(states[p], needed, p, options[p])
-            if torch_class.has_step and counts[p] != step:
+            if any(str(getattr(x, "dtype", "")).endswith("bfloat16") for x in states[p].values()):
+                # An unset `precision` follows what is loaded, so undo the cast to float32.
+                moments = (n for n, x in slots[p.path].items() if x.shape == p.array.shape != ())
+                slots[p.path] |= {n: slots[p.path][n].astype(mx.bfloat16) for n in moments}
+            would_seem_new = step == 0 and isinstance(optimizer, TorchSgd)
+            if (torch_class.has_step and counts[p] != step) or would_seem_new:
                 slots[p.path][COUNT] = mx.array(counts[p], mx.int32)
     new = replace(old, options={}, scalars=old.scalars | {"step": mx.array(step)}, slots=slots)
     commit([*optimizer._prepare(new), partial(optimizer.configure, **changes)])
@@ -80,19 +93,17 @@ def to_torch(model: Tree, optimizer: Any, names: Names = None) -> dict[str, Any]
         names: The model's names in PyTorch's order, as one list or a list for each group; or a
             dict from PyTorch's names to the model's.
     """
-    return with_tensors(state_dict_of(model, optimizer, names))  # type: ignore[no-any-return]
+    return torch_side.with_tensors(state_dict_of(model, optimizer, names))  # type: ignore[no-any-return]
 
 
 def state_dict_of(model: Tree, optimizer: Any, names: Names = None) -> dict[str, Any]:
     """What `to_torch` returns, but with lazy arrays for tensors."""
-    optimizer, torch_class = _unwrapped(optimizer, model)
+    optimizer, torch_class = _unwrapped(optimizer)
     index, snapshot = _indexed(model), optimizer._snapshot()
     stored = {dotted(path): slots for path, slots in snapshot.slots.items()}
     if strays := stored.keys() - set(map(dotted, index.routes())):
-        raise CheckpointError(
-            f"The optimizer has state for {min(strays)!r}, which the model lacks."
-        )
-    our_names, their_names, sizes = names_out(index, names)
+        raise CheckpointError(f"There is state for {min(strays)!r}, which the model lacks.")
+    our_names, their_names, sizes = torch_side.names_out(index, names)
     parameters, step = look_up(index, our_names), int(snapshot.scalars["step"])
     group_for = cache(lambda ids: groups.param_group(torch_class, optimizer, ids, step))
     options = {p: group_for(groups.option_ids(optimizer, p)) for p in parameters}
@@ -108,21 +119,20 @@ def state_dict_of(model: Tree, optimizer: Any, names: Names = None) -> dict[str,
         for p, number in numbers.items():
             entry = stored.get(p.name, {})
             count = int(entry.get(COUNT, step)) if entry else 0
-            if (count if torch_class.has_step else entry) or torch_class.has_state_at_start:
+            # PyTorch's Adagrad makes its state before the first step.
+            if (count if torch_class.has_step else entry) or torch_class.kind is AdaGrad:
                 own = torch_class.state_from(_decoded(optimizer, p, entry), count, p, options[p])
                 state |= {number: own} if own else {}
     spelt = dict(zip(parameters, their_names))
     param_groups = [
-        options[members[0]]
+        (options[members[0]] if members else group_for((0,)))
         | {"params": [numbers[p] for p in members], "param_names": [spelt[p] for p in members]}
-        if members
-        else group_for((0,)) | {"params": [], "param_names": []}
         for members in grouped
     ]
     return {"state": state, "param_groups": param_groups}
 
 
-def _unwrapped(optimizer: Any, model: Tree) -> tuple[Optimizer, TorchClass]:
+def _unwrapped(optimizer: Any) -> tuple[Optimizer, TorchClass]:
     """The optimizer inside any wrappers and drivers, and its PyTorch counterpart."""
     while (inner := getattr(optimizer, "optimizer", None)) is not None:
         if getattr(optimizer, "_is_divided", False):
@@ -131,8 +141,6 @@ def _unwrapped(optimizer: Any, model: Tree) -> tuple[Optimizer, TorchClass]:
                 "a Sharded loads and saves."
             )
         optimizer = inner
-    if index_model(model).has_shards:
-        raise CheckpointError("This model's weights are sharded. Load its checkpoint unsharded.")
     if isinstance(optimizer, MultiOptimizer):
         raise CheckpointError("PyTorch has no MultiOptimizer. Pass each of its `optimizers`.")
     # A subclass with its own `apply_single` has no settings, and may keep any state.
@@ -145,10 +153,10 @@ def _unwrapped(optimizer: Any, model: Tree) -> tuple[Optimizer, TorchClass]:
 
 
 def _indexed(model: Tree) -> ModelIndex:
-    try:
+    with raised_as(CheckpointError, GradientError):
         (index := index_model(model)).routes()
-    except GradientError as error:
-        raise CheckpointError(*error.args) from None
+    if index.has_shards:
+        raise CheckpointError("This model's weights are sharded. Load its checkpoint unsharded.")
     return index
 
 
@@ -181,16 +189,32 @@ def _count(torch_class: TorchClass, parameter: Parameter, state: State) -> int:
     return int(count)
 
 
-def _slot_shapes(optimizer: Optimizer, parameter: Parameter) -> dict[str, Shape]:
+def _step(torch_class: TorchClass, optimizer: Optimizer, given: int | None, saved: int) -> int:
+    """The step to go on from. `saved` is the largest of the parameters' counts."""
+    given = None if given is None else Integer()("step", given)
+    if torch_class.has_step:
+        if given not in (None, saved):
+            raise CheckpointError(f"The state dict is at step {saved}, but step={given} was given.")
+        return saved
+    if given is None and optimizer._settings.scheduled:
+        raise CheckpointError(
+            f"PyTorch's {torch_class.name} saves no step, so this optimizer's schedule would not "
+            "go on where it stopped. Pass step=, the number of updates made."
+        )
+    return int(optimizer.step) if given is None else given
+
+
+def _slot_shapes(optimizer: Optimizer, parameter: Parameter, entry: Slots) -> dict[str, Shape]:
     variant = optimizer._settings.variant(groups.option_ids(optimizer, parameter))
-    slots = optimizer.slots(parameter.array.shape, Values(variant))
+    shape = parameter.array.shape
+    slots = optimizer.slots(shape, Values(variant.with_flags(optimizer._flags_for(shape, entry))))
     return {name: slot.shape for name, slot in slots.items() if slot.kind != "unused"}
 
 
 def _decoded(optimizer: Optimizer, parameter: Parameter, entry: Slots) -> Slots:
     """The slots in float32. A slot that is not stored yet, as after an option change, is zero."""
     slots, held = {n: entry[n] for n in optimizer.RUNNING if n in entry}, set(map(slot_of, entry))
-    for name, shape in _slot_shapes(optimizer, parameter).items():
+    for name, shape in _slot_shapes(optimizer, parameter, entry).items():
         if name not in held:
             slots[name] = mx.zeros(shape)
             continue
@@ -214,8 +238,6 @@ def _grouped(
     grouped = [list(islice(remaining, size)) for size in sizes]
     for first, other in ((members[0], p) for members in grouped for p in members):
         if differing := [name for name, x in options[other].items() if x != options[first][name]]:
-            raise CheckpointError(
-                f"{first.name!r} and {other.name!r} differ in {differing[0]}, so they cannot be "
-                "in one of PyTorch's groups."
-            )
+            both = f"{first.name!r} and {other.name!r}"
+            raise CheckpointError(f"{both} differ in {differing[0]}, so cannot share a group.")
     return grouped

@@ -1,5 +1,0 @@
-"""The name under which earlier releases pickled `optimizer.state`."""
-
-from mlx_optim.state.layout import StateDict
-
-__all__ = ["StateDict"]
