@@ -1,7 +1,6 @@
 """A few large collectives in place of one for each tensor."""
 
 import json
-import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,8 @@ from mlx_optim.precision.residual import HALF
 
 BUCKET = 1 << 24
 _FEWEST_IN_A_BUCKET, _BUCKETS = 1 << 16, 128
+_MARK = 0x6A736F6E
+"""Tells the start of an exchange of JSON from the bytes of any other collective."""
 
 Span = tuple[int, int, int]
 """An array's index, and the start and the end of some of its elements."""
@@ -48,8 +49,13 @@ class Collectives:
     ) -> None:
         if not is_traced:
             catch_up()
-        self.group, self.is_traced, self._is_chained = group, is_traced, is_chained
+        self.group, self._is_traced, self._is_chained = group, is_traced, is_chained
         self._previous = [ORDER["last"], *after] if is_chained else list(after)
+
+    @classmethod
+    def unchained(cls, group: mx.distributed.Group) -> "Collectives":
+        """For a caller that orders its collectives among any others by itself."""
+        return cls(group, is_traced=True, is_chained=False)
 
     def _run(self, collective: Any, array: mx.array) -> mx.array:
         ordered = mx.depends(array, self._previous) if self._previous else array
@@ -65,28 +71,29 @@ class Collectives:
     def agree(self, call: list[str], options: list[str]) -> mx.array | None:
         """Check that every rank is making this call. A trace gets the answer as an array."""
         own = mx.array([_digest(call), _digest(options)], mx.uint32)
-        if self.is_traced:  # a trace may outlive the options, so compare only the call
+        if self._is_traced:  # a trace may outlive the options, so compare only the call
             agreed = mx.all(self._run(mx.distributed.all_gather, own[None])[:, 0] == own[0])
             if self._is_chained:
                 ORDER["agreed"] = ORDER["agreed"] & agreed
             return agreed
         rows: Any = self._wait(mx.distributed.all_gather, own[None]).tolist()
-        is_one_call = len({row[0] for row in rows}) == 1
-        if is_one_call and len({row[1] for row in rows}) > 1:
-            warnings.warn(
-                "The ranks' optimizers have different options, so each tensor follows its owner's. "
-                f"This rank has {', '.join(options)}. A scheduler needs one metric for all ranks.",
-                stacklevel=2,
-            )
-        if not is_one_call:
-            calls = self.exchange(call)
-            odd = min(set().union(*calls) - set(call).intersection(*calls))
-            ranks = [rank for rank, lines in enumerate(calls) if odd in lines]
+        if len({row[0] for row in rows}) > 1:
             raise GradientError(
-                f"The ranks must make the same calls with gradients for the same parameters, but "
-                f"only ranks {ranks} have {odd}. Pass zeros for one that a rank did not use."
+                "The ranks must make the same calls with gradients for the same parameters, but "
+                f"{self._difference(call)}. Pass zeros for one that a rank did not use."
+            )
+        if len({row[1] for row in rows}) > 1:
+            raise GradientError(
+                f"The ranks' optimizers must have the same options, but {self._difference(options)}"
+                ". A scheduler needs one metric for all ranks."
             )
         return None
+
+    def _difference(self, own: list[str]) -> str:
+        """Name a line that only some ranks have."""
+        every = self.exchange(own)
+        odd = min(set().union(*every) - set(own).intersection(*every))
+        return f"only ranks {[at for at, lines in enumerate(every) if odd in lines]} have {odd}"
 
     def _wait(self, collective: Any, array: mx.array) -> mx.array:
         """Run a collective and evaluate it now, since Metal times out waiting for a late rank."""
@@ -131,17 +138,14 @@ class Collectives:
 
         def reduce(rows: list[mx.array]) -> dict[int, mx.array]:
             if ranks == 2:  # each sends only what the other owns
-                mine, sent = _padded(rows)[rank], _padded(rows)[1 - rank]
-                return {
-                    rank: _mean_term(mine, own)
-                    + _mean_term(self.of_all_ranks(sent)[1 - rank], other)
-                }
+                received = self.of_all_ranks(_padded(rows)[1 - rank])[1 - rank]
+                return {rank: _mean_term(_padded(rows)[rank], own) + _mean_term(received, other)}
             if can_scatter:
                 parts = _mean_term(mx.concatenate(_padded(rows)), own)
                 return {rank: self._run(mx.distributed.sum_scatter, parts)}
             return {rank: _separate(self._mean(mx.concatenate(rows), own), rows)[rank]}
 
-        return self._in_buckets(arrays, owners, reduce, self.group.size())
+        return self._in_buckets(arrays, owners, reduce, ranks)
 
     def own_mean(self, rows: mx.array, can_scatter: bool) -> mx.array:
         """This rank's row of the mean, summed in the rows' dtype, which halves what is sent."""
@@ -192,9 +196,8 @@ class Collectives:
                         piece = piece.astype(dtype) if dtype in HALF else piece
                         parts[i].append(piece := mx.contiguous(piece))
                         if end == arrays[i].size:
-                            piece = results[i] = mx.concatenate(parts.pop(i)).reshape(
-                                arrays[i].shape
-                            )
+                            piece = mx.concatenate(parts.pop(i)).reshape(arrays[i].shape)
+                            results[i] = piece
                         copies.append(piece)
                 self._wait_for(self._previous + copies)
         return results
@@ -202,24 +205,18 @@ class Collectives:
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON value. This waits for them all."""
         text = json.dumps(value).encode()
-        lengths: Any = self._wait(mx.distributed.all_gather, mx.array([len(text)])).tolist()
-        padded: Any = memoryview(text.ljust(max(lengths)))
+        heads: Any = self._wait(mx.distributed.all_gather, mx.array([[_MARK, len(text)]])).tolist()
+        if any(mark != _MARK for mark, _ in heads):
+            raise GradientError("The ranks must make the same calls, but another is elsewhere.")
+        padded: Any = memoryview(text.ljust(max(length for _, length in heads)))
         rows: Any = self._wait(mx.distributed.all_gather, mx.array(padded)[None]).tolist()
         return [json.loads(bytes(row)) for row in rows]
 
-    def broadcast(self, arrays: Sequence[mx.array], source: int) -> list[mx.array]:
-        """The source's arrays, bit for bit. Elsewhere `arrays` gives only the shapes and dtypes."""
-        received = []
-        for bucket in _buckets(arrays, range(len(arrays))):
-            raw = [arrays[i].flatten().view(mx.uint8) for i in bucket]
-            size = sum(piece.size for piece in raw)
-            is_source = self.group.rank() == source
-            sent = mx.concatenate(raw) if is_source else mx.zeros(size, mx.uint8)
-            joined = self._wait(mx.distributed.all_sum, sent)
-            for i, piece in zip(bucket, _separate(joined, raw)):
-                # A copy, since a view as a wider dtype must start on an aligned address.
-                received.append((piece + 0).view(arrays[i].dtype).reshape(arrays[i].shape))
-        return received
+    def broadcast(self, array: mx.array, source: int) -> mx.array:
+        """The source's array, bit for bit. Elsewhere `array` gives only the shape and dtype."""
+        raw = array.flatten().view(mx.uint8)
+        sent = raw if self.group.rank() == source else mx.zeros_like(raw)
+        return self._wait(mx.distributed.all_sum, sent).view(array.dtype).reshape(array.shape)
 
 
 def _digest(lines: list[str]) -> int:
@@ -251,19 +248,6 @@ def _spans(arrays: Sequence[mx.array], indices: Sequence[int], width: int) -> It
                 spans, room = [], width
     if spans:
         yield spans
-
-
-def _buckets(arrays: Sequence[mx.array], indices: Sequence[int]) -> Iterator[list[int]]:
-    bucket: list[int] = []
-    size = 0
-    for index in indices:
-        if bucket and size + arrays[index].size > BUCKET:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(index)
-        size += arrays[index].size
-    if bucket:
-        yield bucket
 
 
 def _separate(joined: mx.array, like: Sequence[mx.array]) -> list[mx.array]:

@@ -27,17 +27,15 @@ class Fetcher:
         ]
         self._arrays: list[tuple[int, mx.array]] = []
         """Each array's owning rank, with the array on that rank and lazy zeros on the others."""
-        for owner, entries in list(enumerate(collectives.exchange(contents)))[1:]:
+        for owner, entries in enumerate(collectives.exchange(contents)[1:], start=1):
             for at, path, forms in entries:
-                slots: Any = (
-                    parts[at].slots.setdefault(tuple(path), {}) if rank in (0, owner) else {}
-                )
+                holder: Any = parts[at].slots if rank in (0, owner) else {}
+                slots = holder.setdefault(tuple(path), {})
                 for name, shape, dtype in forms:
                     array = slots[name] if rank == owner else mx.zeros(shape, getattr(mx, dtype))
                     if rank == 0:
-                        slots[name] = Remote(
-                            array.shape, array.dtype, partial(self._pieces, len(self._arrays))
-                        )
+                        pieces = partial(self._pieces, len(self._arrays))
+                        slots[name] = Remote(array.shape, array.dtype, pieces)
                     self._arrays.append((owner, array))
 
     def serve(self) -> None:
@@ -48,7 +46,7 @@ class Fetcher:
         self._ask(_DONE)
 
     def _ask(self, wanted: tuple[int, int]) -> tuple[int, int]:
-        number, start = self._collectives.broadcast([mx.array(wanted)], source=0)[0]
+        number, start = self._collectives.broadcast(mx.array(wanted), source=0)
         return int(number), int(start)
 
     def _pieces(self, number: int) -> Iterator[mx.array]:
@@ -60,7 +58,7 @@ class Fetcher:
         owner, array = self._arrays[number]
         rows, columns = _as_rows(array.shape)
         piece = array.reshape(rows, columns)[start : start + max(BUCKET // columns, 1)]
-        return self._collectives.broadcast([piece], owner)[0] if piece.size else piece
+        return self._collectives.broadcast(piece, owner) if piece.size else piece
 
 
 def _as_rows(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -15,8 +15,6 @@ from mlx_optim.tree.model import SHARDS, index_model
 from mlx_optim.tree.paths import dotted
 from mlx_optim.tree.shards import Sharding
 
-__all__ = ["mark_sharded"]
-
 
 def mark_sharded(
     module: Module,
@@ -43,9 +41,8 @@ def mark_sharded(
             lengths = [x * array.shape[axis] for x in _shares(segments, length * group.size())]
             if any(x <= 0 or x.denominator != 1 for x in lengths):
                 raise BuildError(f"segments={segments} cannot have divided {dotted(path)!r}.")
-            marks.append(
-                (owner, name, Sharding.of(array.shape, axis, group, tuple(map(int, lengths))))
-            )
+            mark = Sharding.of(array.shape, axis, group, tuple(map(int, lengths)))
+            marks.append((owner, name, mark))
     for owner, name, mark in marks:
         vars(owner).setdefault(SHARDS, {})[name] = mark
 

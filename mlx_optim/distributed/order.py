@@ -37,8 +37,3 @@ def catch_up() -> None:
 @cache
 def catch_up_at_exit() -> None:
     atexit.register(catch_up)
-
-
-def launch() -> None:
-    """Start the pending collectives, so that they run before the caller's later collectives."""
-    mx.async_eval(ORDER)  # type: ignore[no-untyped-call]

@@ -2,9 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -12,26 +12,62 @@ import mlx.core as mx
 
 from mlx_optim.core.averaging import AveragingOptimizer
 from mlx_optim.core.composite import Inner, Wrapper, check_optimizer
-from mlx_optim.core.optimizer import Optimizer
 from mlx_optim.distributed.collectives import Collectives, has_sum_scatter
 from mlx_optim.distributed.fetching import Fetcher
-from mlx_optim.distributed.order import ORDER, catch_up_at_exit, launch, require_agreement
-from mlx_optim.distributed.ownership import Ownership, RankShare, keep_only
+from mlx_optim.distributed.order import ORDER, catch_up_at_exit, require_agreement
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import BuildError, CheckpointError, GradientError
 from mlx_optim.options import checks
 from mlx_optim.quirks.fusion import both
 from mlx_optim.quirks.tracing import is_transforming
 from mlx_optim.state.store import Commit, commit
-from mlx_optim.storage.background import wait_for_saves
+from mlx_optim.storage.files import wait_for_saves
 from mlx_optim.storage.snapshot import Snapshot
 from mlx_optim.transforms.base import Builtin, steps_of
 from mlx_optim.tree.model import ModelIndex
-from mlx_optim.tree.paths import Path, Tree, dotted, pick
-
-__all__ = ["Sharded"]
+from mlx_optim.tree.paths import Path, Tree, dotted, flatten, pick
 
 _SERIALS = itertools.count()
+
+
+@dataclass(frozen=True)
+class Ownership:
+    """Each parameter's owning rank. All ranks compute the same owners, which never change."""
+
+    ranks: dict[str, int]
+    loads: list[int]
+
+    def including(self, sizes: Mapping[str, int]) -> "Ownership":
+        """Assign new parameters, largest first, each to the rank that owns the fewest elements."""
+        new = sorted(sizes.keys() - self.ranks.keys(), key=lambda name: (-sizes[name], name))
+        if not new:
+            return self
+        ranks, loads = dict(self.ranks), list(self.loads)
+        for name in new:
+            ranks[name] = loads.index(min(loads))
+            loads[ranks[name]] += sizes[name]
+        return Ownership(ranks, loads)
+
+
+@dataclass
+class RankShare:
+    ownership: Ownership
+    collectives: Collectives
+    is_scattered: bool = False
+
+    def of_all_ranks(self, array: mx.array) -> mx.array:
+        return self.collectives.of_all_ranks(array)
+
+    def owns(self, path: Path) -> bool:
+        return self.ownership.ranks[dotted(path)] == self.collectives.group.rank()
+
+    def total(self, values: mx.array) -> mx.array:
+        return self.collectives.total(values)
+
+
+def _keep_only(snapshot: Snapshot, share: RankShare) -> Snapshot:
+    slots = {path: entry for path, entry in snapshot.slots.items() if share.owns(path)}
+    return replace(snapshot, slots=slots, parts=[_keep_only(p, share) for p in snapshot.parts])
 
 
 class Sharded(Wrapper[Inner]):
@@ -50,8 +86,6 @@ class Sharded(Wrapper[Inner]):
             collective of your own.
     """
 
-    _is_lazy = _has_sum_scatter = False
-
     def __init__(
         self, optimizer: Inner, group: mx.distributed.Group | None = None, *, lazy: bool = False
     ) -> None:
@@ -65,16 +99,12 @@ class Sharded(Wrapper[Inner]):
         self._ownership = Ownership({}, [0] * self.group.size())
         self._serial, self._has_assigned_state = next(_SERIALS), False
         self._is_lazy = checks.flag("lazy", lazy)
+        self._has_sum_scatter = self._is_divided and has_sum_scatter(self.group)
         if self._is_divided:
             self._join_the_order()
             snapshot = optimizer._snapshot()
-            keyed = [part.scalars for part in snapshot.walk() if "key" in part.scalars]
-            keys = Collectives(self.group).broadcast(
-                [scalars["key"] for scalars in keyed], source=0
-            )
-            self._has_sum_scatter = has_sum_scatter(self.group)
-            for scalars, key in zip(keyed, keys):
-                scalars["key"] = key
+            for scalars in (part.scalars for part in snapshot.walk() if "key" in part.scalars):
+                scalars["key"] = Collectives(self.group).broadcast(scalars["key"], source=0)
             commit(self._prepare(snapshot))  # also drops the other ranks' shares
         self._is_built = True
 
@@ -109,18 +139,21 @@ class Sharded(Wrapper[Inner]):
         """Every exchange begins by checking that all ranks are making it."""
         is_traced = is_transforming()
         is_chained = not is_traced or self.optimizer._store.is_captured()
-        collectives = Collectives(
-            self.group, after if is_traced else (), is_traced=is_traced, is_chained=is_chained
-        )
-        return collectives, collectives.agree(
-            [f"a call of {call} on Sharded number {self._serial}", *details],
-            self._numeric_options() if call.startswith("update") else [],
-        )
+        after = after if is_traced else ()
+        collectives = Collectives(self.group, after, is_traced=is_traced, is_chained=is_chained)
+        lines = [f"a call of {call} on Sharded number {self._serial}", *details]
+        options = self._shared_options() if call.startswith("update") else []
+        return collectives, collectives.agree(lines, options)
 
-    def _numeric_options(self) -> list[str]:
-        leaves = (part for part in self._walk() if isinstance(part, Optimizer))
-        values = (item for part in leaves for item in part._settings.values.items())
-        return [f"{name}={value}" for name, value in values if isinstance(value, float)]
+    def _shared_options(self) -> list[str]:
+        """The options on which ranks must agree. Code, such as a schedule, cannot be compared."""
+        parts = enumerate(self._snapshot_header().walk())
+        return [
+            f"{name}={value} in optimizer {at}, {part.kind}"
+            for at, part in parts
+            for name, value in part.options.items()
+            if not any(path[-1:] == ("code",) for path, _ in flatten(value))
+        ]
 
     # Updates
 
@@ -149,11 +182,8 @@ class Sharded(Wrapper[Inner]):
         if not self._is_divided:
             return self.optimizer._initialize(request)
         ownership, keep_ownership = self._owners(request)
-        share = RankShare(ownership, self._no_collectives())
+        share = RankShare(ownership, Collectives.unchained(self.group))
         return [*self.optimizer._initialize(replace(request, share=share)), keep_ownership]
-
-    def _no_collectives(self) -> Collectives:
-        return Collectives(self.group, is_traced=True, is_chained=False)
 
     def _propose(self, request: Request) -> Proposal:
         if not self._is_divided:
@@ -219,13 +249,16 @@ class Sharded(Wrapper[Inner]):
 
     @contextmanager
     def _compiled_call(self) -> Iterator[None]:
+        if self._is_divided and not is_transforming():
+            self._begin("update by compile_step")  # the trace itself cannot compare the options
         yield
         if self._is_divided and not is_transforming():
             require_agreement()  # before any exchange whose size the ranks could differ on
 
     def _launch(self) -> None:
-        if self._is_divided and not is_transforming():
-            launch()
+        """Start the pending collectives, so that they run before the caller's later ones."""
+        if not is_transforming():
+            mx.async_eval(ORDER)  # type: ignore[no-untyped-call]
 
     def _averages(self, model: ModelIndex) -> dict[int, mx.array]:
         own, ranks = self.optimizer._averages(model), self._ownership.ranks
@@ -246,6 +279,9 @@ class Sharded(Wrapper[Inner]):
             mx.eval(arrays := collectives.average(arrays, weight))
         return arrays
 
+    def _of_all_ranks(self, array: mx.array) -> mx.array:
+        return self._begin("save")[0].of_all_ranks(array) if self._is_divided else array[None]
+
     # State
 
     def _tree(self) -> dict[str, Any]:
@@ -265,17 +301,15 @@ class Sharded(Wrapper[Inner]):
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
         if not self._is_divided or snapshot.is_share:
-            return [
-                *self.optimizer._prepare(snapshot),
-                partial(setattr, self, "_has_assigned_state", True),
-            ]
+            mark = partial(setattr, self, "_has_assigned_state", True)
+            return [*self.optimizer._prepare(snapshot), mark]
         sizes = {
             dotted(path): max((array.size for array in slots.values()), default=1)
             for part in snapshot.walk()
             for path, slots in part.slots.items()
         }
         ownership = self._ownership.including(sizes)
-        share = keep_only(snapshot, RankShare(ownership, self._no_collectives()))
+        share = _keep_only(snapshot, RankShare(ownership, Collectives.unchained(self.group)))
         return [*self.optimizer._prepare(share), partial(setattr, self, "_ownership", ownership)]
 
     @contextmanager

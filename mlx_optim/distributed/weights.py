@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
 from typing import Any, TypeVar
@@ -17,9 +17,7 @@ from mlx_optim.training.cross_entropy import WHOLE_WEIGHTS
 from mlx_optim.training.recompute import checkpointed
 from mlx_optim.tree.model import SHARDS, ModelIndex, index_model
 from mlx_optim.tree.paths import Path, dotted, pick
-from mlx_optim.tree.shards import Sharding, shardings_of
-
-__all__ = ["shard_weights"]
+from mlx_optim.tree.shards import Sharding, checksum, shardings_of
 
 Model = TypeVar("Model", bound=Module)
 
@@ -41,13 +39,12 @@ def shard_weights(model: Model, group: mx.distributed.Group | None = None) -> Mo
     """
     group = mx.distributed.init() if group is None else group
     if group.size() > 1:
-        for arrays in divide(model, group, has_sum_scatter(group)):
-            mx.eval(arrays)
+        divide(model, group, has_sum_scatter(group), is_eager=True)
     return model
 
 
-def divide(model: Module, group: Any, can_scatter: bool) -> Iterator[mx.array]:
-    """Shard the model lazily, yielding each new array before the next weight is read."""
+def divide(model: Module, group: Any, can_scatter: bool, is_eager: bool = False) -> None:
+    """Shard the model. If `is_eager`, evaluate each array before the next weight is read."""
     if not isinstance(model, Module):
         raise BuildError(f"shard_weights takes an nn.Module, not {type(model).__name__}.")
     if index_model(model).has_shards:
@@ -61,8 +58,9 @@ def divide(model: Module, group: Any, can_scatter: bool) -> Iterator[mx.array]:
         largest = max(index.arrays[at].size for at in owned)
         for at in owned:
             if is_leaf and index.arrays[at].size * _SMALL_TENSOR_RATIO >= largest:
-                _shard(index, at, group)
-            yield index.arrays[at]
+                _shard(index, at, group, is_eager)
+            if is_eager:
+                mx.eval(index.arrays[at])
 
 
 def _units(model: Module) -> list[tuple[Module, bool, bool]]:
@@ -82,19 +80,22 @@ def _units(model: Module) -> list[tuple[Module, bool, bool]]:
             raise BuildError(f"{dotted(path)!r} holds weights, but has no call to gather them for.")
         is_leaf = is_layer or not any(layer[: len(path)] == path for layer in layers)
         units.append((module, is_layer, is_leaf))
-        covered += [path] * is_leaf
+        covered += [path] if is_leaf else []
     return units
 
 
-def _shard(index: ModelIndex, position: int, group: Any) -> None:
+def _shard(index: ModelIndex, position: int, group: Any, is_eager: bool) -> None:
     (owner, name), array = index.owner(position), index.arrays[position]  # type: ignore[misc]
     axes = [at for at, length in enumerate(array.shape) if length % group.size() == 0]
     if array.ndim < 2 or not axes or not array.size or name in vars(owner).get(SHARDS, {}):
         return
     shape = tuple(n // group.size() if at == axes[0] else n for at, n in enumerate(array.shape))
-    sharding = vars(owner).setdefault(SHARDS, {})[name] = Sharding.of(shape, axes[0], group)
-    index.arrays[position] = sharding.cut(array)
-    index.write([position], [index.arrays[position]])
+    sharding = Sharding.of(shape, axes[0], group)
+    shard = index.arrays[position] = sharding.cut(array)
+    if is_eager:  # the last chance to see that this rank's copy is like the others'
+        sharding = replace(sharding, checksums=(checksum(array), checksum(shard)))
+    vars(owner).setdefault(SHARDS, {})[name] = sharding
+    index.write([position], [shard])
     tag = index.tags.get(position, {})
     tag |= {key: sharding.cut(x) for key, x in tag.items() if isinstance(x, mx.array)}
 
@@ -171,9 +172,8 @@ def modules_gathered_by(model: Module, run: Callable[[], object]) -> tuple[Modul
 def _gather(module: Module, unit: _Unit, inputs: list[mx.array], undo: ExitStack) -> list[mx.array]:
     index = index_model(module)
     routes, marks = index.routes(), shardings_of(index)
-    if any(p not in routes for p in unit.paths) or (
-        unit.is_leaf and index.paths[len(unit.paths) :]
-    ):
+    has_more = unit.is_leaf and len(index.paths) > len(unit.paths)
+    if has_more or any(path not in routes for path in unit.paths):
         raise GradientError(
             f"A {type(module).__name__} has other parameters than when shard_weights divided it. "
             "Add adapters, and quantize, before that."
@@ -188,7 +188,7 @@ def _gather(module: Module, unit: _Unit, inputs: list[mx.array], undo: ExitStack
         gather = _with_mean_gradients([shardings[at] for at in trained], unit, inputs + whole[-1:])
         # Only floating-point inputs have gradients to wait for. Token ids do not.
         is_floating = all(mx.issubdtype(x.dtype, mx.floating) for x in inputs)
-        results = list(gather(*pick(index.arrays, trained), *inputs * is_floating))
+        results = list(gather(*pick(index.arrays, trained), *(inputs if is_floating else ())))
         whole, inputs = whole + results[: len(trained)], results[len(trained) :] or inputs
     undo.callback(index.write, frozen + trained, pick(index.arrays, frozen + trained))
     undo.callback(setattr, unit, "is_gathered", False)
@@ -223,7 +223,7 @@ def _with_mean_gradients(
 
     @gather.vjp
     def _(primals: Any, cotangents: Any, outputs: Any) -> list[mx.array]:
-        collectives = Collectives(unit.group, is_traced=True, is_chained=False)
+        collectives = Collectives.unchained(unit.group)
         means = list(cotangents[:size])
         for at in reversed(range(size)):
             if sharding := shardings[at]:

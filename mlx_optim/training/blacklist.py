@@ -1,14 +1,13 @@
 """Which parameters an `Updater` excludes from weight decay."""
 
-from collections.abc import Collection
+import warnings
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any, Self
 
 import mlx.core as mx
 from mlx.nn import layers
 
-from mlx_optim.errors import BuildError
+from mlx_optim.errors import BuildError, nearest
 from mlx_optim.multi.roles import class_names, is_layer, is_norm_or_embedding, layer_name
 from mlx_optim.options import checks
 from mlx_optim.tree.model import ModelIndex
@@ -17,23 +16,9 @@ from mlx_optim.tree.paths import dotted
 BLACKLIST = "weight_decay_modules_blacklist"
 
 _LAYERS_NOT_IN_MLX = (
-    "CausalSelfAttention",
-    "ConformerConvBlock",
-    "ConformerEncoderLayer",
-    "CrossAttention",
-    "EBranchformerLayer",
-    "FeedForward",
-    "GRUCell",
-    "LearnedRelativePositionalEncoding",
-    "LocalResponseNorm",
-    "Normalize",
-    "ParameterDict",
-    "ParameterList",
-    "RNNBase",
-    "RNNCell",
-    "RReLU",
-    "RunningMean",
-    "SelfAttention",
+    "GRUCell LocalResponseNorm ParameterDict ParameterList RNNBase RNNCell RReLU "
+    "CausalSelfAttention ConformerConvBlock ConformerEncoderLayer CrossAttention FeedForward "
+    "EBranchformerLayer LearnedRelativePositionalEncoding Normalize RunningMean SelfAttention"
 )
 """PyTorch and RETURNN layers that MLX lacks, except those whose name contains a known name."""
 
@@ -45,10 +30,9 @@ class Undecayed:
     paths: frozenset[str]
 
     @classmethod
-    def within(cls, network: ModelIndex, blacklist: Any) -> tuple[Self, list[str]]:
-        """Return the selector for `network`, and the blacklist's entries that name no layer."""
+    def within(cls, network: ModelIndex, blacklist: Any) -> Self:
         is_default = checks.is_none(blacklist)
-        names, unknown = (set(), []) if is_default else _read(blacklist, _known(network))
+        names = set() if is_default else _read(blacklist, _known(network))
         paths = set()
         for path, position in network.routes().items():
             if (owner := network.owner(position)) and (
@@ -57,7 +41,7 @@ class Undecayed:
                 else is_layer(owner[0], names)
             ):
                 paths.add(dotted(path))
-        return cls(frozenset(paths)), unknown
+        return cls(frozenset(paths))
 
     def __call__(self, path: str, _: mx.array | None = None) -> bool:
         return path.endswith("bias") or path in self.paths
@@ -69,16 +53,13 @@ class Undecayed:
 def _known(network: ModelIndex) -> dict[str, str]:
     names = [name for name, value in vars(layers).items() if isinstance(value, type)]
     names += [name for module in network.modules.values() for name in class_names(module)]
-    return {
-        layer_name(name): name
-        for name in (*_LAYERS_NOT_IN_MLX, *names)
-        if name not in ("dict", "object")
-    }
+    names = [*_LAYERS_NOT_IN_MLX.split(), *names]
+    return {layer_name(name): name for name in names if name not in ("dict", "object")}
 
 
-def _read(blacklist: Any, known: dict[str, str]) -> tuple[set[str], list[str]]:
+def _read(blacklist: Any, known: dict[str, str]) -> set[str]:
     entries = blacklist if isinstance(blacklist, list | tuple | set | frozenset) else [blacklist]
-    names, unknown = set(), []
+    names = set()
     for entry in entries:
         if isinstance(entry, type):
             names.add(layer_name(entry.__name__))
@@ -87,19 +68,11 @@ def _read(blacklist: Any, known: dict[str, str]) -> tuple[set[str], list[str]]:
             raise BuildError(f"{BLACKLIST} takes classes and their names, not {entry!r}.")
         for given in filter(None, (part.strip("[]()'\" ") for part in entry.split(","))):
             names.add(name := layer_name(given))
-            if name in known or _contains_known_name(name, known):
+            # `EmbeddingBag` contains a known name. One extra letter counts as a typo, and names
+            # of up to three letters could match by chance.
+            if name in known or any(3 < len(x) < len(name) - 1 and x in name for x in known):
                 continue
-            if meant := get_close_matches(name, known, n=1, cutoff=0.8):
-                raise BuildError(
-                    f"{BLACKLIST} names no layer with {given!r}. Did you mean {known[meant[0]]!r}?"
-                )
-            unknown.append(given)
-    return names, unknown
-
-
-def _contains_known_name(name: str, known: Collection[str]) -> bool:
-    """Whether `name` contains a known name, as `EmbeddingBag` contains `Embedding`.
-
-    One extra letter counts as a typo. Known names of up to three letters could match by chance.
-    """
-    return any(len(base) > 3 and base in name and len(name) > len(base) + 1 for base in known)
+            if meant := nearest(name, known, 0.8):
+                raise BuildError(f"{BLACKLIST}: no layer {given!r}. Did you mean {known[meant]!r}?")
+            warnings.warn(f"{BLACKLIST}: {given!r} matches no known layer.", stacklevel=6)
+    return names

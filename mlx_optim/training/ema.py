@@ -15,6 +15,7 @@ from mlx_optim.options.types import BETA
 from mlx_optim.options.values import Numbers
 from mlx_optim.precision.residual import RESIDUAL, exact_weight, finite_part, remainder
 from mlx_optim.precision.slots import Precision, decode, slot_of
+from mlx_optim.quirks.fusion import boundary, choose
 from mlx_optim.state.counters import signed
 from mlx_optim.state.store import Change, Commit
 from mlx_optim.storage.snapshot import COUNT, Snapshot
@@ -22,16 +23,17 @@ from mlx_optim.training.wrapper import SlotWrapper
 from mlx_optim.tree.model import ModelIndex
 from mlx_optim.tree.paths import Path
 
-__all__ = ["Ema"]
-
 _AVERAGE, _LAG = "average", "lag"
+_TOTAL = "total_share"
+"""The sum of all updates' shares in the uncorrected average: `1 − decayᵗ` for a constant decay."""
 
 
 class Ema(SlotWrapper[Inner]):
-    """Trains as `optimizer` does, and keeps `average += (1 − decay)·(weights − average)`.
+    """Trains as `optimizer` does, and keeps an exponential moving average of the weights.
 
-    The average starts at the first weights, and stands still on a skipped step. `decay` may be a
-    schedule. Evaluate it with `with ema.averaged(model):`.
+    The average is corrected for its start, as Adam's moments are: after `t` updates it moves by
+    `(1 − decay)/(1 − decayᵗ)·(weights − average)`. It stands still on a skipped step. `decay` may
+    be a schedule. Evaluate it with `with ema.averaged(model):`.
 
     Args:
         precision: How the average is stored. Rounding the average would undo the averaging, so
@@ -45,20 +47,20 @@ class Ema(SlotWrapper[Inner]):
         self.decay = BETA("decay", decay)
         self._unstarted: frozenset[Path] = frozenset()
         """Paths whose average `init` made. The first update resets it, as weights may change."""
-        super().__init__(optimizer, precision)
+        super().__init__(optimizer, precision or "float32")
+        self._slot = _AVERAGE if self.precision == "float32" else _LAG
 
     def _settings(self) -> dict[str, Any]:
         return {"decay": "a schedule" if callable(self.decay) else self.decay}
 
-    @property
-    def _slot(self) -> str:
-        return _LAG if self._is_low_precision else _AVERAGE
+    def _first_scalars(self, existing: Slots) -> Slots:
+        return {_TOTAL: mx.array(0.0)}
 
     def _stored_name(self, stored: Slots) -> str:
         return _LAG if _LAG in map(slot_of, stored) else _AVERAGE
 
     def _value(self, stored: Slots, parameter: mx.array) -> mx.array | None:
-        if not self._is_low_precision:
+        if self._slot == _AVERAGE:
             return _average(stored, parameter)
         if _AVERAGE in stored:
             return _average(stored, parameter) - finite_part(parameter.astype(mx.float32))
@@ -74,50 +76,51 @@ class Ema(SlotWrapper[Inner]):
 
     def _initialize(self, request: Request) -> list[Commit]:
         new = [path for path in request.paths if not self._store.entry(path, request.model)]
-        unstarted = self._unstarted.union(() if self._is_low_precision else new)
+        unstarted = self._unstarted.union(() if self._slot == _LAG else new)
         return [*super()._initialize(request), partial(setattr, self, "_unstarted", unstarted)]
 
     def _snapshot(self) -> Snapshot:
         snapshot = super()._snapshot()
-        return replace(
-            snapshot, slots={p: s for p, s in snapshot.slots.items() if p not in self._unstarted}
-        )
+        started = {path: x for path, x in snapshot.slots.items() if path not in self._unstarted}
+        return replace(snapshot, slots=started)
 
     def _prepare(self, snapshot: Snapshot) -> list[Commit]:
-        entries = self._store.entries
-        unstarted = frozenset(
-            path
-            for path in self._unstarted & snapshot.slots.keys() & entries.keys()
-            if snapshot.slots[path].get(_AVERAGE) is entries[path][_AVERAGE]
-        )
+        # A state that was saved without a total goes on uncorrected. An empty one starts again.
+        if any(part.scalars for part in snapshot.walk()):
+            snapshot = replace(snapshot, scalars={_TOTAL: mx.array(1.0)} | snapshot.scalars)
+        held, saved = self._store.entries, snapshot.slots
+        in_both = self._unstarted & held.keys() & saved.keys()
+        unstarted = frozenset(p for p in in_both if saved[p].get(_AVERAGE) is held[p][_AVERAGE])
         return [*super()._prepare(snapshot), partial(setattr, self, "_unstarted", unstarted)]
 
     def _propose(self, request: Request) -> Proposal:
         kept = self._stored_slots(request)
+        share = BETA.on_device(self.decay, self.step)["complement"]
+        old_total = self._store.scalars()[_TOTAL]
+        total = old_total + share * (1 - old_total)
+        rate = boundary(mx.where(total == 0, 0.0, share / total))
+        proposal = self.optimizer._propose(request)
         if starting := self._unstarted.intersection(request.paths):
             for at, path in enumerate(request.paths):
                 if path in starting:
                     kept[at] = {_AVERAGE: _average({}, request.parameters[at])}
-        numbers = {"rate": BETA.on_device(self.decay, self.step)["complement"]}
-        proposal = self.optimizer._propose(request)
-        if starting:
-            proposal.commits.append(
-                partial(setattr, self, "_unstarted", self._unstarted - starting)
-            )
+            unstarted = self._unstarted - starting
+            proposal.commits.append(partial(setattr, self, "_unstarted", unstarted))
             proposal.commits.append(partial(self._store.apply, Change(changes_code=True)))
+        numbers = {"rate": rate, COUNT: signed(self.step)}
         if proposal.applied is not None:
             numbers[APPLIED] = proposal.applied
         given = [{GRADIENT: weight} for weight in proposal.parameters]
         for arrays, path, old in zip(given, request.paths, request.parameters):
             if (residual := proposal.residual(path)) is not None:
                 arrays[RESIDUAL] = residual
-            if self._is_low_precision:
+            if self._slot == _LAG:
                 arrays[PARAMETER] = old
-        numbers[COUNT] = signed(self.step)
-        formula = _update_lag if self._is_low_precision else _update_average
-        return self._add_to(
-            proposal, request, self._run_formula(formula, request, kept, given, numbers)[0]
-        )
+        formula = _update_lag if self._slot == _LAG else _update_average
+        averages, _ = self._run_formula(formula, request, kept, given, numbers)
+        total = choose(proposal.applied, total, old_total)
+        self._add_to(proposal, request, averages, {_TOTAL: total})
+        return proposal
 
 
 def _average(stored: Slots, parameter: mx.array) -> mx.array:

@@ -14,8 +14,6 @@ from mlx_optim.precision.rounding import Dither
 from mlx_optim.training.ema import Ema
 from mlx_optim.training.wrapper import SlotWrapper
 
-__all__ = ["Lookahead"]
-
 _Weight = tuple[mx.array, mx.array | None]
 """A parameter, with its residual if it has one."""
 
@@ -59,7 +57,8 @@ class Lookahead(SlotWrapper[Inner]):
             leads[i] = mx.where(due, 0.0, lead)
             if residual is not None:
                 proposal.replace_residual(path, residual)
-        return self._add_to(proposal, request, [{"lead": x} for x in leads], position=following)
+        self._add_to(proposal, request, [{"lead": x} for x in leads], {"position": following})
+        return proposal
 
 
 @mx.compile

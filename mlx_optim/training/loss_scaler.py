@@ -17,8 +17,6 @@ from mlx_optim.transforms.base import floating
 from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Tree, flatten, replace_leaves
 
-__all__ = ["LossScaler"]
-
 _SMALLEST_SCALE = 2.0**-14
 _LARGEST_SCALE = 2.0**64
 
@@ -46,12 +44,12 @@ class LossScaler(Stateful):
         backoff_factor: Multiplies the scale after an overflow, whose step is skipped.
     """
 
-    _SETTINGS: ClassVar[dict[str, checks.Check]] = {
+    _SETTINGS: ClassVar = {
         "growth_factor": checks.Number(1),
         "backoff_factor": checks.Number(0, 1),
         "growth_interval": positive_count,
     }
-    _PROGRESS: ClassVar[dict[str, checks.Check]] = {
+    _PROGRESS: ClassVar = {
         "loss_scale": checks.Number(_SMALLEST_SCALE, _LARGEST_SCALE, "[]"),
         "finite_steps": count,
     }
@@ -89,13 +87,8 @@ class LossScaler(Stateful):
         Returns whether the gradients were finite. An overflow counts as a step skipped by the
         optimizer's `skip_nonfinite` only once the scale is at its minimum.
         """
-        state, leaves = self._state, flatten(gradients)
-        loss = self._loss
-        if (
-            loss is None
-            or loss.counter is not state["finite_steps"]
-            or id(optimizer) in loss.served
-        ):
+        state, loss, leaves = self._state, self._loss, flatten(gradients)
+        if loss and (loss.counter is not state["finite_steps"] or id(optimizer) in loss.served):
             loss = None
         scale, scaled = loss.scale if loss else state["loss_scale"], floating(leaves)
         # Test the counter, not the scale: `mx.grad` clears the tracer flag of arrays it has seen.

@@ -1,10 +1,8 @@
 """RETURNN's `Updater`: an optimizer, its learning rate and gradient transforms from one config."""
 
-import math
 import os
-import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
 from mlx_optim import checkpoint
@@ -13,24 +11,20 @@ from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError
 from mlx_optim.options import checks
 from mlx_optim.options.checks import checked, optional
-from mlx_optim.options.types import canonical
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.registry import get_optimizer
-from mlx_optim.schedules.rates import Rates
-from mlx_optim.schedules.stateful import Stateful
-from mlx_optim.training.blacklist import BLACKLIST, Undecayed
-from mlx_optim.training.config import Config, other_keys
-from mlx_optim.training.driver_options import add_driver_options, averaged, flush
+from mlx_optim.schedules.driven import DrivenOption
+from mlx_optim.training.accumulate import Accumulate
+from mlx_optim.training.blacklist import Undecayed
+from mlx_optim.training.config import Config, refuse_unapplied
+from mlx_optim.training.driver import Driver
 from mlx_optim.training.loss_scaler import LossScaler
-from mlx_optim.training.unapplied import unapplied_keys
 from mlx_optim.transforms import gradient_noise
 from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Tree, dotted
 
-__all__ = ["Updater", "gradient_noise_"]
 
-
-class Updater(Stateful):
+class Updater(Driver):
     """Trains `network` as a RETURNN config says. The constructor builds `optimizer`.
 
     Args:
@@ -38,18 +32,20 @@ class Updater(Stateful):
             `optimizer`: an instance, or for `get_optimizer` a name, a class or
             `{"class": name, **options}`. Unless it is an instance, biases and the layers of
             `weight_decay_modules_blacklist` (norms and embeddings) get no weight decay.
-            `learning_rate`: used unless `initial_learning_rate` or `optimizer` gives one.
+            `learning_rate`: a number or a schedule. With none anywhere, the optimizer's default.
+            `accum_grad_multiple_step`: update once in this many steps, with their mean gradient.
             `dynamic_learning_rate`: gives the effective learning rate from the keywords
             `global_train_step`, `epoch`, `epoch_continuous` and `learning_rate`.
             `gradient_noise`, `gradient_clip`, `gradient_clip_global_norm`: applied in this order.
             `num_allowed_consec_invalid_gradient_steps`: skip non-finite steps, and raise
             `RuntimeError` after more than this many in a row. Counting them synchronises.
-            One warning lists the other keys that would affect the update but are not applied.
+            Any other key that would affect the update is a `BuildError`.
         device: Ignored, since MLX's arrays belong to no device.
-        initial_learning_rate: If left at 1.0, a learning rate in the config takes precedence.
+        initial_learning_rate: Replaces an instance's. RETURNN's default of 1.0 gives way to
+            any other learning rate.
     """
 
-    _PROGRESS: ClassVar[dict[str, checks.Check]] = {
+    _PROGRESS: ClassVar = {
         "learning_rate": checks.non_negative,
         "effective_learning_rate": checks.non_negative,
         "global_train_step": checks.Integer(),
@@ -65,82 +61,47 @@ class Updater(Stateful):
         config: Mapping[str, Any],
         network: Tree,
         device: Any = None,
-        initial_learning_rate: float = 1.0,
+        initial_learning_rate: float | None = None,
     ) -> None:
+        initial = optional(checks.non_negative)("initial_learning_rate", initial_learning_rate)
+        self._is_lr_set = initial not in (None, 1.0)
+        self._config = read = Config(config, initial if self._is_lr_set else None)
+        self._first_lr = initial if read.learning_rate is None else read.learning_rate
+        self._transforms, self._needs_guard = read.transforms, read.allowed_invalid is not None
         self.network = network
-        self._config = Config.read(config)
-        self.learning_rate = checks.non_negative("initial_learning_rate", initial_learning_rate)
+        self.learning_rate: float = initial or 0.0
         self.global_train_step, self.epoch = 0, 1
         self.epoch_continuous: float | None = 0.0
-        self._has_rate = self.learning_rate != 1.0
-        self._schedule: Any = None
-        if not self._has_rate and self._config.rates:
-            if callable(rate := next(iter(self._config.rates.values()))):
-                self._schedule = rate
-            else:
-                self.learning_rate = rate
-        self._unknown_layers: list[str] = []
         self.create_optimizer()
-        if unapplied := self._unapplied(config):
-            warnings.warn(
-                f"Updater does not apply {', '.join(unapplied)}. Options belong in the config's "
-                "optimizer entry, and a schedule in dynamic_learning_rate; for accumulation or an "
-                "average, wrap the optimizer. Leave out the keys that your own loop applies.",
-                stacklevel=2,
-            )
-
-    def _unapplied(self, config: Mapping[str, Any]) -> list[str]:
-        """The config keys that concern the update but were not applied."""
-        entry, blacklist = self._config.optimizer, self._config.blacklist
-        first = self._rates.parts()[0]
-        in_use = first.lr if callable(getattr(first, "lr", None)) else self.learning_rate
-        found = [repr(key) for key in unapplied_keys(other_keys(config), first)]
-        found += self._config.bad_rates
-        found += [
-            f"{key!r} (the learning rate is {in_use!r})"
-            for key, rate in self._config.rates.items()
-            if not _is_same_lr(rate, in_use)
-        ]
-        if blacklist is not None and (
-            isinstance(entry, Updatable)
-            or (isinstance(entry, Mapping) and entry.get(BLACKLIST, blacklist) != blacklist)
-        ):
-            found.append(f"{BLACKLIST!r} (the optimizer entry decides what decays)")
-        return found + [
-            f"{layer!r} in {BLACKLIST} (no such layer is known)" for layer in self._unknown_layers
-        ]
 
     def create_optimizer(self) -> None:
         """Rebuild the optimizer at the present learning rate. An instance in the config is kept."""
-        config = self._config
-        self._has_placeholder_rate = False
-        built = config.optimizer if isinstance(config.optimizer, Updatable) else self._build()
-        rate = self.learning_rate if self._has_rate else _learning_rate_of(built)
-        effective = self._effective(learning_rate=rate)
+        config, entry = self._config, self._config.optimizer
+        built = entry if isinstance(entry, Updatable) else self._build(entry)
+        driven = DrivenOption(built)
+        refuse_unapplied(config.other_keys, driven.parts()[0])
+        if config.accumulation_steps > 1:
+            if any(part._accumulates() for part in built._walk()):
+                raise BuildError("The optimizer accumulates, so drop accum_grad_multiple_step.")
+            built = Accumulate(built, config.accumulation_steps)
+        lr = self.learning_rate if self._is_lr_set else driven.exact()
+        effective = self._effective(learning_rate=lr)
+        is_assigned = self._is_lr_set or config.dynamic_learning_rate  # otherwise keep any schedule
+        if is_assigned or (config.learning_rate is not None and driven.assigned() is None):
+            driven.check(effective)
         self._add_options(built)
-        self.optimizer, self._rates = built, Rates(built)
-        self.learning_rate = rate
-        if self._has_rate or config.dynamic_learning_rate:  # otherwise keep any schedule
+        self.optimizer, self._driven, self.learning_rate = built, driven, lr
+        self._awaits_lr = not self._is_lr_set and config.learning_rate is None
+        if is_assigned:
             self._assign(effective)
         self.updates, self.skipped_before_last_update = self._counts()
 
-    def _add_options(self, optimizer: Updatable) -> None:
-        guard = self._config.allowed_invalid_steps is not None
-        add_driver_options("Updater", optimizer, self._config.transforms, guard)
-
-    def _build(self) -> Updatable:
-        entry = self._config.optimizer
-        options = dict(entry) if isinstance(entry, Mapping) else {"class": entry}
-        if "class" not in options:
-            raise BuildError(f"The config's optimizer needs a 'class', but has {list(options)}.")
-        name, blacklist = options.pop("class"), options.pop(BLACKLIST, self._config.blacklist)
-        index = index_model(self.network)
-        undecayed, self._unknown_layers = Undecayed.within(index, blacklist)
-        if not any(canonical(str(key).strip(), {"lr": None}) for key in options):
-            is_scheduled = self._schedule is not None and not self._has_rate
-            self._has_placeholder_rate = not (self._has_rate or self._config.rates)
-            options["lr"] = self._schedule if is_scheduled else self.learning_rate
-        optimizer = get_optimizer(name, None, options)
+    def _build(self, entry: Mapping[str, Any]) -> Updatable:
+        options, index = dict(entry), index_model(self.network)
+        undecayed = Undecayed.within(index, self._config.blacklist)
+        if (lr := self.learning_rate if self._is_lr_set else self._first_lr) is not None:
+            options["lr"] = lr
+        optimizer = get_optimizer(options.pop("class"), None, options)
         paths = map(dotted, index.paths)
         if hasattr(optimizer, "weight_decay") and any(map(undecayed, paths)):
             optimizer.groups = [(undecayed, {"weight_decay": 0.0}), *dict(optimizer.groups).items()]
@@ -153,7 +114,7 @@ class Updater(Stateful):
     def set_learning_rate(self, value: float) -> None:
         """Set the base learning rate that `dynamic_learning_rate` gets, usually once an epoch."""
         self._set_progress(learning_rate=value)
-        self._has_rate = True
+        self._is_lr_set = True
 
     def set_current_train_step(
         self, *, global_train_step: int, epoch: int, epoch_continuous: float | None = None
@@ -166,7 +127,7 @@ class Updater(Stateful):
 
     def get_effective_learning_rate(self) -> float:
         """The learning rate that the optimizer is using."""
-        return _learning_rate_of(self.optimizer)
+        return self._driven.exact()
 
     effective_learning_rate = property(get_effective_learning_rate)
 
@@ -175,18 +136,15 @@ class Updater(Stateful):
 
         Inside `mx.compile`, invalid steps are counted by the next `set_current_train_step`.
         """
-        self._add_options(self.optimizer)
-        if grad_scaler is None:
-            self.optimizer.update(self.network, gradients)
-        else:
-            grad_scaler.step(self.optimizer, self.network, gradients)
-        self._check_invalid_steps()
+        with self._stepping():
+            if grad_scaler is None:
+                self.optimizer.update(self.network, gradients)
+            else:
+                grad_scaler.step(self.optimizer, self.network, gradients)
 
     def flush(self) -> None:
-        """Apply the micro-batches that an `Accumulate` has gathered, however few they are."""
-        self._add_options(self.optimizer)
-        flush(self.optimizer, self.network)
-        self._check_invalid_steps()
+        """Apply the micro-batches that have been gathered, however few they are."""
+        self._flush(self.network)
 
     def diagnose(self, gradients: Tree) -> dict[str, Diagnosis]:
         """The optimizer's `diagnose`, for the update that `step` would make."""
@@ -195,7 +153,7 @@ class Updater(Stateful):
 
     def averaged(self) -> AbstractContextManager[None]:
         """`with updater.averaged():` evaluates or saves the averaged weights, if there are any."""
-        return averaged(self.optimizer, self.network)
+        return self.optimizer.averaged(self.network)
 
     def save_optimizer(self, filename: str | os.PathLike[str]) -> None:
         """Write the optimizer's state and this updater's progress to one file."""
@@ -208,6 +166,12 @@ class Updater(Stateful):
     def __repr__(self) -> str:
         return f"Updater({self.optimizer!r})"
 
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        with super()._stepping():
+            yield
+        self._check_invalid_steps()
+
     def _set_progress(self, **progress: Any) -> None:
         progress = checked(progress, self._PROGRESS)
         if "learning_rate" in progress or self._config.dynamic_learning_rate:
@@ -215,11 +179,12 @@ class Updater(Stateful):
         vars(self).update(progress)
 
     def _assign(self, rate: float, base: float | None = None) -> None:
-        """Set the learning rate. Groups are not tied to the placeholder 1.0, but await a `base`."""
-        if self._has_placeholder_rate and base:
-            self.optimizer.learning_rate, self._has_placeholder_rate = base, False
-        if not self._has_placeholder_rate:
-            self._rates.tie_unless_scheduled()
+        """Set the learning rate. Groups are not tied to a default one, but await a `base`."""
+        self._driven.check(rate)
+        if self._awaits_lr and base:
+            self.optimizer.learning_rate, self._awaits_lr = base, False
+        if not self._awaits_lr:
+            self._driven.tie_unless_scheduled()
         self.optimizer.learning_rate = rate
 
     def _effective(self, **changes: Any) -> float:
@@ -231,20 +196,20 @@ class Updater(Stateful):
 
     def _restore(self, fields: dict[str, Any]) -> None:
         rate = fields.pop("effective_learning_rate")
-        if not callable(getattr(self.optimizer, "lr", None)):
-            is_based = self._config.rates and self._config.dynamic_learning_rate
-            if is_based and self._rates.has_untied_groups():  # as in an earlier release's file
+        if self._driven.assigned() is not None and not self._driven.is_scheduled():
+            is_based = not self._awaits_lr and self._config.dynamic_learning_rate
+            if is_based and self._driven.parts_with_untied_groups():  # as in a file of 0.1
                 self.optimizer.learning_rate = fields["learning_rate"]
-            if rate != _learning_rate_of(self.optimizer):
+            if rate != self._driven.exact():
                 self._assign(rate)
-        self._has_placeholder_rate &= fields["learning_rate"] == 1.0
+        self._awaits_lr &= fields["learning_rate"] in (1.0, self.learning_rate)
         super()._restore(fields)
 
     def _counts(self) -> tuple[int, int]:
         return int(self.optimizer.step), int(self.optimizer.metrics.get("skipped_steps", 0))
 
     def _check_invalid_steps(self) -> None:
-        allowed = self._config.allowed_invalid_steps
+        allowed = self._config.allowed_invalid
         if allowed is None or is_placeholder(self.optimizer.step):
             return
         updates, skipped = self._counts()
@@ -255,19 +220,6 @@ class Updater(Stateful):
                 f"The gradients were not finite in {in_a_row} steps in a row, but "
                 f"num_allowed_consec_invalid_gradient_steps is {allowed}. None of them was applied."
             )
-
-
-def _is_same_lr(one: Any, other: Any) -> bool:
-    """Compare with a tolerance, because a wrapper reports its learning rate in float32."""
-    if callable(one) or callable(other):
-        return bool(one == other)
-    return math.isclose(one, other, rel_tol=1e-6)
-
-
-def _learning_rate_of(optimizer: Updatable) -> float:
-    """The learning rate as assigned, if known: `learning_rate` is rounded to float32."""
-    lr = getattr(optimizer, "lr", None)
-    return lr if isinstance(lr, float) else float(optimizer.learning_rate)
 
 
 def gradient_noise_(gradients: Tree, std: float) -> None:

@@ -102,7 +102,7 @@ class Run:
             checkpoint.load(
                 self.file, self.model, self.optimizer, helpers={"scheduler": self.scheduler}
             )
-        elif operation == "average" and hasattr(self.optimizer, "averaged"):
+        elif operation == "average" and hasattr(self.optimizer, "averaged_parameters"):
             self.average = self.optimizer.averaged_parameters(self.model)
         elif operation == "flush" and hasattr(self.optimizer, "flush"):
             self.optimizer.flush(self.model)
@@ -143,8 +143,17 @@ def disagreements(rank, folder):
     with pytest.raises(optim.GradientError, match="same calls"):
         optimizer.save(folder / "odd") if rank else optimizer.update(model, experts())
 
-    with pytest.warns(UserWarning, match=f"different options.*lr={rank + 1}"):
-        Sharded(optim.Sgd(rank + 1)).update(experts(), experts())
+    optimizer, model = Sharded(optim.Adam(0.1, betas=(0.5 if rank else 0.9, 0.99))), experts()
+    with pytest.raises(optim.GradientError, match=r"same options.* betas=\[0\.5"):
+        optimizer.update(model, experts())
+    assert_identical(model, experts())
+
+    optimizer, model = Sharded(optim.Sgd(1.0)), {"x": mx.ones(2)}
+    (step := compile_step(model, optimizer, lambda m: m["x"].sum()))()
+    optimizer.learning_rate = rank + 1
+    with pytest.raises(optim.GradientError, match=r"only ranks \[0\] have lr=1"):
+        step()
+    assert model["x"].tolist() == [0, 0]
 
     model = {"z" if rank else "x": mx.ones(2 + rank)}
     with pytest.raises(optim.GradientError, match="same call"):

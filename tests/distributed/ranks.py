@@ -4,16 +4,19 @@ import os
 import pickle
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import mlx.core as mx
 
 import mlx_optim as optim
 from mlx_optim.distributed import Sharded
-from support import RULES, as_numpy, build, stepper, tensors
+from mlx_optim.kernels import paths
+from support import REDUCING, RULES, as_numpy, build, stepper, tensors
 
 BLOCK = {"up": (6, 4), "down": (4, 6), "bias": (4,)}
 SHAPES = {f"block{i}.{name}": shape for i in range(6) for name, shape in BLOCK.items()}
 SMALL = {"a": (3, 3), "b": (3,), "c": (), "d": (2, 2)}
+HAS_KERNELS = sys.platform == "linux" and mx.default_device() == mx.cpu
 CLIPPED = {"transforms": [optim.transforms.clip_by_global_norm(1.0)], "skip_nonfinite": True}
 
 
@@ -52,6 +55,15 @@ def scenarios(wrap, ranks, rank, folder):
     for index in (0, 1, 3):
         quantized.update(model, exact_gradients(index, wide))
     results["quantized"] = [model, quantized.averaged_parameters(model)]
+
+    # The ranks run the rules that reduce in kernels, and the one process on the fallback.
+    with patch.object(paths, "is_compiling_on", lambda: rank is not None):
+        for name, options in REDUCING.items():
+            optimizer = wrap(build(name, **options, **CLIPPED))
+            results[f"{name} in passes"] = run(optimizer, tensors(0, wide), range(4), wide)
+            plans = optimizer._walk()[-1]._store.plans.values()
+            routes = {x.executor.route for plan in plans for x in plan.batches}
+            assert rank is None or not HAS_KERNELS or routes <= {"generated CPU kernels"}
 
     recipe = {"batch_axes": 1, "scale_by": "adamw_rms", "ns_coefficients": "polar_express"}
     matrices = {"stack": (2, 8, 3), "wide": (3, 8), "twin": (3, 8)}

@@ -307,6 +307,20 @@ def refusals():
         late(tokens_of(0))
 
 
+def each_rank_resumes_its_own_random_state():
+    for is_split in (False, True):
+        mx.random.seed(0)
+        model, optimizer = nn.Sequential(nn.Linear(12, 12)), optim.Sgd(0.1)
+        if is_split:
+            distributed.shard_weights(model)
+        run = FOLDER / f"seeds{is_split}", model, optimizer if is_split else Sharded(optimizer)
+        mx.random.seed(GROUP.rank())
+        checkpoint.save(*run)
+        expected = mx.random.uniform().item()
+        checkpoint.load(*run)
+        assert mx.random.uniform().item() == expected
+
+
 def with_sum_scatter():
     """As on JACCL, where our own exchanges use it too."""
     calls = []

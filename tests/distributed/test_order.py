@@ -14,8 +14,7 @@ SENT = {2: [1.0, 1.0], 3: [1.5, 2.0]}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", [0, 1], ids=["fallback", "kernels"])
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(("ranks", "kernels"), [(2, 1), (3, 0)], ids=["2, kernels", "3, fallback"])
 def test_ranks_that_evaluate_differently_match_one_process(ranks, kernels, tmp_path):
     seeds = range(first := 100 * ranks + 10 * kernels, first + (6 if ranks == 2 else 2))
     script = Path(__file__).with_name("rank_faults.py")

@@ -15,7 +15,8 @@ from support import assert_close, assert_identical, build, gradient_stream, tens
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_match_one_process(ranks, tmp_path):
     alone, model, optimizer = tmp_path / "alone", tensors(0, SHAPES), build("AdamW", **CLIPPED)
     train(optimizer, model, [gradients(step, SHAPES, ranks, None) for step in range(3)])
@@ -38,6 +39,7 @@ def test_ranks_match_one_process(ranks, tmp_path):
     assert_close(gathered.state, whole.state, atol=1e-8)
 
 
+@pytest.mark.once
 def test_a_rank_that_dies_fails_the_run(tmp_path):
     with pytest.raises(RuntimeError, match=r"exit codes are \[.*, 3\]"):
         launch(2, tmp_path, ROOT / "tests/distributed/ranks.py", tmp_path, "die")

@@ -8,20 +8,20 @@ import pytest
 
 import mlx_optim as optim
 from benchmarks.ranks import launch
-from mlx_optim.cli.peak.ranks import FakeGroup, without_exchanges
+from mlx_optim.memory.ranks import FakeGroup, without_exchanges
 from mlx_optim.training.recompute import checkpointed
 from mlx_optim.tree.shards import Sharding
 from support import assert_identical
 
 SCRIPT = Path(__file__).with_name("split_ranks.py")
+UNEVEN = ["quantized_state_is_the_whole_tensors", "no_rank_holds_the_whole", "marks_and_masks"]
+"""The cases that depend on where a tensor is cut."""
 QUICK = [
-    "recipes",
-    "quantized_state_is_the_whole_tensors",
-    "no_rank_holds_the_whole",
-    "marks_and_masks",
+    *UNEVEN,
     "chunked_loss_and_diagnosis",
     "weights_read_outside_their_modules_call",
     "refusals",
+    "each_rank_resumes_its_own_random_state",
 ]
 
 
@@ -33,9 +33,9 @@ def test_two_ranks_match_one_process(tmp_path, uncompiled):
 @pytest.mark.parametrize(
     ("ranks", "cases"),
     [
-        (2, ["rules", "files", "compiled"]),
+        (2, ["recipes", "rules", "files", "compiled"]),
         (2, ["kernels", "recipes", "files"]),
-        (4, [*QUICK, "files", "compiled", "with_sum_scatter"]),
+        (4, [*UNEVEN, "files", "with_sum_scatter"]),
     ],
     ids=["2", "2, on generated kernels", "4"],
 )

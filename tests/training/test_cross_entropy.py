@@ -17,6 +17,8 @@ from mlx_optim.training import chunked_cross_entropy
 from support import assert_close
 
 WIDTH, VOCABULARY = 32, 50
+PYTORCH = [("none", [0.669846, 0.0, 2.069846]), ("sum", 2.739692), ("mean", 1.369846)]
+"""What `torch.nn.functional.cross_entropy` gives for the three tokens of the test below."""
 
 
 def linear(bias=False):
@@ -54,11 +56,11 @@ class Model(nn.Module):
         return 3 * self.body(self.get("embedding", self.head)(tokens))
 
 
-def whole(hidden, head, targets, weights=None, *, transform=lambda x: x, reduction="mean"):
+def whole(hidden, head, targets, weights=None, *, transform=lambda x: x, reduction="mean", **rest):
     logits = transform(getattr(head, "as_linear", head)(hidden)).astype(mx.float32)
     weights = mx.ones(targets.shape) if weights is None else weights
-    total = (nn.losses.cross_entropy(logits, targets) * weights).sum()
-    return total / weights.sum() if reduction == "mean" else total
+    losses = nn.losses.cross_entropy(logits, targets, **rest) * weights
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / weights.sum()}[reduction]
 
 
 def batch(shape=(3, 13)):
@@ -94,6 +96,43 @@ def test_a_capped_sum_over_a_mask_can_be_scaled():
     tokens, targets, weights = batch()
     options = {"transform": lambda x: 0.5 * mx.tanh(x / 0.5), "reduction": "sum", "scale": -0.1}
     assert_like_whole(Model(HEADS["tied"]()), tokens, targets, weights > 0, **options)
+
+
+@pytest.mark.parametrize("label_smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("head", ["frozen", "tied", "lora"])
+def test_each_tokens_loss_takes_its_own_cotangent(head, label_smoothing):
+    def preference(loss):
+        def of_rows(*arguments):
+            rows = loss(*arguments, reduction="none", label_smoothing=label_smoothing).mean(axis=1)
+            return nn.log_sigmoid(rows[0] - rows[1]) + 0 * rows[2]
+
+        return of_rows
+
+    arguments = Model(HEADS[head]()), *batch()
+    actual, expected = (
+        differentiated(preference(loss), *arguments) for loss in (chunked_cross_entropy, whole)
+    )
+    assert_close(actual, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_smoothed_labels_give_the_gradients_of_all_the_logits(is_training):
+    assert_like_whole(Model(linear()).train(is_training), *batch(), label_smoothing=0.1)
+
+
+@pytest.mark.parametrize(("ignored", "options"), [(-100, {}), (1, {"ignore_index": 1})])
+@pytest.mark.parametrize(("reduction", "expected"), PYTORCH)
+def test_ignored_targets_and_smoothing_are_as_in_pytorch(reduction, expected, ignored, options):
+    logits, targets = mx.array([[1.0, 2, 4], [0, 3, 1], [2, -1, 0]]), mx.array([2, ignored, 2])
+    options = options | {"reduction": reduction, "label_smoothing": 0.3}
+    loss = chunked_cross_entropy(logits, nn.Identity(), targets, **options)
+    assert_close(loss, mx.array(expected), atol=1e-6)
+
+
+def test_an_unsigned_target_is_not_taken_for_the_ignored_one():
+    targets = mx.array([256 - 100], mx.uint8)
+    loss = chunked_cross_entropy(mx.zeros((1, 200)), nn.Identity(), targets)
+    assert float(loss) == pytest.approx(math.log(200))
 
 
 @pytest.mark.slow
@@ -172,7 +211,7 @@ def test_a_heads_gradient_is_summed_over_the_chunks_in_float32():
     assert gradients["weight"][1].tolist() == [mx.array(527 / 2, mx.bfloat16).item()] * 4
 
 
-@pytest.mark.parametrize("outside", [-100, -1, VOCABULARY, 2**32])
+@pytest.mark.parametrize("outside", [-1, VOCABULARY, 2**32])
 def test_a_target_out_of_range_needs_a_weight_of_zero(outside):
     model, (tokens, targets, weights) = Model(linear()), batch()
     marked = mx.where(weights > 0, targets.astype(mx.int64), mx.array(outside, mx.int64))
@@ -230,14 +269,22 @@ def test_only_the_products_that_are_needed_are_made(uncompiled):
     assert products(mx.value_and_grad(loss)(hidden)[0]) == 32 + 1
 
 
-@pytest.mark.parametrize("head", ["frozen", "trained", "validated"])
-def test_the_peak_is_below_one_copy_of_the_logits(head, uncompiled):
+@pytest.fixture
+def on_the_cpu():
+    """One of a GPU's command buffers would hold every chunk of so small a batch."""
+    with mx.stream(mx.cpu):
+        yield
+
+
+@pytest.mark.parametrize("head", ["frozen", "trained", "validated", "per token"])
+def test_the_peak_is_below_one_copy_of_the_logits(head, uncompiled, on_the_cpu):
     layer, hidden = nn.Linear(8, 4096), mx.random.normal((1024, 8))
     targets = mx.random.randint(0, 4096, (1024,))
     mx.eval((layer.freeze() if head == "frozen" else layer).parameters(), hidden, targets)
 
     def loss(x, parameters):
-        return chunked_cross_entropy(x, layer.update(parameters), targets)
+        options = {"reduction": "none", "label_smoothing": 0.1} if head == "per token" else {}
+        return chunked_cross_entropy(x, layer.update(parameters), targets, **options).sum()
 
     run = loss if head == "validated" else mx.value_and_grad(loss, (0, 1))
     gc.collect()
@@ -262,7 +309,10 @@ def test_the_peak_is_below_one_copy_of_the_logits(head, uncompiled):
         ({"weights": np.ones((2, 3))}, ValueError, "but is a ndarray"),
         ({"transform": mx.sum}, ValueError, "a row of logits for each token"),
         ({"transform": 30.0}, TypeError, "transform must be a function"),
-        ({"reduction": "none"}, ValueError, "'mean' or 'sum'"),
+        ({"reduction": "max"}, ValueError, "'mean', 'sum' or 'none'"),
+        ({"ignore_index": 1.5}, TypeError, "ignore_index must be an integer"),
+        ({"label_smoothing": 1.1}, ValueError, "from 0 to 1"),
+        ({"label_smoothing": math.nan}, ValueError, "from 0 to 1"),
     ],
 )
 def test_bad_input_is_named(change, error, message):

@@ -43,12 +43,12 @@ def test_averaged_weights_and_a_flush_with_nothing_gathered(has_average):
     model, optimizer = zeros(), Ema(optim.Sgd(1.0), 0.5) if has_average else optim.Sgd(1.0)
     driver = ScheduledOptimizer(optimizer)
     updater = Updater(config={"optimizer": optimizer}, network=model)
-    driver.step(model, GRADIENTS)
+    driver.step(model, GRADIENTS), driver.step(model, GRADIENTS)
     driver.flush(model), updater.flush()
-    for averaged in (driver.averaged(model), updater.averaged()):
+    for averaged in (optimizer.averaged(model), driver.averaged(model), updater.averaged()):
         with averaged:
-            assert values(model) == ([-1.5, -2] if has_average else [-3, -4])
-        assert values(model) == [-3, -4]
+            assert values(model) == pytest.approx([-5, -20 / 3] if has_average else [-6, -8])
+        assert values(model) == [-6, -8]
 
 
 def test_a_diagnosis_has_each_drivers_own_clipping():

@@ -72,7 +72,10 @@ def test_an_average_does_not_depend_on_freezing_later(precision):
     model.w = mx.zeros(())
     train(optimizer := Ema(optim.Sgd(0.1), 0.9, precision=precision), model, [gradient(1)] * 20)
     before = optimizer.averaged_parameters(model)
-    assert before["w"].item() == pytest.approx(-1.209, abs=1e-3 if precision == "float32" else 0.03)
+    expected = np.average(-0.1 * np.arange(1, 21), weights=0.9 ** np.arange(19, -1, -1))
+    assert before["w"].item() == pytest.approx(
+        expected, abs=1e-3 if precision == "float32" else 0.03
+    )
     optim.parameters.freeze_weights(model, "w")
     model.freeze()
     assert_identical(optimizer.averaged_parameters(model), before)
@@ -91,7 +94,7 @@ def test_nor_on_weights_that_were_replaced_before_the_first_update(
     model["w"] = mx.zeros(())
     assert optimizer.averaged_parameters(model)["w"].item() == 0
     train(optimizer, model, [gradient(1)] * 3, compile_it)
-    assert optimizer.averaged_parameters(model)["w"].item() == -2.125  # −0.5, −1.25, −2.125
+    assert optimizer.averaged_parameters(model)["w"].item() == pytest.approx(-(1 + 4 + 12) / 7)
 
 
 ACCUMULATORS = {
@@ -150,7 +153,9 @@ def test_parts_are_flushed_as_one_step():
         optimizer, {"a": mx.zeros(()), "b": mx.zeros(())}, [{"a": mx.ones(()), "b": mx.ones(())}]
     )
     optimizer.flush(model)
-    assert [x.item() for x in optimizer.averaged_parameters(model).values()] == [-0.5, -0.5]
+    train(optimizer, model, [{"a": mx.ones(()), "b": mx.ones(())}])
+    optimizer.flush(model)
+    assert_close(optimizer.averaged_parameters(model), dict.fromkeys("ab", -(1 + 2 * 2) / 3))
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -284,7 +289,7 @@ def test_a_part_that_steps_seldom_does_not_hold_back_the_whole(slow_first):
 def test_a_wrapper_counts_only_the_steps_that_some_part_takes():
     multi = optim.MultiOptimizer([Accumulate(optim.Sgd(1.0), 2)])
     model = train(optimizer := Ema(multi, 0.5), scalar(), [gradient(1)] * 4)
-    assert optimizer.averaged_parameters(model)["w"].item() == -1.25
+    assert optimizer.averaged_parameters(model)["w"].item() == pytest.approx(-(1 + 2 * 2) / 3)
 
 
 def test_one_optimizer_cannot_be_in_two_parts():

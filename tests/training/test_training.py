@@ -1,10 +1,13 @@
 """`compile_step` and the wrappers."""
 
+from pathlib import Path
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
 import mlx_optim as optim
+from mlx_optim import checkpoint
 from mlx_optim.training import Accumulate, Ema, Lookahead, compile_step
 from support import (
     as_numpy,
@@ -17,6 +20,7 @@ from support import (
     tensors,
     train,
 )
+from tools.record_checkpoint import advance, new_run
 
 SHAPES = {"vector": (5,), "matrix": (4, 3)}
 STEPS = gradient_stream(12, SHAPES)
@@ -112,17 +116,40 @@ def test_a_bad_micro_batch_costs_only_its_large_batch(compile_it):
 
 def test_ema_follows_its_formula_and_ignores_skipped_steps(compile_it):
     optimizer, model = Ema(optim.Sgd(0.1, skip_nonfinite=True), decay=0.8), tensors(0, SHAPES)
-    weights, average = as_numpy(model), as_numpy(model)
+    weights, total = as_numpy(model), dict.fromkeys(SHAPES, 0.0)
     for gradients in map(as_numpy, STEPS):
         weights = {k: weights[k] - 0.1 * gradients[k] for k in SHAPES}
-        average = {k: 0.8 * average[k] + 0.2 * weights[k] for k in SHAPES}
-    train(optimizer, model, [*STEPS[:5], NAN, *STEPS[5:]], compile_it)
+        total = {k: 0.8 * total[k] + 0.2 * weights[k] for k in SHAPES}
+    average = {k: total[k] / (1 - 0.8 ** len(STEPS)) for k in SHAPES}
+    train(optimizer, model, [NAN, *STEPS[:5], NAN, *STEPS[5:]], compile_it)
     assert_close(optimizer.averaged_parameters(model), average)
     with optimizer.averaged(model):
         assert_close(model, average)
         with pytest.raises(optim.GradientError, match="averaged weights"):
             optimizer.update(model, STEPS[0])
     assert_close(model, weights)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("decay", [0.999, optim.schedules.linear_schedule(0.999, 0.9, 10)])
+def test_ema_keeps_nothing_of_the_untrained_weights(decay, precision):
+    optimizer = Ema(optim.Sgd(1.0), decay, precision=precision)
+    for _ in range(2):
+        optimizer.state, gradients = {}, [{"w": -mx.ones(1)}, *[{"w": mx.zeros(1)}] * 9]
+        model = train(optimizer, {"w": mx.zeros(1)}, gradients)
+        assert optimizer.averaged_parameters(model)["w"].item() == 1
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_ema_goes_on_uncorrected(version, tmp_path):
+    run, file = new_run(), Path(__file__).parents[1] / f"data/format{version}.safetensors"
+    for _ in range(2):  # and again from a file of this release
+        checkpoint.load(file, **run)
+        before = as_numpy(run["optimizer"].averaged_parameters(run["model"]))["layers.2.bias"]
+        advance(**run)
+        after = run["optimizer"].averaged_parameters(run["model"])["layers"][2]["bias"]
+        assert_close(after, 0.9 * before + 0.1 * run["model"].layers[2].bias)
+        checkpoint.save(file := tmp_path / "run", **run)
 
 
 def test_lookahead_follows_its_formula_and_ignores_skipped_steps(compile_it):
@@ -136,9 +163,12 @@ def test_lookahead_follows_its_formula_and_ignores_skipped_steps(compile_it):
 
 
 def test_lookahead_adds_up_small_steps_in_bfloat16():
-    optimizer = Lookahead(optim.Sgd(2.0**-12), steps=4, alpha=0.5)
+    optimizer = Lookahead(optim.Sgd(2.0**-12, precision="float32"), steps=4, alpha=0.5)
     model = train(optimizer, {"w": mx.ones(1, mx.bfloat16)}, [{"w": mx.ones(1)}] * 256)
     assert model["w"].item() == 1 - 0.5 * 256 * 2.0**-12
+    optimizer = Lookahead(optim.Sgd(2.0**-12), steps=4, alpha=0.5)
+    model = train(optimizer, {"w": mx.ones(4096, mx.bfloat16)}, [{"w": mx.ones(4096)}] * 256)
+    assert model["w"].astype(mx.float32).mean().item() == pytest.approx(1 - 2.0**-5, abs=1e-3)
 
 
 def test_wrappers_nest(compile_it):

@@ -116,10 +116,10 @@ def test_the_dynamic_learning_rate_sees_the_position_and_the_base_learning_rate(
     assert (updater.learning_rate, updater.get_effective_learning_rate()) == (2.0, 0.4)
 
 
-@pytest.mark.parametrize(("initial", "expected"), [(1.0, 0.25), (0.5, 0.5)])
-def test_the_optimizers_own_learning_rate_holds_unless_an_initial_one_is_given(initial, expected):
+def test_an_initial_learning_rate_of_one_gives_way_and_another_replaces_an_instances():
     for entry in ({"class": "sgd", "learning_rate": "0.25"}, optim.Sgd(0.25)):
-        assert make(rate=initial, optimizer=entry).get_effective_learning_rate() == expected
+        assert make(rate=1.0, optimizer=entry).get_effective_learning_rate() == 0.25
+    assert make(rate=0.5, optimizer=optim.Sgd(0.25)).get_effective_learning_rate() == 0.5
 
 
 def test_an_instance_keeps_its_schedule_and_gets_the_transforms_once():
@@ -184,7 +184,7 @@ def test_a_bad_config_is_named(config, message):
 
 def test_the_rest_of_a_config_is_left_alone():
     keys = ["batch_size", "learning_rate_file", "dropout", "gradient_checkpointing", 7]
-    updater = make(gradient_clip=0, gradient_noise=None)
+    updater = make(rate=None, gradient_clip=0, gradient_noise=None)
     other = Updater(config=dict.fromkeys(keys, 0.1) | {"optimizer": "sgd"}, network=weight())
     assert repr(other) == repr(updater)
     assert updater.optimizer.transforms == ()

@@ -1,4 +1,4 @@
-"""Each key of an `Updater`'s config that bears on the update is applied, or is named."""
+"""Each key of an `Updater`'s config that bears on the update is applied, or is refused."""
 
 import re
 
@@ -8,10 +8,11 @@ import pytest
 from mlx.utils import tree_map
 
 import mlx_optim as optim
-from mlx_optim.training import Ema, Updater
+from mlx_optim.training import Accumulate, Ema, Updater
 from support import as_numpy
 
 BLACKLIST = "weight_decay_modules_blacklist"
+ACCUMULATION = "accum_grad_multiple_step"
 
 
 def make(config, network=None, **arguments):
@@ -25,23 +26,33 @@ def moved(updater):
     return pytest.approx(before - updater.network["w"].item(), rel=1e-5)
 
 
-def named(config, **arguments):
-    """The updater, and the keys that its one warning names."""
-    with pytest.warns(UserWarning, match="Updater does not apply") as caught:
-        updater = make(config, **arguments)
-    (warning,) = caught
-    assert warning.filename == __file__
-    return updater, set(re.findall(r"'([^']+)'", re.sub(r"\(.*?\)", "", str(warning.message))))
+def refused(config):
+    """The keys that the error names."""
+    with pytest.raises(optim.BuildError, match="Updater does not apply") as caught:
+        make(config)
+    return set(re.findall(r"'([^']+)'", str(caught.value).partition(". ")[0]))
 
 
 # The learning rate
 
 
-def test_a_hugging_face_config_trains_at_its_learning_rate_and_the_rest_is_named(either_path):
-    config = {"optimizer": "adamw", "learning_rate": 5e-5, "weight_decay": 0.1, "warmup_ratio": 0.1}
-    updater, keys = named(config)
-    assert keys == {"weight_decay", "warmup_ratio"}
-    assert moved(updater) == 5e-5  # Adam's first corrected step is its learning rate
+@pytest.mark.parametrize(("name", "default"), [("adamw", 1e-3), ("lion", 1e-4), ("sgd", 1e-3)])
+def test_with_no_learning_rate_the_optimizer_has_its_default(name, default):
+    """These are PyTorch's and RETURNN's defaults. Each rule's first step is its learning rate."""
+    assert moved(make({"optimizer": name})) == default
+    half = {"dynamic_learning_rate": lambda learning_rate, **_: learning_rate / 2}
+    assert moved(make({"optimizer": name} | half)) == default / 2
+    assert moved(make({"optimizer": name}, initial_learning_rate=1.0)) == 1
+
+
+def test_adafactor_then_takes_its_relative_step(tmp_path):
+    first, second = (make({"optimizer": "adafactor"}, {"w": mx.full(3, 0.02)}) for _ in range(2))
+    for _ in range(30):
+        first.step({"w": -mx.ones(3)})
+    assert first.network["w"].tolist() == pytest.approx([0.02 * 1.01**30] * 3, rel=1e-5)
+    first.save_optimizer(tmp_path / "state")
+    second.load_optimizer(tmp_path / "state")
+    assert second.optimizer.step.item() == 30
 
 
 @pytest.mark.parametrize("key", ["learning_rate", "lr", "Learning-Rate", "learningRate", " LR "])
@@ -68,33 +79,48 @@ def test_the_learning_rate_may_be_a_schedule(either_path):
     ("config", "arguments"),
     [
         ({}, {"initial_learning_rate": 0.1}),
+        ({"lr": 0.1}, {}),
         ({"optimizer": {"class": "sgd", "lr": 0.1}}, {}),
         ({"optimizer": optim.Sgd(0.1)}, {}),
         ({"optimizer": Ema(optim.Sgd(0.1))}, {}),
     ],
 )
-def test_a_learning_rate_that_gives_way_is_named_unless_it_agrees(config, arguments):
-    make(config | {"learning_rate": 0.1}, **arguments)
-    updater, keys = named(config | {"learning_rate": 0.5}, **arguments)
-    assert keys == {"learning_rate"}
-    assert updater.get_effective_learning_rate() == pytest.approx(0.1)
+def test_two_learning_rates_must_agree(config, arguments):
+    assert moved(make(config | {"learning_rate": 0.1}, **arguments)) == 0.1
+    with pytest.raises(optim.BuildError, match=r"is 0\.[15], but .* is 0\.[15]\. Give only one"):
+        make(config | {"learning_rate": 0.5}, **arguments)
 
 
-def test_of_two_spellings_the_full_one_holds():
-    updater, keys = named({"lr": 0.5, "learning_rate": 0.25})
-    assert (updater.get_effective_learning_rate(), keys) == (0.25, {"lr"})
-
-
-@pytest.mark.parametrize("value", ["0,1", -1, [0.1, 0.01], lambda epoch, loss: 0.1])
-def test_what_is_no_learning_rate_is_named_and_left_to_the_loop(value):
-    with pytest.warns(UserWarning, match=r"'learning_rate' \(.*(must be a number|missing 1)"):
-        make({"learning_rate": value}).set_learning_rate(0.1)
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        *(({"learning_rate": x}, "must be a number") for x in ("0,1", -1, [0.1], lambda a, b: 1)),
+        ({"lr": lambda _: 1, "dynamic_learning_rate": lambda **_: 1}, "would replace the schedule"),
+        ({"optimizer": "psgld"}, "needs a value for lr"),
+        ({"lr": 0.1, "optimizer": optim.Adafactor()}, "relative_step=False"),
+        ({ACCUMULATION: 2, "optimizer": Accumulate(optim.Sgd(1), 2)}, "optimizer accumulates"),
+        ({BLACKLIST: ["Linear"], "optimizer": optim.AdamW(0.1)}, "already decides"),
+        ({BLACKLIST: ["Linear"], "optimizer": {"class": "sgd", BLACKLIST: []}}, "already decides"),
+    ],
+)
+def test_what_would_be_ignored_is_refused(config, message):
+    with pytest.raises(optim.BuildError, match=message):
+        make(config)
 
 
 # Other keys
 
+
+def test_accumulation_is_applied_and_the_mean_is_clipped():
+    updater = make({"lr": 1, ACCUMULATION: 3, "gradient_clip": 4})
+    seen = []
+    for gradient in (1, 2, 6, 9, 9, 9):
+        updater.step({"w": mx.array(float(gradient))})
+        seen.append(updater.network["w"].item())
+    assert seen == pytest.approx([0, 0, -3, -3, -3, -7])
+
+
 RETURNN = {
-    "accum_grad_multiple_step": 4,
     "grad_scaler": {"init_scale": 1024},
     "learning_rates": [1e-5, 1e-4],
     "learning_rate_control": "newbob_multi_epoch",
@@ -107,6 +133,7 @@ RETURNN = {
 HUGGING_FACE = {
     "lr_scheduler_type": "cosine",
     "warmup_steps": 100,
+    "warmup_ratio": 0.1,
     "adam_beta2": 0.95,
     "adam_beta1": 0,
     "adam_epsilon": "1e-6",
@@ -142,20 +169,16 @@ UNRELATED = {
 @pytest.mark.parametrize(
     "keys", [RETURNN, HUGGING_FACE, OTHERS], ids=["returnn", "hugging_face", "others"]
 )
-def test_one_warning_names_the_keys_of_the_update_and_no_others(keys):
-    assert named(UNRELATED | keys)[1] == set(keys)
+def test_one_error_names_the_keys_of_the_update_and_no_others(keys):
+    assert refused(UNRELATED | keys) == set(keys)
 
 
 def test_keys_that_ask_for_nothing_are_quiet():
     idle = {"accum_grad_multiple_step": 1, "grad_scaler": None, "warmup_ratio": "0.0"}
     idle |= {"lr_scheduler_type": "constant", "lr_scheduler_kwargs": {}, "weight_decay": 0}
+    idle |= {"warmup_steps": 0, "gradient_accumulation_steps": 1}
     assert make(UNRELATED | idle).optimizer.weight_decay == 0
-    assert named(idle | {"optimizer": "adamw"})[1] == {"weight_decay"}  # AdamW's default is 0.01
-
-
-@pytest.mark.parametrize("entry", [optim.AdamW(0.1), {"class": "adamw", BLACKLIST: []}])
-def test_a_blacklist_that_gives_way_is_named(entry):
-    assert named({"optimizer": entry, BLACKLIST: ["Linear"]})[1] == {BLACKLIST}
+    assert refused(idle | {"optimizer": "adamw"}) == {"weight_decay"}  # AdamW's default is 0.01
 
 
 # What decays
@@ -186,7 +209,7 @@ def network():
 
 
 def spared(model, **options):
-    updater = make({"optimizer": {"class": "adamw", "weight_decay": 0.5} | options}, model)
+    updater = make({"optimizer": {"class": "adamw", "lr": 1, "weight_decay": 0.5} | options}, model)
     updater.step(tree_map(mx.zeros_like, model.trainable_parameters()))
     weights = {k: w for k, w in as_numpy(model.parameters()).items() if k.endswith("weight")}
     assert all(set(w.flat) in ({0.5}, {1}) for w in weights.values())
@@ -233,4 +256,5 @@ def test_a_misspelt_layer_is_refused(typed, meant):
 
 
 def test_a_layer_that_is_like_none_is_named():
-    assert named({BLACKLIST: ["Embedding", "bias", "rf.Embed"]})[1] == {"bias", "rf.Embed"}
+    with pytest.warns(UserWarning, match="'rf.Embed' matches no known layer"):
+        make({BLACKLIST: ["Embedding", "rf.Embed"]})

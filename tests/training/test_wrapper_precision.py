@@ -45,12 +45,15 @@ def test_a_low_precision_average_errs_by_a_share_of_its_lag_and_not_of_the_weigh
     precision, dtype, either_path
 ):
     model = {key: (100 + weight).astype(dtype) for key, weight in tensors(0, SHAPES).items()}
-    optimizer = Ema(optim.Sgd(4.0, skip_nonfinite=True), 0.8, precision=precision)
-    exact = average = as_numpy(model)["w"]
+    optimizer = Ema(
+        optim.Sgd(4.0, skip_nonfinite=True, precision="float32"), 0.8, precision=precision
+    )
+    exact, average = as_numpy(model)["w"], 0.0
     for gradients in STEPS:
         train(optimizer, model, [gradients, {k: g * mx.nan for k, g in gradients.items()}])
         exact = exact - 4.0 * as_numpy(gradients)["w"]
         average = 0.8 * average + 0.2 * exact
+    average /= 1 - 0.8 ** len(STEPS)
     averaged = as_numpy(optimizer.averaged_parameters(model))
     last_rounding = 0.03 * (dtype == mx.bfloat16)
     assert error(averaged, average, {"w": exact}) < ERRORS[precision] + last_rounding
@@ -110,5 +113,7 @@ def test_lookahead_refuses_to_drag_a_low_precision_average():
     with pytest.raises(optim.BuildError, match="Put the Ema outside"):
         Lookahead(Accumulate(Ema(optim.Sgd(0.1), precision="int8"), 2))
     optimizer, model = Ema(Lookahead(optim.Sgd(0.1), 2), 0.5, precision="int8"), [mx.ones(1)]
-    train(optimizer, model, [[mx.ones(1)]] * 2)  # the weight goes to 0.9, and back there from 0.8
-    assert optimizer.averaged_parameters(model)[0].item() == pytest.approx(0.925, abs=1e-3)
+    train(optimizer, model, [[mx.ones(1)]] * 3)  # to 0.9, back there from 0.8, and on to 0.8
+    assert optimizer.averaged_parameters(model)[0].item() == pytest.approx(
+        (0.9 + 2 * 0.9 + 4 * 0.8) / 7, abs=1e-3
+    )
