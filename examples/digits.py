@@ -1,16 +1,14 @@
-"""Trains a small classifier on scikit-learn's handwritten digits. `make demo` runs it."""
+"""Trains a classifier of handwritten digits. Stop it at any moment, and run it again to go on."""
 
-import argparse
+import sys
 
 import mlx.core as mx
 import mlx.nn as nn
 import sklearn.datasets
 from sklearn.model_selection import train_test_split
-from tqdm import trange
 
 import mlx_optim as optim
-
-BATCH = 64
+from mlx_optim.run import RunConfig, Trainer
 
 
 def load_digits():
@@ -29,34 +27,22 @@ def loss_fn(model, images, labels):
     return nn.losses.cross_entropy(model(images), labels, label_smoothing=0.1, reduction="mean")
 
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=30)
-    epochs = parser.parse_args(argv).epochs
-
+def main(folder="runs/digits", iters=600):
     mx.random.seed(0)
-    images, labels, test_images, test_labels = load_digits()
-    batches = len(images) // BATCH
+    images, labels, *held_out = load_digits()
+    batches = [(images[at : at + 64], labels[at : at + 64]) for at in range(0, len(images), 64)]
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 10))
     optimizer = optim.AdamW(
-        lr=optim.schedules.warmup_cosine(1e-2, warmup_steps=10, total_steps=epochs * batches),
+        lr=optim.schedules.warmup_cosine(1e-2, warmup_steps=10, total_steps=iters),
         bias_correction=True,
         transforms=[optim.transforms.clip_by_global_norm(1.0)],
-        groups={"*.bias": {"weight_decay": 0.0}},
         skip_nonfinite=True,
     )
-    step = optim.training.compile_step(model, optimizer, loss_fn)
-
-    for _ in (progress := trange(epochs, unit="epoch")):
-        for batch in mx.random.permutation(len(images))[: batches * BATCH].reshape(batches, BATCH):
-            loss = step(images[batch], labels[batch])
-            mx.eval(loss, model.parameters(), optimizer.state)
-        progress.set_postfix(loss=f"{loss.item():.3f}")
-
-    score = accuracy(model.eval(), test_images, test_labels)
-    print(f"Held-out accuracy: {score:.1%}")
+    config = RunConfig(folder=folder, iters=iters, save_every=50, steps_per_report=100, resume=True)
+    Trainer(model, optimizer, loss_fn, batches, config, validation=[held_out]).train()
+    print(f"Held-out accuracy: {(score := accuracy(model.eval(), *held_out)):.1%}")
     return score
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:2])

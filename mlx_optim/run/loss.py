@@ -1,0 +1,115 @@
+"""Calls the user's loss function: for its gradients, as a trial, and to validate."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+
+from mlx_optim.errors import BuildError
+from mlx_optim.quirks.capture import Rollback
+from mlx_optim.quirks.dot import inputs_of
+from mlx_optim.quirks.random import same_random_state
+from mlx_optim.run.batches import as_batch
+from mlx_optim.run.exchange import named_weights
+from mlx_optim.run.ranks import Ranks
+from mlx_optim.training.other_models import OtherModels
+from mlx_optim.training.step import _accepts, _differentiate, _guard_statistics, _takes_model
+from mlx_optim.tree.arrays import arrays_in
+from mlx_optim.tree.model import index_model
+from mlx_optim.tree.paths import Tree
+
+Function = Callable[..., Any]
+
+
+def loss_of(loss_fn: Function, model: Tree, arrays: tuple[Any, ...]) -> mx.array:
+    """Call `loss_fn`, which may close over a module instead of taking it, and drop any extras."""
+    takes_model = _accepts(loss_fn, (model, *arrays), {}) or _takes_model(loss_fn, arrays, {})
+    closes_over_model = isinstance(model, Module) and not takes_model
+    result = loss_fn(*arrays) if closes_over_model else loss_fn(model, *arrays)
+    loss = result[0] if isinstance(result, tuple | list) else result
+    if not isinstance(loss, mx.array) or loss.ndim:
+        found = f"shape {loss.shape}" if isinstance(loss, mx.array) else type(loss).__name__
+        raise BuildError(f"loss_fn must return the batch's mean loss as a 0-d array, not {found}.")
+    return loss
+
+
+def try_loss(loss_fn: Function, model: Tree, batch: Any) -> None:
+    """Raise whatever the loss would raise for this batch. Nothing is evaluated or changed."""
+    undo, weights = Rollback([model, OtherModels(model, loss_fn).current()]), named_weights(model)
+    try:
+        loss = loss_of(loss_fn, model, (batch := as_batch(batch)).arrays)
+        if batch.size and not inputs_of(loss, weights):
+            raise BuildError("The loss uses none of the model's trainable parameters.")
+    finally:
+        undo()
+
+
+def compiled_gradients(loss_fn: Function, model: Tree, others: list[Tree]) -> Function:
+    """Compile only the gradients: the update is fused, and would be retraced for each length."""
+
+    def gradients(scale: mx.array | None, *arrays: Any) -> Any:
+        def scaled_loss(model: Tree) -> mx.array:
+            loss = loss_of(loss_fn, model, arrays)
+            return loss if scale is None else scale * loss
+
+        before = index_model([model, others])
+        result = _differentiate(before, model, scaled_loss, (), {})
+        _guard_statistics(before, applied=mx.array(True))  # keeps a bad batch out of BatchNorm's
+        return result
+
+    captured = [model, mx.random.state, others]
+    return mx.compile(gradients, captured, captured)
+
+
+def _modules_of(model: Tree) -> list[Any]:
+    return [model] if isinstance(model, Module) else list(index_model(model).modules.values())
+
+
+def enter_training_mode(model: Tree) -> None:
+    """A model that is training keeps its parts' modes, such as a frozen BatchNorm's eval mode."""
+    if not any(module.training for module in _modules_of(model)):
+        for module in _modules_of(model):
+            module.train()
+
+
+@contextmanager
+def evaluating(model: Tree) -> Iterator[None]:
+    """Validate in eval mode. The random numbers that training draws do not depend on it."""
+    modes = [(part, part.training) for module in _modules_of(model) for part in module.modules()]
+    for module in _modules_of(model):
+        module.eval()
+    try:
+        with same_random_state():
+            yield
+    finally:
+        for part, mode in modes:  # each after its parent, whose `train` sets it too
+            part.train(mode)
+
+
+class HeldOut:
+    """A validation on a sequence of batches."""
+
+    def __init__(self, batches: Any, loss_fn: Function, model: Tree) -> None:
+        if not (hasattr(batches, "__len__") and len(batches)):
+            raise BuildError("validation must be a list of batches, a function or None.")
+        try_loss(loss_fn, model, next(iter(batches)))
+        self.batches, self._loss_fn = batches, loss_fn
+
+    def __call__(self, model: Tree) -> float:
+        """Return the mean over all ranks' batches, each weighted by its size."""
+        total, count, ranks = 0.0, 0, Ranks()
+        for batch in map(as_batch, self.batches):
+            if batch.size:
+                total += batch.size * float(loss_of(self._loss_fn, model, batch.arrays))
+                count += batch.size
+        return float(ranks.total(mx.array(total)) / ranks.total(mx.array(count)))
+
+    def fingerprint(self) -> str:
+        checksum = 0
+        for batch in map(as_batch, self.batches):
+            for array in arrays_in(batch.arrays):
+                checksum = zlib.crc32(memoryview(array).tobytes(), checksum)  # type: ignore[arg-type]
+        return f"{checksum:08x}"
