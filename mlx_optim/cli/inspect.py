@@ -10,13 +10,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_optim.cli.tensors import bytes_of, size_text, tensors_text
-from mlx_optim.errors import CheckpointError
+from mlx_optim.errors import printable
 from mlx_optim.kernels.norms import norm
 from mlx_optim.precision.slots import decode, slot_of
-from mlx_optim.storage import native
-from mlx_optim.storage.container import Reader
+from mlx_optim.storage import files, native
 from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.tree.arrays import bytes_of, size_text, tensors_text
 from mlx_optim.tree.paths import dotted
 
 _MOST_LISTED = 20
@@ -32,41 +31,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(file: Path, magnitudes: bool = False) -> int:
     """The status is 1 if weights or state hold a NaN or an infinity."""
-    contents = _read(file)
-    if isinstance(contents, native.Checkpoint):
-        verdict, arrays = "a checkpoint, and its checksum is right", dict(_arrays(contents))
-        lines = list(_describe(contents))
-    else:
-        verdict, arrays = "plain tensors, which have no checksum", contents
-        lines = [f"Tensors: {_size_summary(contents.values())}"]
+    with files.opened(file) as reader:
+        if native.is_native(reader):
+            saved = native.unpack(reader, {}, model=True, optimizer=True)
+            verdict, lines = "a checkpoint, and its checksum is right", list(_describe(saved))
+            arrays, measured = dict(_arrays(saved)), _arrays(saved, decoded=True)
+        else:
+            verdict, arrays = "plain tensors, which have no checksum", reader.tensors()
+            lines, measured = [f"Tensors: {_size_summary(arrays.values())}"], iter(arrays.items())
     if magnitudes:
-        lines += _magnitudes(contents)
+        lines += _magnitudes(measured)
     faults = [f"  {name}: {fault}" for name, x in arrays.items() if (fault := _nonfinite(x))]
     lines.append(f"Non-finite values: {f'in {tensors_text(len(faults))}' if faults else 'none'}")
-    lines += faults[:_MOST_LISTED] + ["  ..."] * (len(faults) > _MOST_LISTED)
-    print(f"{file} ({size_text(file.stat().st_size)}) holds {verdict}.", *lines, sep="\n")
+    lines += [*faults[:_MOST_LISTED], "  ..."] if faults[_MOST_LISTED:] else faults
+    title = f"{file} ({size_text(file.stat().st_size)}) holds {verdict}."
+    print(printable("\n".join([title, *lines])))
     return int(bool(faults))
 
 
-def _read(path: Path) -> native.Checkpoint | dict[str, mx.array]:
-    try:
-        if path.exists() and not path.is_file():
-            raise CheckpointError("It is not a regular file.")
-        with path.open("rb") as file:
-            if native.is_native(reader := Reader(file)):
-                return native.unpack(reader, {}, model=True, optimizer=True)
-            return reader.tensors()
-    except CheckpointError as error:
-        raise CheckpointError(f"Cannot read {str(path)!r}. {error}") from None
-
-
 def _describe(run: native.Checkpoint) -> Iterator[str]:
-    if run.model is None:
-        yield "Model: none"
-    else:
-        yield f"Model: {_size_summary(run.model.weights.values())}"
-        if run.model.left_out:
-            yield f"  left out as frozen: {tensors_text(len(run.model.left_out))}"
+    yield f"Model: {_size_summary(run.model.weights.values()) if run.model else 'none'}"
+    if run.model and run.model.left_out:
+        yield f"  left out as frozen: {tensors_text(len(run.model.left_out))}"
     yield from _optimizer(run.optimizer) if run.optimizer else ["Optimizer: none"]
     yield f"Random state: {'none' if run.random is None else 'saved'}"
     for title, value in (("Drivers", run.drivers), ("Helpers", run.helpers)):
@@ -143,8 +129,7 @@ def _dequantized(stored: Mapping[str, mx.array]) -> dict[str, mx.array]:
     return {name: decode(stored, name) for name in sorted(quantized)} | plain
 
 
-def _magnitudes(contents: native.Checkpoint | dict[str, mx.array]) -> Iterator[str]:
-    named = contents.items() if isinstance(contents, dict) else _arrays(contents, decoded=True)
+def _magnitudes(named: Iterator[tuple[str, mx.array]]) -> Iterator[str]:
     yield f"Magnitudes:\n  {'RMS':>9}  {'largest':>9}"
     for name, array in named:
         if mx.issubdtype(array.dtype, mx.inexact) and array.size:

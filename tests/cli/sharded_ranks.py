@@ -9,8 +9,8 @@ from unittest import mock
 
 import mlx.core as mx
 
-from mlx_optim.cli.lora import report
-from mlx_optim.cli.lora.tally import Tally
+from mlx_optim.run import report
+from mlx_optim.run.tally import Tally
 from tiny_lm import ours
 
 

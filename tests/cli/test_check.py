@@ -35,22 +35,27 @@ def test_the_report_is_markdown_with_paths_and_costs(report):
     assert status == 0
     assert all(not line or line.startswith(("### ", "| ")) for line in text.splitlines())
     assert f"| {mx.__version__} |" in text and "| LoRA | mlx.optimizers, compiled |" in text
-    assert "| AdamW | bfloat16 | int8 | one " in text
-    assert "around the rule's graph: it reduces over elements | yes |" in text
+    assert "| AdamW | bfloat16 | int8 | generated " in text
+    assert "| Adafactor | bfloat16 | int8 | generated " in text and "**no**" not in text
 
 
-def test_it_says_why_the_fallback_runs(report, monkeypatch):
+def test_it_says_why_the_fallback_runs_and_needs_no_installed_package(report, monkeypatch):
+    monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: iter(()))
     monkeypatch.setenv("MLX_OPTIM_KERNELS", "0")
     status, text = report()
     assert status == 0 and "| fallback: MLX_OPTIM_KERNELS is off |" in text
+    assert f"| {mx.__version__} | {__version__} |" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_trial", [True, False], ids=["caught at first use", "missed there"])
 def test_a_disagreement_is_a_failure(has_trial, report, monkeypatch):
     spellings = DIALECTS[0].spellings | {"divide": "{0} / {1} * 1.5f"}
     use_gpu(Gpu(replace(DIALECTS[0], spellings=spellings)), monkeypatch)
     if not has_trial:
         monkeypatch.setattr(device, "try_kernel", lambda *_: None)
+    for table in ("updates", "steps"):
+        monkeypatch.setattr(costs, table, lambda *_: [{"ms": ""}])
     status, text = report()
     assert status == 1 and "**no**" in text and "the weight differs" in text
 
@@ -69,11 +74,6 @@ def test_the_model_has_the_size_that_is_reported():
     assert sum(x.size for _, x in weights) == pytest.approx(size.parameters(3), rel=0.01)
     adapters = tree_flatten(transformer.Transformer(size, True).trainable_parameters())
     assert len(adapters) == 3 * 7 * 2 and {x.dtype for _, x in adapters} == {mx.float32}
-
-
-def test_it_needs_no_installed_package(report, monkeypatch):
-    monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: iter(()))
-    assert f"| {mx.__version__} | {__version__} |" in report()[1]
 
 
 def test_it_runs_as_a_module():

@@ -9,7 +9,6 @@ from mlx.utils import tree_flatten, tree_map
 
 import mlx_optim as optim
 from mlx_optim import checkpoint, cli, parameters, schedules
-from mlx_optim.cli import averages
 from mlx_optim.distributed import Sharded
 from mlx_optim.training import Accumulate, Ema, Lookahead
 from support import NAMES, assert_identical
@@ -53,10 +52,19 @@ def assert_holds(file, expected):
     assert tree_map(lambda x: x.dtype, loaded) == tree_map(lambda x: x.dtype, expected)
 
 
-def test_the_weights_open_with_load_weights(export, saved):
+def test_the_training_weights_are_written_on_request_or_if_there_are_no_others(export, saved):
     model, optimizer = new_model(mx.bfloat16), Ema(optim.AdamW(0.1), 0.5)
     advance(model, optimizer)
-    assert_holds(export(saved(model, optimizer)), model.parameters())
+    assert_holds(export(saved(model, optimizer), "--no-averaged"), model.parameters())
+    assert_holds(export(saved(model, optimizer.optimizer), "--overwrite"), model.parameters())
+
+
+def test_the_average_is_the_default(export, saved):
+    model, optimizer = {"w": mx.zeros(1)}, optim.ScheduleFreeSgd(1.0, momentum=0.5)
+    for _ in range(3):
+        optimizer.update(model, {"w": mx.ones(1)})
+    assert model["w"].item() == pytest.approx(-2.5)
+    assert mx.load(export(saved(model, optimizer)))["w"].item() == pytest.approx((-1 - 2 - 3) / 3)
 
 
 AVERAGING = {
@@ -94,7 +102,7 @@ def test_the_average_is_the_optimizer_s(name, around, dtype, export, saved):
     advance(model, optimizer := AROUND[around](inner), steps=8)
     expected = inner.averaged_parameters(model)
     assert not mx.array_equal(expected["layers"][0]["weight"], model.layers[0].weight)
-    assert_holds(export(saved(model, optimizer), "--averaged"), expected)
+    assert_holds(export(saved(model, optimizer)), expected)
 
 
 @pytest.mark.parametrize("around", [Sharded, lambda inner: Lookahead(inner, 3)])
@@ -115,7 +123,7 @@ def test_groups_that_a_scheduler_has_driven_are_read(export, saved):
 
 def test_every_averaging_optimizer_is_known():
     averaging = {name for name in NAMES if hasattr(getattr(optim, name), "average")}
-    assert averaging | {"Ema"} == averages._AVERAGES.keys()
+    assert averaging | {"Ema"} == set(cli.export._AVERAGING)
 
 
 @pytest.mark.parametrize("name", ["Ema float32", "ASGD", "ScheduleFreeSgd"])
@@ -148,7 +156,7 @@ def test_a_parameter_that_changed_optimizers_follows_the_last(export, saved):
 def test_released_files_export(version, export):
     file, run = DATA / f"format{version}.safetensors", new_run()
     checkpoint.load(file, **run)
-    assert_identical(mx.load(export(file)), run["model"].parameters())
+    assert_identical(mx.load(export(file, "--no-averaged")), run["model"].parameters())
     averaged = mx.load(export(file, "--averaged", "--overwrite"))
     assert_identical(averaged, run["optimizer"].averaged_parameters(run["model"]))
 
@@ -163,9 +171,9 @@ def test_a_file_of_trainable_weights_says_how_to_load_it(export, saved, capsys):
 @pytest.mark.parametrize(
     "optimizer, message",
     [
-        (None, "saved without an optimizer"),
+        (None, "it holds no optimizer"),
         (Accumulate(optim.Adam(0.1), 2), "no average: it holds Accumulate, Adam"),
-        (optim.ScheduleFreeSgd(momentum=schedules.constant(0.9)), "momentum followed a schedule"),
+        (optim.ScheduleFreeSgd(momentum=schedules.constant(0.9)), "a schedule or"),
         (optim.ScheduleFreeSgd(groups={lambda *_: True: {"momentum": 0.5}}), "a function chose"),
     ],
 )
@@ -194,3 +202,15 @@ def test_no_file_is_lost_or_misread(export, saved, capsys):
     assert "saved without a model" in capsys.readouterr().err
     export(saved({"a.b": mx.ones(1), "a": {"b": mx.ones(1)}}), out="new.safetensors", status=2)
     assert "one dotted name" in capsys.readouterr().err
+
+
+def test_an_average_that_needs_the_users_code_is_refused(export, tmp_path, capsys):
+    class Mine(optim.ASGD):
+        KIND = "Mine"
+
+    advance(model := new_model(), optimizer := Mine(), steps=1)
+    checkpoint.save(file := tmp_path / "run.safetensors", model, optimizer)
+    assert cli.main(["export", str(file), str(tmp_path / "out.safetensors")]) != 0
+    assert "average of 'Mine'" in capsys.readouterr().err
+    written = mx.load(export(file, "--no-averaged"))
+    assert_identical(written, dict(tree_flatten(model.parameters())))

@@ -1,18 +1,21 @@
 """A resumed run takes new settings, says so, and keeps its state."""
 
-import json
 import math
 import shutil
 
 import mlx.core as mx
 import pytest
 
+from mlx_optim.cli.lora import old_runs
 from mlx_optim.cli.lora.batches import Batches
-from mlx_optim.cli.lora.settings import complete
+from mlx_optim.cli.lora.optimizers import build
+from mlx_optim.cli.lora.rules import complete
 from mlx_optim.errors import BuildError
 from mlx_optim.storage import files
 from support import assert_close
 from tiny_lm import ROOT, adapters_of, assert_same_run, log_of, ours
+
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("planned_once")]
 
 SHORT = ["--iters", 4, "--val-batches", 0, "--steps-per-report", 1]
 
@@ -49,7 +52,8 @@ def test_a_change_equals_a_schedule_that_makes_it(flags, change, scheduled, trai
 
 def test_a_change_is_logged_once_and_outlasts_a_kill(train, interrupt, capsys):
     for name in ("whole", "killed"):
-        train(name, *SHORT, "--iters", 2, "--lr-schedule", "{name: constant, value: 0.01}")
+        schedule = ["--lr-schedule", "{name: constant, value: 0.01}", "--learning-rate", 0.01]
+        train(name, *SHORT, "--iters", 2, *schedule)
     new = ["--learning-rate", 1e-3, "--max-grad-norm", 0.5]
     whole = train("whole", *SHORT, *new, "--resume")
     assert "Changed learning_rate from 0.01 to 0.001." in capsys.readouterr().out
@@ -102,7 +106,7 @@ def test_a_state_that_cannot_be_converted_changes_nothing(train, capsys):
 
 @pytest.mark.parametrize("steps", [1, 2])
 def test_micro_batches_that_wait_make_one_update(steps, train, interrupt):
-    flags = [*SHORT, "--optimizer", "sgd", "--grad-accumulation-steps"]
+    flags = [*SHORT, "--optimizer", "sgd", "--batches", "mlx_lm", "--grad-accumulation-steps"]
     interrupt(1)
     train("run", *flags, 3, status=130)
     folder = train("run", *flags, steps, "--resume")
@@ -124,20 +128,20 @@ def test_a_schedule_still_ends_with_the_run(train, interrupt):
 
 def test_a_run_of_layout_1_takes_changes(tmp_path, monkeypatch, interrupt):
     monkeypatch.chdir(runs := shutil.copytree(ROOT / "tests/data/fine_tunes", tmp_path / "runs"))
-    monkeypatch.setattr("mlx_optim.cli.lora.report.find_spec", lambda name: None)
+    monkeypatch.setattr("mlx_optim.run.report.find_spec", lambda name: None)
     load, states = Batches.load_state_dict, []
     monkeypatch.setattr(
-        Batches, "load_state_dict", lambda self, state: load(self, states.append(state) or state)
+        Batches,
+        "load_state_dict",
+        lambda self, state: (load(self, state), states.append(self.state_dict())),
     )
     words = ["--resume", "--adapter-path", folder := runs / "layout1", "--iters", 6]
     interrupt(1, 2, 2)
     assert ours(*words, "--learning-rate", 1e-5, "--batch-size", 1) == 130
     assert ours(*words) == 0
-    assert [state["sizes"] for state in states] == [{"batch_size": 2}] * 2
+    assert [state["earlier"] for state in states] == [[({"batch_size": 2}, 3)]] * 2
     assert [list(each) for each in column(folder, "changed")] == [["batch_size", "learning_rate"]]
     assert column(folder, "learning_rate")[-1] == pytest.approx(1e-5)
-    # The release that wrote layout 1 cannot read that line of the log.
-    assert json.loads((folder / "adapter_config.json").read_text())["mlx_optim_run"] == 2
 
 
 def test_the_default_learning_rate_replaces_a_schedule_when_it_is_given():
@@ -157,6 +161,22 @@ def test_a_config_does_not_undo_a_change(train, tmp_path, capsys):
     folder = train("run", *SHORT, "--iters", 1)
     train("run", *SHORT, "--resume", "--iters", 2, "--learning-rate", 1e-4, "--batch-size", 1)
     assert "with the old batch size, use --iters 3." in capsys.readouterr().out
-    with pytest.warns(match="To change it back, use --learning-rate"):
-        assert ours("-c", config, "--adapter-path", folder, "--resume", "--iters", 3) == 0
+    assert ours("-c", config, "--adapter-path", folder, "--resume", "--iters", 3) == 0
+    assert "To change it back, use --learning-rate" in capsys.readouterr().out
     assert column(folder, "learning_rate") == pytest.approx([1e-2, 1e-4, 1e-4])
+
+
+def test_adafactor_steps_by_the_learning_rate(train, capsys):
+    flags = [*SHORT, "--optimizer", "adafactor", "--iters", 1]
+    moved = [x for name, x in adapters_of(train("run", *flags)).items() if "lora_b" in name]
+    # B starts at zero, and the first update is clipped to a root mean square of at most 1.
+    assert max(float(x.square().mean().sqrt()) for x in moved) == pytest.approx(1e-2, rel=1e-3)
+    train("relative", *flags, "--optimizer-config", "{relative_step: true}", status=2)
+    assert "Leave out learning_rate" in capsys.readouterr().err
+
+
+def test_a_run_that_saved_no_switches_of_adafactor_keeps_those_of_mlx():
+    given = {"train": True, "optimizer": "adafactor", "learning_rate": 1e-3}
+    earlier = old_runs.settings_in(vars(complete(given)) | {"optimizer_config": {}})
+    optimizer = build(complete(given | {"resume": True}, earlier), {})
+    assert optimizer.relative_step and optimizer.scale_parameter

@@ -3,35 +3,44 @@
 import json
 import math
 import string
+import sys
 from collections import Counter
+from dataclasses import replace
 from itertools import chain
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
-from mlx_lm.tuner import datasets
 
 from benchmarks import batching
-from benchmarks.ranks import launch
 from mlx_optim import checkpoint
 from mlx_optim.cli.lora import data
-from mlx_optim.cli.lora.batches import Batches, batch_of
-from mlx_optim.cli.lora.examples import Examples
-from mlx_optim.cli.lora.jsonl import read_rows
-from mlx_optim.cli.lora.ranks import Ranks
-from mlx_optim.cli.lora.settings import changed, complete
+from mlx_optim.cli.lora.batches import Batches
+from mlx_optim.cli.lora.data import Split, rows_in
+from mlx_optim.cli.lora.examples import as_shown, tokenized
+from mlx_optim.cli.lora.rules import complete
 from mlx_optim.errors import BuildError
 from support import assert_close
-from tiny_lm import ROOT, TEMPLATE, adapters_of, assert_same_run, log_of, sums, write_data
+from tiny_lm import (
+    TEMPLATE,
+    adapters_of,
+    assert_same_run,
+    figures,
+    log_of,
+    ours,
+    sums,
+    write_data,
+    write_model,
+)
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is cut to max_seq_length")
+pytestmark = pytest.mark.usefixtures("planned_once")
 
 MIXED = [
     {"text": letter * (90 if at % 4 == 1 else 3 + at)} for at, letter in enumerate("abcdefghijk")
 ]
 LONG_PROMPT = {"prompt": "x" * 40, "completion": "y"}
-BY_LENGTH = ("--batches", "by_length")
 
 
 def chat(*turns):
@@ -49,10 +58,17 @@ def batches_of(loaded, monkeypatch):
     def build(rows, template=TEMPLATE, **given):
         monkeypatch.setattr(loaded[1]._tokenizer, "chat_template", template)
         settings = complete({"train": True, "val_batches": 0, "batch_size": 1} | given)
-        examples = data.load_examples(settings, {"train": rows}, loaded[1])["train"]
-        return Batches(examples, settings, Ranks())
+        split = Split()
+        for number, row in enumerate(rows, start=1):
+            split.add(f"line {number}", row, settings)
+        examples, _ = tokenized({"train": split}, loaded[1], settings, None)
+        return Batches(examples["train"], settings)
 
     return build
+
+
+def reports_of(folder):
+    return [record for record in log_of(folder) if "train_loss" in record]
 
 
 def trained_text(batch):
@@ -80,19 +96,20 @@ LAST_THINKS = (
     "{% if add_generation_prompt %}a:{% endif %}"
 )
 MOVES_SYSTEM = (
+    "{% set question = messages | selectattr('role', 'eq', 'user') | list | last %}"
     "{% for m in messages[1:] %}{{ m.role[0] }}:"
-    "{% if loop.last and m.role == 'user' %}{{ messages[0].content }}{% endif %}"
+    "{% if m is sameas question %}{{ messages[0].content }}{% endif %}"
     "{{ m.content }};{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
 ENDS_THE_CHAT = TEMPLATE.replace("a:{%", "a:{% else %}${%")
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, THINKING, MOVES_SYSTEM])
-def test_a_masked_prompt_leaves_the_whole_answer(template, batches_of, capsys):
+def test_a_masked_prompt_leaves_the_whole_answer(template, batches_of):
     rows = [chat("s:be brief", "u:why", "a:because it is so")]
-    batch = batches_of(rows, template, mask_prompt=True).take()
-    assert trained_text(batch) == ["because it is so;0"]  # as in mlx-lm, with a token of padding
-    assert ("The whole answer counts" in capsys.readouterr().out) == (template != TEMPLATE)
+    for order, ending in {"by_length": "\f", "mlx_lm": "0"}.items():  # EOS, or a token of padding
+        batch = batches_of(rows, template, mask_prompt=True, batches=order).take()
+        assert trained_text(batch) == [f"because it is so;{ending}"]
 
 
 @pytest.mark.parametrize("order", ["mlx_lm", "by_length"])
@@ -108,51 +125,40 @@ def test_a_masked_prompt_leaves_the_whole_answer(template, batches_of, capsys):
 )
 def test_every_assistant_turn_is_trained_and_nothing_else(order, template, last, batches_of):
     rows = [chat("s:rules", "u:go", "a:ok", "u:go", "a:ok", "u:go", "t:result", "a:done")]
-    batch = batches_of(rows, template, assistant_only=True, batches=order).take()
+    batch = batches_of(rows, template, assistant_only=True, batches=order, add_eos=False).take()
     assert trained_text(batch) == ["ok;", "ok;", last]
 
 
 def test_assistant_turns_may_open_a_chat_and_be_cut(batches_of):
     rows = [chat("a:hello", "u:hi", "a:welcome", "u:bye", "a:lost")]
     batch = batches_of(rows, assistant_only=True, mask_prompt=True, max_seq_length=18).take()
-    assert trained_text(batch) == ["hello;", "wel"]
-    assert trained_text(batches_of(sums([2]), assistant_only=True).take()) == ["is 4;"]
-    with pytest.raises(BuildError, match="the train set is plain text"):
+    assert trained_text(batch) == ["hello;\f", "we"]
+    assert trained_text(batches_of(sums([2]), assistant_only=True).take()) == ["is 4;\f"]
+    with pytest.raises(BuildError, match=r"line 1\. It is plain text"):
         batches_of(MIXED, assistant_only=True)
     with pytest.raises(BuildError, match="has no assistant turn"):
         batches_of([chat("u:anyone")], assistant_only=True)
 
 
-def test_by_length_has_no_padding_among_its_targets(batches_of):
-    batch = batches_of([{"text": "abcd"}], batches="by_length", batch_size=4).take()
-    assert (trained_text(batch), batch.targets) == (["bcd\f"], 4)
-    with pytest.warns(UserWarning, match="1 of the 2 examples.*example 1, is empty"):
-        assert batches_of([{"text": ""}, {"text": "abcd"}]).take().rows == [1]
+def test_by_length_has_no_padding_among_its_targets(batches_of, capsys):
+    batch = batches_of([{"text": ""}, {"text": "abcd"}], batch_size=4).take()
+    assert (trained_text(batch), batch.size, batch.rows) == (["bcd\f"], 4, [1])
+    assert "Left out, with nothing to learn: line 1 " in capsys.readouterr().out
 
 
-def test_by_length_takes_every_row_once_an_epoch_with_little_padding(batches_of, capsys):
-    batches = batches_of(MIXED, batches="by_length", batch_size=4)
+def test_by_length_takes_every_row_once_an_epoch_with_little_padding(batches_of):
+    batches = batches_of(MIXED, batch_size=4)
     epochs = [[batches.take() for _ in range(3)] for _ in range(3)]
     for epoch in epochs:
         assert sorted(chain(*(batch.rows for batch in epoch))) == list(range(11))
         assert sorted(batch.arrays[0].shape for batch in epoch) == [(3, 97), (4, 33), (4, 33)]
     assert len({frozenset(batch.rows) for batch in chain(*epochs)}) > 3
-    assert capsys.readouterr().out == ""
-
-
-def test_what_mlx_lms_batches_waste_is_told(batches_of, capsys):
-    batches_of(MIXED, batch_size=4)
-    notice = capsys.readouterr().out
-    assert "the same 3 of the 11 examples" in notice and "--batches by_length" in notice
-    assert f"{1 - (2 * 91 + 4 + 6 + 7 + 8 + 10 + 11) / (8 * 97):.0%} of the tokens" in notice
-    batches_of(sums(range(8)), batch_size=4)
-    assert capsys.readouterr().out == ""
 
 
 @pytest.mark.parametrize("order", ["mlx_lm", "by_length"])
 def test_other_batch_sizes_finish_the_epoch_with_the_unseen_rows(order, batches_of):
     def resumed(batches, size):
-        later = Batches(batches._examples, changed(batches._settings, batch_size=size), Ranks())
+        later = Batches(batches._examples, replace(batches._settings, batch_size=size))
         later.load_state_dict(json.loads(json.dumps(batches.state_dict())))
         return later
 
@@ -167,20 +173,47 @@ def test_other_batch_sizes_finish_the_epoch_with_the_unseen_rows(order, batches_
     assert Counter(chain(*following)) == dict.fromkeys(range(24), 2)
 
 
-@pytest.mark.parametrize("size, steps", [(2, 2), (1, 4)])
-def test_accumulated_batches_by_length_are_one_large_batch(size, steps, train, tmp_path):
-    folder = write_data(tmp_path / "mixed", train=MIXED, valid=[])
-    flags = ("--data", folder, *BY_LENGTH, "--optimizer", "sgd")
-    large = train("large", *flags, "--batch-size", 4, "--iters", 4)
-    sizes = ("--batch-size", size, "--grad-accumulation-steps", steps, "--iters", 4 * steps)
+@pytest.mark.parametrize("size, steps", [(2, 4), (1, 8)])
+@pytest.mark.once
+def test_accumulated_batches_are_one_large_batch(size, steps, train, tmp_path):
+    flags = ("--data", write_data(tmp_path / "mixed", train=MIXED, valid=[]), "--optimizer", "sgd")
+    large = train("large", *flags, "--batch-size", 8, "--iters", 3)
+    sizes = ("--batch-size", size, "--grad-accumulation-steps", steps, "--iters", 3 * steps)
     small = train("small", *flags, *sizes)
-    assert log_of(small)[-1]["trained_tokens"] == log_of(large)[-1]["trained_tokens"]
+    assert reports_of(small)[-1]["trained_tokens"] == reports_of(large)[-1]["trained_tokens"]
     for name, expected in adapters_of(large).items():
         np.testing.assert_allclose(adapters_of(small)[name], expected, rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.parametrize("order", ["by_length", "mlx_lm"])
+def test_micro_batches_change_neither_the_update_nor_the_log(order, train, tmp_path):
+    rows = [{"text": ""}, *MIXED]
+    flags = ("--data", write_data(tmp_path / "mixed", train=rows, valid=rows), "--iters", 4)
+    flags += ("--batches", order, "--batch-size", 4, "--grad-accumulation-steps", 2)
+    whole = train("whole", *flags, "--optimizer", "sgd")
+    for size in (1, 3):
+        split = train(f"by {size}", *flags, "--optimizer", "sgd", "--micro-batch-size", size)
+        assert figures(log_of(split)) == pytest.approx(figures(log_of(whole)), rel=1e-5)
+        assert_close(adapters_of(split), adapters_of(whole))
+
+
+def test_a_short_batch_has_the_same_float32_sums_as_another_ranks_longer_one(batches_of):
+    batch = batches_of(sums([1]), batch_size=2, micro_batch_size=1).take()
+    assert [part.rows for part in batch.micro_batches] == [[0]]
+    assert not batches_of(sums([1]), batch_size=2, micro_batch_size=2).take().micro_batches
+
+
+def test_the_test_loss_is_over_every_row_at_any_batch_size(home, loaded, tmp_path, capsys):
+    texts = [row["text"] + "\f" for row in MIXED[:7]]
+    expected = reference_loss(loaded[0], [(text, [True] * len(text)) for text in texts])
+    flags = ("--model", home / "model", "--data", write_data(tmp_path / "mixed", test=MIXED[:7]))
+    for size in (1, 4, 8):
+        assert ours(*flags, "--test", "--adapter-path", "", "--batch-size", size) == 0
+        assert f"Test loss {expected:.3f}," in capsys.readouterr().out
+
+
 def test_empty_micro_batches_are_in_no_reported_loss(train, tmp_path):
-    flags = ("--data", write_data(tmp_path / "one", train=sums([1]), valid=[]), *BY_LENGTH)
+    flags = ("--data", write_data(tmp_path / "one", train=sums([1]), valid=[]))
     flags += ("--batch-size", 1, "--steps-per-report", 12)
     alone = train("alone", *flags, "--iters", 1)
     among = train("among", *flags, "--iters", 12, "--grad-accumulation-steps", 12)
@@ -190,12 +223,12 @@ def test_empty_micro_batches_are_in_no_reported_loss(train, tmp_path):
 
 
 def test_a_resumed_run_finishes_its_epoch_in_other_batches(train):
-    flags = (*BY_LENGTH, "--val-batches", 0)
+    flags = ("--val-batches", 0)
     train("run", *flags, "--iters", 1)
-    train("run", "--resume", "--batch-size", 4, "--iters", 2)
-    folder = train("run", "--resume", "--batch-size", 4, "--iters", 3)
-    texts = [f"u:{row['prompt']};a:{row['completion']};" for row in sums(range(9))]
-    assert log_of(folder)[-1]["trained_tokens"] == sum(len(text) - 1 for text in texts)
+    train("run", *flags, "--resume", "--batch-size", 4, "--iters", 2)
+    folder = train("run", *flags, "--resume", "--batch-size", 4, "--iters", 3)
+    texts = [f"u:{row['prompt']};a:{row['completion']};\f" for row in sums(range(9))]
+    assert reports_of(folder)[-1]["trained_tokens"] == sum(len(text) - 1 for text in texts)
 
 
 @pytest.mark.parametrize("loss", ["--chunked-loss", "--no-chunked-loss"])
@@ -209,8 +242,8 @@ def test_the_losses_are_over_the_assistants_tokens_of_every_row(loss, train, loa
         for each in turns
     ]
     folder = write_data(tmp_path / "chats", train=rows, valid=rows)
-    flags = ("--data", folder, *BY_LENGTH, "--assistant-only", loss, "--batch-size", 4)
-    validation, report = log_of(train("run", *flags, "--iters", 1))
+    flags = ("--data", folder, "--assistant-only", "--no-add-eos", loss, "--batch-size", 4)
+    validation, *_, report = log_of(train("run", *flags, "--iters", 1))
     expected = reference_loss(loaded[0], pieces)
     assert validation["val_loss"] == pytest.approx(expected, rel=1e-5)
     assert report["train_loss"] == pytest.approx(expected, rel=1e-5)
@@ -218,131 +251,171 @@ def test_the_losses_are_over_the_assistants_tokens_of_every_row(loss, train, loa
 
 
 def test_both_flags_resume_exactly(train, interrupt):
-    flags = (*BY_LENGTH, "--assistant-only", "--grad-accumulation-steps", 2)
+    flags = ("--assistant-only", "--grad-accumulation-steps", 2)
     whole = train("whole", *flags)
     interrupt(3)
     train("broken", *flags, status=130)
     assert_same_run(train("broken", "--resume"), whole)
-    assert json.loads((whole / "adapter_config.json").read_text())["mlx_optim_run"] == 2
 
 
 @pytest.mark.parametrize("order", ["mlx_lm", "by_length"])
-def test_rows_with_nothing_to_learn_add_nothing(order, train, tmp_path):
+def test_rows_with_nothing_to_learn_add_nothing(order, train, tmp_path, capsys):
     flags = ("--batches", order, "--mask-prompt", "--max-seq-length", 32, "--batch-size", 1)
-    flags += ("--grad-accumulation-steps", 2, "--iters", 4)
+    flags += ("--grad-accumulation-steps", 2, "--iters", 4, "--learning-rate", 1e-3)
     rows = [LONG_PROMPT, *sums([1]), LONG_PROMPT]
     folder = write_data(tmp_path / "long", train=rows, valid=rows)
-    with pytest.warns(UserWarning, match="of the (train|valid) set") as caught:
-        run = train("run", "--data", folder, *flags)
-    counts = [str(x.message) for x in caught if "nothing to learn" in str(x.message)]
-    assert [x.startswith("2 of the 3 examples") for x in counts] == [True, True]
+    run = train("run", "--data", folder, *flags)
+    assert f"nothing to learn: line 1 of {folder}/train.jsonl (" in capsys.readouterr().out
     clean = write_data(tmp_path / "short", train=sums([1]), valid=sums([1]))
     assert_same_run(run, train("clean", "--data", clean, *flags))
-    assert math.isfinite(log_of(run)[0]["val_loss"]) and log_of(run)[-1]["skipped_steps"] == 0
-
-
-@pytest.mark.parametrize("rows", [[LONG_PROMPT] * 2, [LONG_PROMPT] * 2 + sums([1])])
-def test_a_set_with_nothing_to_learn_is_refused(rows, train, tmp_path, capsys):
-    flags = ("--data", write_data(tmp_path / "long", train=rows), "--max-seq-length", 32)
-    assert not train("run", *flags, "--mask-prompt", status=2).exists()
-    assert "has no answer within max_seq_length, 32" in capsys.readouterr().err
-
-
-def test_an_answer_that_is_not_text_is_warned_of(batches_of):
-    with pytest.warns(UserWarning, match="Example 2 .* 'completion' that is not a string"):
-        batches_of([*sums([1]), {"prompt": "2", "completion": {"day": "Monday"}}])
-
-
-def test_data_from_the_hub_is_announced(monkeypatch, capsys):
-    """An empty `data:` leaves mlx-lm's default."""
-    monkeypatch.setattr(data, "find_spec", lambda name: True)
-    assert data.read_local(complete({"train": True})) is None
-    assert "no folder mlx-community/WikiSQL, so loading that dataset" in capsys.readouterr().out
-
-
-def test_each_of_several_datasets_has_its_own_columns_and_mask(loaded):
-    settings = complete({"train": True, "batch_size": 1, "batches": "by_length"})
-    answers = datasets.CompletionsDataset([{"q": "1+1", "a": "two"}], loaded[1], "q", "a", True)
-    joined = datasets.ConcatenatedDataset([answers, datasets.TextDataset(MIXED[:1], loaded[1])])
-    examples = Examples(joined, "train", settings)
-    texts = [trained_text(batch_of(examples, [row], settings)) for row in range(2)]
-    assert texts == [["two;"], ["aa\f"]]
-
-
-@pytest.mark.parametrize("indent, encoding", [(None, "utf-8"), (2, "utf-8-sig")])
-def test_one_array_is_read_as_its_rows(indent, encoding, tmp_path):
-    (file := tmp_path / "train.jsonl").write_text(json.dumps(MIXED, indent=indent), encoding)
-    assert read_rows(file) == MIXED
+    assert math.isfinite(log_of(run)[0]["val_loss"]) and reports_of(run)[-1]["skipped_steps"] == 0
 
 
 @pytest.mark.parametrize(
-    "text, message",
+    "splits, order",
     [
-        ('[{"text": "a"},\n{"text"}]', "starts as one array .* not JSON: .* line 2"),
-        ('# mine\n{"text": "a"}', "Line 1 of .* not JSON: .* near '# mine'"),
-        ('[{"text": "a"}, "b"]', "Item 2 of .* is not an object"),
-        ('{\n  "text": "a"\n}', "Line 1 of .* Put each on one line"),
-        ('{"text": ' + "[" * 5000 + "]" * 5000 + "}", "Line 1 of .* more than 64 levels"),
-        ('{"text": ' + "[" * 64 + "]" * 64 + "}", "Line 1 of .* more than 64 levels"),
+        ({"train": [LONG_PROMPT] * 2}, "by_length"),
+        ({"valid": [LONG_PROMPT] * 2}, "by_length"),
+        ({"train": [LONG_PROMPT] * 2 + sums([1])}, "mlx_lm"),
     ],
-    ids=range(6),
 )
-def test_a_file_of_another_form_is_named(text, message, tmp_path):
-    (file := tmp_path / "train.jsonl").write_text(text)
-    with pytest.raises(BuildError, match=message):
-        read_rows(file)
+def test_a_set_with_nothing_to_learn_is_refused(splits, order, train, tmp_path, capsys):
+    flags = ("--data", write_data(tmp_path / "long", **splits), "--max-seq-length", 32)
+    assert not train("run", *flags, "--mask-prompt", "--batches", order, status=2).exists()
+    assert "has no answer within max_seq_length, 32" in capsys.readouterr().err
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*nothing to learn")
-def test_two_ranks_are_one_large_batch_and_survive_idle_rows(train, home, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
-    rows = [chat("u:q", f"a:{'A' * (n * n)}", "u:more", f"a:{n}") for n in range(9)]
-    mixed = write_data(tmp_path / "data", train=rows, valid=rows[:3])
-    pair = [LONG_PROMPT, *sums([1])]
-    long = write_data(tmp_path / "long", train=pair, valid=pair)
-    launch(2, tmp_path, ROOT / "tests/cli/data_ranks.py", home, tmp_path)
+def test_every_row_is_checked_before_the_first_step(train, tmp_path, capsys):
+    rows = [chat("u:q", "a:ok")] * 700 + [{"messages": [{"role": "assistant", "content": None}]}]
+    folder = write_data(tmp_path / "chats", train=rows)
+    assert not train("run", "--data", folder, "--iters", 1, status=2).exists()
+    assert f"line 701 of {folder}/train.jsonl. Its turn 1 has no" in capsys.readouterr().err
 
-    assert_same_run(tmp_path / "broken", tmp_path / "whole")
-    flags = ("--optimizer", "sgd", "--val-batches", -1)
-    sizes = ("--batch-size", 4, "--iters", 4)
-    masked = ("--mask-prompt", "--max-seq-length", 32, "--iters", 3)
-    alone = {
-        "whole": train("large", *flags, "--data", mixed, *BY_LENGTH, "--assistant-only", *sizes),
-        "masked": train("one", *flags, "--data", long, *masked),
+
+def test_unset_the_length_grows_to_the_longest_row_within_the_context(train, tmp_path, capsys):
+    rows = [{"prompt": "x" * 2100, "completion": "yes"}]
+    flags = ("--data", write_data(tmp_path / "long", train=rows, valid=[]), "--mask-prompt")
+    run = train("run", *flags, "--iters", 1)
+    assert reports_of(run)[-1]["trained_tokens"] == len("yes;\f")
+    assert json.loads((run / "adapter_config.json").read_text())["max_seq_length"] == 2110
+
+    flags += ("--model", write_model(tmp_path / "short", max_position_embeddings=2107))
+    assert not train("refused", *flags, status=2).exists()
+    message = capsys.readouterr().err
+    assert "line 1 of" in message and "--max-seq-length 2107" in message
+    train("cut", *flags, "--max-seq-length", 2107, "--show-data", 0)
+    assert "Cut at max_seq_length: line 1 of" in capsys.readouterr().out
+
+
+def test_showing_the_data_gives_the_totals_and_writes_nothing(train, tmp_path, capsys):
+    rows = [
+        {"prompt": "a\rb", "completion": "cd", "id": 1},
+        {"prompt": "e", "completion": "f" * 14},
+    ]
+    folder = write_data(tmp_path / "two", train=rows * 2, valid=[])
+    flags = ("--data", folder, "--mask-prompt", "--max-seq-length", 16, "--show-data", 2)
+    assert not train("run", *flags).exists()
+    said = capsys.readouterr().out
+    # The rows have 12 and 22 tokens, of which 4 and, within the 16, 10 are answers.
+    assert f"4 rows, 56 tokens, at most 16 in a row. 50.0% are trained on, and {6 / 34:.1%}" in said
+    assert f"{folder}/valid.jsonl is missing or empty, so there is no validation" in said
+    assert "Keys read: prompt, completion. Not read: id." in said
+    adapters, model = 7 * 2 * 8 * 32, 2 * (7 * 32 * 32 + 2 * 32) + 100 * 32 + 32
+    assert f"Training {adapters:,} of {model:,} parameters ({adapters / model:.2%})" in said
+    assert "for 9 iterations, or 4.50 epochs." in said
+    assert said.endswith(
+        f"--- line 1 of {folder}/train.jsonl\nu:a\\rb;a:⟦cd;\\x0c⟧\n\n"
+        f"--- line 2 of {folder}/train.jsonl\nu:e;a:⟦ffffffffff⟧\n"
+    )
+
+
+def test_epochs_are_passes_over_the_data_even_if_the_batch_size_changes(train, home, tmp_path):
+    texts = [f"u:{row['prompt']};a:{row['completion']};\f" for row in sums(range(12, 24))]
+    flags = ["--model", home / "model", "--adapter-path", tmp_path / "run", "--num-layers", 1]
+    flags += ["--data", write_data(tmp_path / "twelve", train=sums(range(12, 24)), valid=[])]
+    for words, iters, epochs in [
+        (("--train", "--batch-size", 2, "--epochs", 0.5), 3, 0.5),
+        (("--resume", "--batch-size", 3, "--epochs", 2), 9, 2),
+        (("--resume", "--grad-accumulation-steps", 2, "--epochs", 3), 13, 3),
+    ]:
+        assert ours(*flags, *words) == 0
+        last = reports_of(tmp_path / "run")[-1]
+        assert last["iteration"] == iters
+        assert last["trained_tokens"] == epochs * sum(len(text) - 1 for text in texts)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Stands in for the `datasets` package."""
+    sets = {
+        "sums": {"train": [{"q": "1+1", "a": "two"}], "validation": [{"q": "2", "a": "2"}]},
+        "texts": {"train": MIXED[:1]},
     }
-    for name, expected in alone.items():
-        assert_close(adapters_of(tmp_path / name), adapters_of(expected))
-        first = log_of(tmp_path / name)[0]["val_loss"]
-        assert first == pytest.approx(log_of(expected)[0]["val_loss"], rel=1e-5)
-    assert (tmp_path / "errors0").read_text().endswith("on all ranks with --resume.\n")
+
+    def load_dataset(path, split=None):
+        return sets[path] if split is None else sets[path][split.partition("[")[0]]
+
+    monkeypatch.setattr(data, "find_spec", lambda name: True)
+    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
+
+
+def test_a_dataset_on_the_hub_is_announced_and_validated_on(hub, capsys):
+    keys = {"prompt_feature": "q", "completion_feature": "a"}
+    assert list(data.read(complete({"train": True, "data": "sums"} | keys))) == ["train", "valid"]
+    assert "no folder sums, so loading the data from the hub" in capsys.readouterr().out
+
+
+def test_each_of_several_datasets_has_its_own_keys_and_mask(hub, loaded):
+    sums = {"path": "sums", "prompt_feature": "q", "completion_feature": "a", "mask_prompt": True}
+    texts = {"path": "texts", "mask_prompt": "false"}
+    settings = complete({"train": True, "val_batches": 0, "hf_dataset": [sums, texts]})
+    examples, _ = tokenized(data.read(settings), loaded[1], settings, None)
+    shown = [as_shown(example, loaded[1]) for example in examples["train"]]
+    assert shown == ["u:1+1;a:⟦two;\f⟧", "a⟦aa\f⟧"]
+
+
+LINES = "\n".join(map(json.dumps, MIXED))
+
+
+@pytest.mark.parametrize(
+    "text", [json.dumps(MIXED), "\ufeff" + json.dumps(MIXED, indent=2), f"\ufeff\n{LINES}\r\n\n"]
+)
+def test_a_file_is_read_as_people_save_it(text, tmp_path):
+    (file := tmp_path / "train.jsonl").write_text(text, "utf-8")
+    assert [row for _, row in rows_in(file)] == MIXED
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (b'[{"text": "a"},\n{"text"}]', "starts as one array .* as JSON: .* line 2"),
+        (b'# mine\n{"text": "a"}', "line 1 of .* as JSON: .* near '# mine'"),
+        (b'[{"text": "a"}, "b"]', "item 2 of .* is not an object"),
+        (b'{\n  "text": "a"\n}', "line 1 of .* one whole object on each line"),
+        (b'{"text": ' + b"[" * 5000 + b"]" * 5000 + b"}", "128 levels of nesting in line 1"),
+        (b'{"text": ' + b"[" * 129 + b"]" * 129 + b"}", "128 levels of nesting in line 1"),
+        (LINES.encode("utf-16"), "Line 1 of .* Save the file as UTF-8"),
+        (LINES.encode("utf-16-le"), "must be UTF-8"),
+        ('{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "Line 2 of .* Save the file as UTF-8"),
+    ],
+    ids=range(9),
+)
+def test_a_file_of_another_form_is_named(content, message, tmp_path):
+    (tmp_path / "train.jsonl").write_bytes(content)
+    with pytest.raises(BuildError, match=message):
+        data.read(complete({"train": True, "data": str(tmp_path)}))
 
 
 def test_the_benchmark_gives_both_orders_the_same_rows(home, tmp_path, monkeypatch):
-    monkeypatch.setattr("mlx_optim.cli.lora.report.find_spec", lambda name: None)
+    monkeypatch.setattr("mlx_optim.run.report.find_spec", lambda name: None)
     sizes = "--layers 1 --batch 2 --iters 2 --median-words 3"
     batching.main(["--model", str(home / "model"), "--out", str(tmp_path), *sizes.split()])
-    default, by_length = json.loads((tmp_path / "batching.json").read_text())["results"]
-    assert default["tokens in an epoch"] == by_length["tokens in an epoch"] + 4  # of padding
-
-
-def test_a_validation_set_with_nothing_to_learn_is_left_out(train, tmp_path):
-    data = write_data(tmp_path / "long", valid=[{"prompt": "x" * 40, "completion": "y"}] * 2)
-    with pytest.warns(match="That set is left out"):
-        folder = train("run", "--data", data, "--mask-prompt", "--max-seq-length", 32, "--iters", 1)
-    assert not any("val_loss" in record for record in log_of(folder))
-
-
-def test_the_plan_tells_of_a_row_that_cannot_be_tokenized(train, tmp_path):
-    rows = [{"messages": [{"role": "user", "content": "x"}]}] * 4 + [
-        {"messages": [{"content": "x"}]}
-    ]
-    with pytest.warns(match="Example 5 of the train set cannot be tokenized"):
-        train("run", "--data", write_data(tmp_path / "chats", train=rows), "--plan")
+    theirs, by_length = json.loads((tmp_path / "batching.json").read_text())["results"]
+    assert theirs["tokens in an epoch"] == by_length["tokens in an epoch"] + 4  # of padding
 
 
 def test_an_empty_micro_batch_reports_no_nan(train):
     sizes = ["--batch-size", 1, "--grad-accumulation-steps", 4, "--iters", 12, "--val-batches", 0]
-    log = log_of(train("run", *sizes, "--batches", "by_length", "--steps-per-report", 1))
+    log = reports_of(train("run", *sizes, "--steps-per-report", 1))
     assert any(not record["tokens_per_second"] for record in log)
     assert all(record["train_loss"] > 0 for record in log)

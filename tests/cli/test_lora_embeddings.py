@@ -11,9 +11,20 @@ from mlx_lm.models import llama
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_optim.cli.lora.model import adapt, trainable
-from mlx_optim.cli.lora.settings import complete
+from mlx_optim.cli.lora.rules import complete
 from support import assert_close
-from tiny_lm import CONFIG, adapters_of, assert_same_run, flags_for, ours, theirs, write_model
+from tiny_lm import (
+    AS_MLX_LM,
+    CONFIG,
+    adapters_of,
+    assert_same_run,
+    flags_for,
+    ours,
+    theirs,
+    write_model,
+)
+
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("planned_once")]
 
 OUTSIDE = {"model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"}
 FLAGS = ("--train-embeddings", "--iters", 3, "--learning-rate", 1e-3)
@@ -30,7 +41,7 @@ def only_testing(home):
 
 @pytest.mark.parametrize("kind", ["full", "lora", "dora"])
 def test_they_are_trained_and_load_in_both_commands(kind, train, home, untied, capsys):
-    folder = train("run", *FLAGS, "--model", untied, "--fine-tune-type", kind, "--test")
+    folder = train("run", *FLAGS, "--model", untied, "--fine-tune-type", kind, "--test", *AS_MLX_LM)
     saved, base = adapters_of(folder), mx.load(str(untied / "model.safetensors"))
     assert {name for name in saved if ".layers.1." not in name} == OUTSIDE
     assert all(mx.abs(saved[name] - base[name]).max() > 1e-3 for name in OUTSIDE)
@@ -40,7 +51,7 @@ def test_they_are_trained_and_load_in_both_commands(kind, train, home, untied, c
     assert (f"--adapter-path {for_mlx_lm}" in printed) == (kind != "full")
     flags = (*only_testing(home), "--model", untied, "--adapter-path")
     theirs(*flags, for_mlx_lm)
-    assert ours(*flags, folder) == ours(*flags, for_mlx_lm) == ours(*flags, "") == 0
+    assert [ours(*flags, each, *AS_MLX_LM) for each in (folder, for_mlx_lm, "")] == [0, 0, 0]
     *adapted, bare = re.findall(r"Test loss (\S+),", printed + capsys.readouterr().out)
     assert adapted == [adapted[0]] * 4 and float(adapted[0]) < float(bare)
 
@@ -57,7 +68,9 @@ def test_the_merged_model_is_the_adapted_one_with_adapters_on_its_embedding(trai
 
 @pytest.mark.parametrize("kind", ["full", "lora"])
 def test_a_run_resumes_exactly(kind, train, interrupt):
-    flags = (*FLAGS, "--fine-tune-type", kind, "--lora-parameters", "{dropout: 0.2}")
+    flags = (*FLAGS, "--fine-tune-type", kind)
+    if kind == "lora":
+        flags += ("--lora-parameters", "{dropout: 0.2}")
     whole = train("whole", *flags)
     interrupt(1)
     train("broken", *flags, status=130)
@@ -71,10 +84,11 @@ def test_a_new_run_leaves_no_merged_weights_of_an_old_one(train):
     assert not (train("run", "--iters", 1, "--overwrite") / "merged").exists()
 
 
-def test_a_quantized_embedding_is_refused_before_anything_is_written(train, tmp_path, capsys):
-    folder = train("run", *FLAGS, "--model", write_model(tmp_path / "model", bits=4), status=2)
-    assert "cannot train model.embed_tokens, which is quantized" in capsys.readouterr().err
-    assert not folder.exists()
+@pytest.mark.parametrize("part", ["model.embed_tokens", "model.layers.1.mlp.up_proj"])
+def test_a_quantized_model_is_refused_before_anything_is_written(part, train, tmp_path, capsys):
+    model = write_model(tmp_path / "model", bits=4, quantizes=lambda path, _: path == part)
+    assert not train("run", *FLAGS, "--model", model, status=2).exists()
+    assert f"not quantized, as {part} is" in capsys.readouterr().err
 
 
 def test_adapters_of_another_model_are_refused(train, home, untied, capsys):
@@ -91,10 +105,10 @@ def test_weights_that_text_never_reaches_stay_frozen():
     assert outside == OUTSIDE - {"lm_head.weight"}
 
 
-def test_a_start_from_weights_that_will_not_be_saved_is_told(train):
+def test_a_start_from_weights_that_will_not_be_saved_is_refused(train, capsys):
     folder = train("first", *FLAGS, "--iters", 1)
-    with pytest.warns(match="neither trains nor saves, such as model.embed_tokens"):
-        train("second", "--iters", 1, "--resume-adapter-file", folder / "adapters.safetensors")
+    train("second", "--resume-adapter-file", folder / "adapters.safetensors", status=2)
+    assert "such as model.embed_tokens" in capsys.readouterr().err
 
     before = (start := folder / "merged/adapters.safetensors").read_bytes()
     full = ("--fine-tune-type", "full", "--resume-adapter-file", start)

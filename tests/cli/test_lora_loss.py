@@ -12,7 +12,7 @@ from mlx_lm.tuner.trainer import default_loss
 from mlx_optim.cli.lora import loss as losses
 from mlx_optim.cli.lora.head import split_of
 from mlx_optim.cli.lora.model import adapt
-from mlx_optim.cli.lora.settings import complete
+from mlx_optim.cli.lora.rules import complete
 from mlx_optim.quirks.random import current_key
 from support import assert_close
 from tiny_lm import CONFIG, flags_for, ours
@@ -93,12 +93,12 @@ def test_the_choice_reads_no_weight():
 
     def with_placeholders(*weights):  # to evaluate one of these is an error
         model.update(tree_unflatten(list(zip(names, weights))))
-        chosen.append(losses.loss_for(model, settings))
+        chosen.append(losses.loss_for(model, settings)[0])
         return weights[0]
 
     names, weights = zip(*tree_flatten(model.parameters()))
     mx.export_function(lambda _: None, with_placeholders, *weights)
-    assert chosen and default_loss not in chosen
+    assert chosen and losses._whole_loss not in chosen
 
 
 @pytest.mark.parametrize("is_training", [True, False])
@@ -132,16 +132,16 @@ class ReadsTokens(llama.Model):
         (new_model, {"train_embeddings": True, "max_seq_length": 5}, "would not lower the peak"),
     ],
 )
-def test_mlx_lms_loss_is_used_with_a_reason(make, given, reason):
+def test_the_plain_loss_is_used_with_a_reason(make, given, reason):
     loss, notice = losses.checked_loss_for(*adapted(make(), **given))
-    assert loss is default_loss and reason in notice
+    assert loss is losses._whole_loss and reason in notice
 
 
 @pytest.mark.parametrize(("flag", "calls"), [("--chunked-loss", 5), ("--no-chunked-loss", 0)])
 def test_training_validation_and_test_follow_the_flag(flag, calls, train, chunked_calls, capsys):
     train("run", flag, "--iters", 1, "--test", "--test-batches", 2)
     modes = [head.training for head in chunked_calls[-5:]]  # the plan traces the loss before these
-    assert modes == [False, False, True, False, False][:calls]
+    assert modes == [True, False, False, False, False][:calls]
     assert "Using the plain loss" not in capsys.readouterr().out
 
 

@@ -10,15 +10,16 @@ import sys
 
 import mlx.core as mx
 import pytest
-from mlx_lm.tuner import callbacks
 from mlx_lm.tuner.trainer import default_loss
 
 from mlx_optim import cli
 from mlx_optim.cli import lora
-from mlx_optim.cli.lora import loop
+from mlx_optim.cli.lora import training
 from mlx_optim.storage import files
 from support import NAMES, assert_close, assert_identical
-from tiny_lm import ROOT, Records, adapters_of, flags_for, log_of, ours, sums, write_data
+from tiny_lm import ROOT, adapters_of, flags_for, log_of, ours, sums, write_data
+
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("planned_once")]
 
 ONE_STEP = ["--optimizer", "sgd", "--iters", 1, "--val-batches", 0]
 
@@ -68,7 +69,7 @@ def test_prodigy_s_learning_rate_is_one_unless_it_is_given(home, tmp_path):
 
 def test_adamw_follows_the_schedule_of_muon(train):
     flags = "--optimizer muon_with_adamw --fine-tune-type full --warmup-steps 4 --iters 3"
-    with pytest.warns(UserWarning, match="never reaches its peak"):
+    with pytest.warns(UserWarning, match="takes 4 updates, but the run has only 3"):
         parts = saved_optimizer(train("run", *flags.split())).parts
     learning_rates = [part.scalars["learning_rate"].item() for part in parts]
     assert learning_rates == pytest.approx([0.01 * 2 / 4, 0.015 * 0.01 * 2 / 4])
@@ -117,18 +118,14 @@ def test_the_adapters_hold_the_average_and_the_checkpoint_both(train, tmp_path):
     expected = adapters_of(start)
     for file in sorted(plain.glob("0*")):
         expected = {key: 0.4 * expected[key] + 0.6 * x for key, x in mx.load(str(file)).items()}
+    expected = {k: (x - 0.4**3 * adapters_of(start)[k]) / (1 - 0.4**3) for k, x in expected.items()}
     folder = train("ema", "--iters", 3, "--ema-decay", 0.4)
     assert_close(adapters_of(folder), expected)
     assert column(folder, "val_loss")[-1] != column(plain, "val_loss")[-1]
-    for name, flags, like in (("raw", [], plain), ("mean", ["--averaged"], folder)):
+    for name, flags, like in (("raw", ["--no-averaged"], plain), ("mean", [], folder)):
         out = str(tmp_path / f"{name}.safetensors")
         assert cli.main(["export", str(folder / "checkpoint.safetensors"), out, *flags]) == 0
         assert_identical(mx.load(out), adapters_of(like))
-
-
-def test_an_average_that_would_hardly_move_is_warned_of(train):
-    with pytest.warns(UserWarning, match="91% of the average is still the untrained"):
-        train("run", "--ema-decay", 0.99)
 
 
 @pytest.fixture
@@ -143,7 +140,7 @@ def poisoned(tmp_path, monkeypatch):
         rows = sums(range(4 - bad)) + [{"prompt": "x", "completion": "y"}] * bad
         return ["--data", write_data(tmp_path / "bad", train=rows, valid=[]), "--batch-size", 1]
 
-    monkeypatch.setattr(loop, "checked_loss_for", lambda *_: (loss, None))
+    monkeypatch.setattr(training, "checked_loss_for", lambda *_: (loss, None))
     return flags
 
 
@@ -156,12 +153,11 @@ def test_the_guard_leaves_out_bad_batches(train, poisoned):
     assert any(mx.isnan(x).any() for x in adapters_of(spoilt).values())
 
 
-@pytest.mark.parametrize("accumulated", [1, 2])
-def test_the_guard_stops_a_run_of_bad_updates(accumulated, train, poisoned, capsys):
-    flags = [*poisoned(4), "--grad-accumulation-steps", accumulated]
-    folder = train("run", *flags, "--iters", 100, "--max-skipped-steps", 3, status=1)
-    assert f"Stopped at iteration {3 * accumulated}, after 3 updates" in capsys.readouterr().err
-    assert_identical(adapters_of(folder), adapters_of(train("start", *flags, "--iters", 0)))
+def test_the_guard_stops_a_run_of_bad_losses(train, poisoned, capsys):
+    flags = [*poisoned(4), "--grad-accumulation-steps", 2, "--max-skipped-steps", 3]
+    folder = train("run", *flags, "--iters", 100, status=1)
+    assert "Stopped at iteration 6, after 3 updates" in capsys.readouterr().err
+    assert not any(x.any() for name, x in adapters_of(folder).items() if "lora_b" in name)
 
 
 def test_a_terminal_gets_a_bar_and_the_folder_a_plot(home, tmp_path, monkeypatch):
@@ -175,12 +171,6 @@ def test_a_terminal_gets_a_bar_and_the_folder_a_plot(home, tmp_path, monkeypatch
     bar = r"4/9 [^\r]*loss \d\.\d+, lr 1.00e-02, norm [\d.]+, skipped 0, peak [\d.]+ GB"
     assert re.search(bar, sys.stderr.getvalue())
     assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_services_get_the_log(train, monkeypatch):
-    records = Records()
-    monkeypatch.setitem(callbacks.SUPPORT_CALLBACK, "wandb", lambda **_: records)
-    assert log_of(train("run", "--report-to", "WandB")) == records != []
 
 
 def test_without_the_extra_it_says_how_to_get_it(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""With only mlx-lm's flags, the result is mlx-lm's, and its tools open it."""
+"""With mlx-lm's flags and batches, the result is mlx-lm's, and its tools open it."""
 
 import gc
 import re
@@ -10,31 +10,39 @@ import pytest
 from mlx_lm import fuse, lora
 from mlx_lm.models import llama
 
-from mlx_optim.cli.lora.keys import KEYS
+from benchmarks.full_queue import full_queue
+from mlx_optim.cli.lora.settings import KEYS
 from support import assert_close
 from tiny_lm import (
+    AS_MLX_LM,
     adapters_of,
     figures,
     flags_for,
     log_of,
     ours,
+    shared_figures,
     theirs,
     write_data,
     write_model,
 )
 
+BRIEF = ("--iters", 3, "--val-batches", 0)
+pytestmark = pytest.mark.once
 CASES = {
     "adam": ("", ""),
     "adamw": ("--optimizer adamw", "optimizer_config: {adamw: {weight_decay: 0.5}, sgd: {}}"),
     "muon": ("--optimizer muon", ""),
     "sgd": ("--optimizer sgd --seed 3", "optimizer_config: {sgd: {momentum: 0.9}}"),
-    "adafactor": ("--optimizer adafactor", "optimizer_config: {adafactor: {relative_step: false}}"),
+    "adafactor": (
+        "--optimizer adafactor",
+        "optimizer_config: {adafactor: {relative_step: false, scale_parameter: true}}",
+    ),
     "dora": ("--fine-tune-type dora --mask-prompt", ""),
     "full": ("--fine-tune-type full --num-layers -1 --val-batches -1", ""),
     "dropout": ("", "lora_parameters: {rank: 2, scale: 4, dropout: 0.3, keys: [mlp.up_proj]}"),
     "accumulated": (
-        "--grad-accumulation-steps 2 --grad-checkpoint",
-        "lr_schedule: {name: cosine_decay, arguments: [1e-3, 3], warmup: 1, warmup_init: 1e-4}",
+        "--grad-accumulation-steps 3 --grad-checkpoint",
+        "lr_schedule: {name: cosine_decay, arguments: [1e-3, 1], warmup: 1, warmup_init: 1e-4}",
     ),
 }
 
@@ -50,8 +58,8 @@ def compare(train, home, tmp_path, capsys):
         # At the usual learning rate, one rounding error derails even mlx-lm within nine steps.
         flags = ("--learning-rate", 1e-3, *flags)
         expected = theirs(*flags_for(home), *flags, "--test", "--adapter-path", tmp_path / "theirs")
-        folder = train("ours", *flags, "--test")
-        assert figures(log_of(folder)) == pytest.approx(figures(expected), rel=1e-4)
+        folder = train("ours", *flags, "--test", *AS_MLX_LM)
+        assert shared_figures(log_of(folder)) == pytest.approx(shared_figures(expected), rel=1e-4)
         assert_close(adapters_of(folder), adapters_of(tmp_path / "theirs"))
         assert {f.name for f in (tmp_path / "theirs").iterdir()} < {
             f.name for f in folder.iterdir()
@@ -85,24 +93,25 @@ def test_long_texts_under_another_feature_are_cut_alike(compare, tmp_path):
     rows = [{"body": "abc" * length} for length in range(1, 9)]
     data = write_data(tmp_path / "texts", train=rows, valid=rows, test=rows)
     (tmp_path / "config.yaml").write_text("text_feature: body")
-    with pytest.warns(UserWarning, match="It is cut to max_seq_length, 12"):
-        compare("--data", data, "--max-seq-length", 12, "-c", tmp_path / "config.yaml")
+    compare("--data", data, "--max-seq-length", 12, "-c", tmp_path / "config.yaml")
 
 
 def test_a_run_starts_from_earlier_adapters_alike(compare, train):
-    earlier = train("earlier", "--seed", 1, "--learning-rate", 1e-3)
+    earlier = train("earlier", "--seed", 1, "--learning-rate", 1e-3, *BRIEF)
     compare("--resume-adapter-file", earlier / "adapters.safetensors")
 
 
-def test_every_flag_and_key_of_mlx_lm_is_known():
-    assert (
-        vars(lora.build_parser().parse_args([])).keys() | lora.CONFIG_DEFAULTS.keys() <= KEYS.keys()
-    )
+def test_every_flag_and_key_of_mlx_lm_is_known_and_has_its_default():
+    assert vars(lora.build_parser().parse_args([])).keys() <= KEYS.keys()
+    other = [
+        name for name, default in lora.CONFIG_DEFAULTS.items() if KEYS[name].default != default
+    ]
+    assert sorted(other) == ["clear_cache_threshold", "optimizer_config", "test_batches"]
 
 
 @pytest.mark.parametrize("kind", ["lora", "dora", "full"])
 def test_generate_and_fuse_open_the_result(kind, train, home, tmp_path, monkeypatch):
-    folder, fused = train("run", "--fine-tune-type", kind), tmp_path / "fused"
+    folder, fused = train("run", "--fine-tune-type", kind, *BRIEF), tmp_path / "fused"
     words = ["--model", home / "model", "--adapter-path", folder, "--save-path", fused]
     monkeypatch.setattr(sys, "argv", ["fuse", *map(str, words)])
     fuse.main()
@@ -119,9 +128,11 @@ def test_generate_and_fuse_open_the_result(kind, train, home, tmp_path, monkeypa
 
 def test_testing_alone_matches_with_and_without_adapters(train, home, capsys):
     flags = [word for word in flags_for(home) if word != "--train"]
-    for folder in (train("run"), ""):
+    for folder in (train("run", *BRIEF), ""):
         theirs(*flags, "--test", "--test-batches", 2, "--adapter-path", folder)
-        assert ours(*flags, "--test", "--test-batches", 2, "--adapter-path", folder) == 0
+        assert (
+            ours(*flags, "--test", "--test-batches", 2, "--adapter-path", folder, *AS_MLX_LM) == 0
+        )
     losses = re.findall(r"Test loss .*", capsys.readouterr().out)
     assert losses[0] == losses[1] != losses[2] == losses[3]
 
@@ -133,17 +144,17 @@ def test_full_fine_tuning_in_int8_peaks_below_mlx_lm(train, home, tmp_path, kern
     model = write_model(tmp_path / "larger", mx.bfloat16, **sizes)
     flags = ["--model", model, "--fine-tune-type", "full", "--num-layers", -1, "--iters", 3]
     flags += ["--batch-size", 1, "--max-seq-length", 4, "--val-batches", 1]
-    with pytest.warns(UserWarning, match="It is cut"):
-        train("first", *flags, "--precision", "int8", "--iters", 1)  # proves the kernels
+    train("first", *flags, "--precision", "int8", "--iters", 1)  # proves the kernels
 
-        def peak_of(run):
-            gc.collect()
-            mx.reset_peak_memory()
-            others = mx.get_active_memory()
-            run()
-            return mx.get_peak_memory() - others
+    @full_queue()
+    def peak_of(run):
+        gc.collect()
+        mx.reset_peak_memory()
+        others = mx.get_active_memory()
+        run()
+        return mx.get_peak_memory() - others
 
-        stock = peak_of(lambda: theirs(*flags_for(home), *flags, "--adapter-path", tmp_path / "t"))
-        guarded = peak_of(lambda: train("guarded", *flags, "--precision", "int8"))
-        bare = peak_of(lambda: train("bare", *flags, "--precision", "int8", "--no-skip-nonfinite"))
+    stock = peak_of(lambda: theirs(*flags_for(home), *flags, "--adapter-path", tmp_path / "t"))
+    guarded = peak_of(lambda: train("guarded", *flags, "--precision", "int8"))
+    bare = peak_of(lambda: train("bare", *flags, "--precision", "int8", "--no-skip-nonfinite"))
     assert bare < guarded < stock

@@ -4,10 +4,9 @@ import gc
 
 import mlx.core as mx
 import pytest
-from mlx_lm.models import llama
 
 from benchmarks import fit
-from mlx_optim.cli.lora import report
+from mlx_optim.run import report
 from tiny_lm import ours
 
 pytestmark = [
@@ -28,7 +27,6 @@ def measure(tmp_path, monkeypatch, compiled):
 
     monkeypatch.setattr(report.Report, "advance", note)
     monkeypatch.setattr(report, "find_spec", lambda name: None)  # no plot
-    monkeypatch.setattr(llama.TransformerBlock, "__call__", llama.TransformerBlock.__call__)
 
     def run(name, scale, *flags):
         fit.write_inputs(tmp_path, scale)

@@ -11,15 +11,17 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from benchmarks.ranks import launch
-from mlx_optim.cli.lora import loop, optimizers, ratios, rescue
-from mlx_optim.cli.lora.folder import Folder
-from mlx_optim.cli.lora.health import Health
+from mlx_optim.cli.lora import optimizers, rescue, training
 from mlx_optim.cli.lora.learning_rates import learning_rate
 from mlx_optim.cli.lora.parsing import given_by
-from mlx_optim.cli.lora.settings import complete
+from mlx_optim.cli.lora.rules import complete
+from mlx_optim.run import log
+from mlx_optim.run.folder import Folder
+from mlx_optim.run.health import Health, largest_ratios, sample
 from support import assert_identical
-from tiny_lm import ROOT, adapters_of, assert_same_run, log_of, ours
+from tiny_lm import adapters_of, assert_same_run, log_of, ours
+
+pytestmark = pytest.mark.usefixtures("planned_once")
 
 QUICK = ["--val-batches", 0, "--save-every", 2, "--steps-per-report", 1]
 
@@ -36,9 +38,8 @@ def contents(folder):
 def printed_command(capsys, says):
     errors = capsys.readouterr().err
     assert says in errors
-    program, command, *words = shlex.split(errors.splitlines()[-1])
-    assert (program, command) == ("mlx_optim", "lora")
-    return words
+    (command,) = re.findall(r"^  mlx_optim lora (.*)", errors, re.M)
+    return shlex.split(command)
 
 
 def test_going_back_repeats_the_run_and_deletes_nothing(train):
@@ -56,14 +57,15 @@ def test_going_back_repeats_the_run_and_deletes_nothing(train):
     for name in ("0000006_adapters.safetensors", "adapters.safetensors"):
         assert (folder / name).read_bytes() == before[name]
     untimed = [
-        [{k: x for k, x in r.items() if k == "iteration" or "loss" in k or "/" in k} for r in log]
-        for log in (log_of(folder), log_of(folder / "abandoned_1"))
+        [{k: x for k, x in r.items() if k == "iteration" or "loss" in k or "/" in k} for r in each]
+        for each in (log_of(folder), log_of(folder / "abandoned_1"))
     ]
     assert untimed[0] == untimed[1]
     assert ours("--resume", "--adapter-path", folder / "abandoned_2") == 0
 
 
 @pytest.mark.parametrize("iteration", [0, 2])
+@pytest.mark.once
 def test_a_kill_at_any_moment_of_going_back_leaves_a_run(iteration, train, tmp_path, monkeypatch):
     flags = [*QUICK, "--iters", 4, "--keep-checkpoints", 2]
     folder, moments = train("run", *flags), {}
@@ -144,9 +146,9 @@ def test_a_run_that_replaces_its_starting_file_can_go_back(train, capsys):
 
 
 def test_a_loss_that_ends_above_its_best_is_told(train, monkeypatch, capsys):
-    losses = iter([3.0, 1.0, 1.1, 2.0])  # at iterations 0, 2, 5 and 8
-    monkeypatch.setattr(loop, "mean_loss", lambda *_: next(losses))
-    train("run", "--keep-checkpoints", 3)
+    losses = iter([3.0, 1.0, 1.1, 2.0])  # at iterations 0, 3, 6 and 9
+    monkeypatch.setattr(training, "mean_loss", lambda *_: next(losses))
+    train("run", "--keep-checkpoints", 3, status=1)
     words = printed_command(capsys, "The validation loss is 2.000, well above its best of 1.000.")
     assert " ".join(words).endswith("--resume-from 4 --learning-rate 0.0001")
 
@@ -195,7 +197,7 @@ def test_the_command_lowers_the_whole_schedule(flags):
 @pytest.fixture
 def poison(monkeypatch):
     """`poison(n)` makes one gradient NaN in a batch with the sum n+n, and with None in all."""
-    checked_loss_for = loop.checked_loss_for
+    checked_loss_for = training.checked_loss_for
 
     def arrange(token):
         def poisoned_loss_for(*arguments):
@@ -209,7 +211,7 @@ def poison(monkeypatch):
 
             return poisoned, notice
 
-        monkeypatch.setattr(loop, "checked_loss_for", poisoned_loss_for)
+        monkeypatch.setattr(training, "checked_loss_for", poisoned_loss_for)
 
     return arrange
 
@@ -227,7 +229,7 @@ CULPRIT = "The gradient was not finite for model.layers.1.mlp.up_proj.lora_a."
 )
 def test_a_skip_names_its_examples_and_tensors(flags, notice, train, poison, capsys):
     poison(5)  # the sixth example is 5+5
-    train("run", *QUICK, "--iters", 4, *flags)
+    train("run", *QUICK, "--iters", 4, "--batches", "mlx_lm", *flags)
     skips = [line for line in capsys.readouterr().out.splitlines() if ": skipped" in line]
     assert [line.partition(": ")[2] for line in skips] == [
         f"skipped {notice} of the train set. {CULPRIT}"
@@ -238,7 +240,7 @@ def test_finding_the_cause_changes_no_number(train, poison, monkeypatch):
     poison(5)
     flags = [*QUICK, "--iters", 6, "--lora-parameters", "{dropout: 0.2}"]
     told = train("told", *flags)
-    monkeypatch.setattr("mlx_optim.cli.lora.skips.replayed_cause", lambda *_: "unknown")
+    monkeypatch.setattr("mlx_optim.run.step.Stepper._cause_of_skipped_update", lambda *_: "unknown")
     assert_same_run(told, train("silent", *flags))
 
 
@@ -261,13 +263,13 @@ def test_a_tensor_that_is_always_skipped_stops_the_run(train, poison, interrupt,
 @pytest.mark.parametrize("steps", [1, 2])
 def test_a_validation_logs_the_largest_ratios_of_the_last_update(steps, train):
     flags = ["--save-every", 1, "--iters", 6, "--grad-accumulation-steps", steps]
-    folder, last = train("run", *flags), 5 // steps * steps
+    folder, last = train("run", *flags), 6
     old, new = (mx.load(str(folder / f"{n:07d}_adapters.safetensors")) for n in (last - 1, last))
     exact = {
         f"update_ratio/{name}": float(mx.linalg.norm(new[name] - x) / mx.linalg.norm(x))
         for name, x in old.items()
     }
-    record = next(r for r in log_of(folder) if "val_loss" in r and r["iteration"] == 5)
+    record = next(r for r in log_of(folder) if "val_loss" in r and r["iteration"] == 6)
     logged = {key: x for key, x in record.items() if key in exact}
     assert list(logged) == sorted(exact, key=exact.get, reverse=True)[:3]
     assert logged == pytest.approx({key: exact[key] for key in logged}, rel=1e-5)
@@ -279,23 +281,23 @@ def test_a_large_tensor_is_sampled_without_a_copy():
     mx.eval(layer.weight)
     mx.synchronize()
     mx.reset_peak_memory()
-    at_rest, before = mx.get_active_memory(), ratios.sample(layer)
+    at_rest, before = mx.get_active_memory(), sample(layer)
     assert mx.get_peak_memory() - at_rest < layer.weight.nbytes / 20
     layer.weight += 0.01 * mx.sqrt(mx.mean(layer.weight**2)) * mx.random.normal((1024, 512))
-    (ratio,) = ratios.largest_ratios(before, ratios.sample(layer)).values()
+    (ratio,) = largest_ratios(before, sample(layer)).values()
     assert ratio == pytest.approx(0.01, rel=0.1)
 
 
 def test_a_short_write_to_the_log_is_an_error(tmp_path):
     folder, limits = Folder(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
-    folder.append({"iteration": 1})
+    log.append(folder.log, {"iteration": 1})
     resource.setrlimit(resource.RLIMIT_FSIZE, (folder.log.stat().st_size + 5, limits[1]))
     try:
-        with pytest.raises(OSError, match="too large"):
-            folder.append({"iteration": 2})
+        with pytest.raises(OSError, match=r"too large.*log\.jsonl"):
+            log.append(folder.log, {"iteration": 2})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert folder.records() == [{"iteration": 1}]
+    assert log.read(folder.log) == [{"iteration": 1}]
 
 
 def test_weights_that_are_not_finite_fail_the_run(train, poison, capsys):
@@ -311,15 +313,3 @@ def test_a_run_of_skipped_updates_stops_with_a_command(steps, train, poison, cap
     folder = train("run", *flags, "--max-skipped-steps", 2, status=1)
     printed_command(capsys, f"Stopped at iteration {2 * steps}, after 2 updates")
     assert_identical(adapters_of(folder), adapters_of(train("start", *flags, "--iters", 0)))
-
-
-@pytest.mark.slow
-def test_two_ranks_name_all_their_examples_and_go_back(home, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
-    launch(2, tmp_path, ROOT / "tests/cli/rescue_ranks.py", home, tmp_path)
-    said = (tmp_path / "rank0/said.txt").read_text()
-    assert re.search(r"Iteration 4: skipped the update on examples \d, \d of", said)
-    assert "--resume-from 2 " in said
-    log = log_of(tmp_path / "rank0/adapters")
-    assert (log[-1]["iteration"], log[-1]["skipped_steps"]) == (4, 0)
-    assert [file.name for file in (tmp_path / "rank1").iterdir()] == ["said.txt"]

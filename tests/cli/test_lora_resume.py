@@ -12,14 +12,11 @@ import sys
 import mlx.core as mx
 import pytest
 
-from benchmarks.ranks import launch
-from mlx_optim.cli.lora.folder import Folder
 from support import assert_close
 from tiny_lm import (
     ROOT,
     adapters_of,
     assert_same_run,
-    figures,
     flags_for,
     log_of,
     ours,
@@ -27,6 +24,8 @@ from tiny_lm import (
     write_data,
     write_model,
 )
+
+pytestmark = pytest.mark.usefixtures("planned_once")
 
 DROPOUT = ["--lora-parameters", "{dropout: 0.2, rank: 32}"]
 EVERYTHING = DROPOUT + shlex.split(
@@ -36,9 +35,10 @@ EVERYTHING = DROPOUT + shlex.split(
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+@pytest.mark.once
 def test_a_run_that_was_killed_resumes_to_identical_files(train, home, tmp_path):
     words = [*flags_for(home), *DROPOUT, "--iters", 10**6, "--adapter-path", tmp_path / "killed"]
     command = [sys.executable, "-m", "mlx_optim", "lora", *map(str, words)]
@@ -65,6 +65,7 @@ def test_a_run_that_was_killed_resumes_to_identical_files(train, home, tmp_path)
         (["--optimizer", "muon_with_adamw", "--fine-tune-type", "full"], 6, signal.SIGINT),
     ],
 )
+@pytest.mark.once
 def test_a_signal_saves_first(flags, step, number, train, interrupt, capsys):
     handler, whole = signal.getsignal(number), train("whole", *flags)
     interrupt(step, number)
@@ -75,7 +76,7 @@ def test_a_signal_saves_first(flags, step, number, train, interrupt, capsys):
 
 
 def test_ctrl_c_saves_though_the_reader_of_the_output_is_gone(train, interrupt, monkeypatch):
-    def write(*_):
+    def write(*_, **__):
         raise BrokenPipeError
 
     monkeypatch.setattr("tqdm.tqdm.write", write)
@@ -83,68 +84,68 @@ def test_ctrl_c_saves_though_the_reader_of_the_output_is_gone(train, interrupt, 
     assert (train("run", status=130) / "checkpoint.safetensors").exists()
 
 
-def test_a_second_ctrl_c_quits_at_once_and_the_last_save_holds(train, interrupt, capsys):
-    whole = train("whole")
+def test_a_second_ctrl_c_quits_at_once_and_the_last_save_holds(train, usual_run, interrupt, capsys):
     interrupt(7, signal.SIGINT, signal.SIGINT)
     with (train("broken", status=130) / "log.jsonl").open("a") as log:
         log.write('{"iteration": 8, "train_')
-    assert_same_run(train("broken", "--resume"), whole)
+    assert_same_run(train("broken", "--resume"), usual_run)
     assert "Resuming after iteration 4." in capsys.readouterr().out
 
 
 def test_a_run_that_died_before_its_first_save_starts_again(train, interrupt):
-    whole = train("whole", "--seed", 5)
+    whole = train("whole", "--seed", 5, "--iters", 5)
     interrupt(3, signal.SIGINT, signal.SIGINT)
-    broken = train("broken", "--seed", 5, status=130)
+    broken = train("broken", "--seed", 5, "--iters", 5, status=130)
     assert ours("--resume", "--adapter-path", broken) == 0
     assert_same_run(broken, whole)
 
 
 def test_a_failure_between_the_checkpoint_and_the_adapters_loses_no_file(
-    train, monkeypatch, capsys
+    train, usual_run, monkeypatch, capsys
 ):
     def fail(*_):
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Folder, "save_adapters", fail)
+        patch.setattr("mlx_optim.run.trainer.save_weights", fail)
         train("broken", status=2)
     assert "No space left" in capsys.readouterr().err
-    assert_same_run(train("broken", "--resume"), train("whole"))
+    assert_same_run(train("broken", "--resume"), usual_run)
 
 
-def test_a_finished_run_can_be_given_more_iterations(train):
+def test_a_finished_run_can_be_given_more_iterations(train, usual_run):
     train("longer", "--iters", 4)
-    assert adapters_bytes(train("longer", "--resume")) == adapters_bytes(train("whole"))
+    assert adapters_bytes(train("longer", "--resume")) == adapters_bytes(usual_run)
 
 
 def adapters_bytes(folder):
     return (folder / "adapters.safetensors").read_bytes()
 
 
-def test_the_model_and_the_data_may_move(train, interrupt, home, tmp_path):
+def test_the_model_and_the_data_may_move(train, usual_run, interrupt, home, tmp_path):
     interrupt(2)
     train("broken", status=130)
     moved = shutil.copytree(home, tmp_path / "moved")
     resumed = train("broken", "--resume", "--model", moved / "model", "--data", moved / "data")
-    assert_same_run(resumed, train("whole"))
+    assert_same_run(resumed, usual_run)
 
 
-@pytest.mark.parametrize("layout", [1, 2])
+@pytest.mark.parametrize("layout", [1, 2, 3])
 def test_a_folder_of_each_layout_resumes(layout, tmp_path, monkeypatch, capsys):
     """The release that had layout 1 wrote that folder, and the adapters that it finishes with."""
     monkeypatch.chdir(runs := shutil.copytree(ROOT / "tests/data/fine_tunes", tmp_path / "runs"))
-    monkeypatch.setattr("mlx_optim.cli.lora.report.find_spec", lambda name: None)
+    monkeypatch.setattr("mlx_optim.run.report.find_spec", lambda name: None)
     folder = runs / f"layout{layout}"
     words = ["--resume", "--adapter-path", folder, "--iters", 6]
     assert ours(*words, "--per-tensor") == 2
     assert "started with per_tensor False" in capsys.readouterr().err
+    assert ours(*words, "--no-chat-template") == 2
+    assert "started with chat_template True" in capsys.readouterr().err
     assert ours(*words) == 0
     assert_close(adapters_of(folder), mx.load(f"layout{layout}-finished.safetensors"))
     config = json.loads((folder / "adapter_config.json").read_text())
-    assert (config["mlx_optim_run"], config["chunked_loss"]) == (layout, layout == 2)
-    assert config.get("clear_cache_threshold", 0) is not None  # that release fails on a null
-    (folder / "adapter_config.json").write_text(json.dumps(config | {"mlx_optim_run": 3}))
+    assert (config["mlx_optim_run"], config["chunked_loss"]) == (3, layout > 1)
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"mlx_optim_run": 4}))
     assert ours(*words) == 2
     assert "Upgrade mlx_optim" in capsys.readouterr().err
 
@@ -183,25 +184,26 @@ def test_a_damaged_or_missing_checkpoint_leaves_the_adapters(train, capsys):
     assert "checkpoint.safetensors is gone" in capsys.readouterr().err
     (folder / "adapter_config.json").write_text(json.dumps({"fine_tune_type": "lora"}))
     train("run", "--resume", status=2)
-    assert "holds no run of `mlx_optim lora`" in capsys.readouterr().err
+    assert "holds no run that can be resumed" in capsys.readouterr().err
     assert adapters_bytes(folder) == adapters
 
 
-def test_overwriting_removes_the_old_run_and_nothing_else(train):
-    (train("run", "--keep-checkpoints", 2) / "notes.txt").write_text("mine")
-    folder = train("run", "--overwrite", "--iters", 5, "--seed", 1)
-    assert_same_run(folder, train("fresh", "--iters", 5, "--seed", 1))
+def test_overwriting_removes_the_old_run_and_nothing_else(train, usual_run):
+    longer = ("--iters", 12, "--seed", 1, "--keep-checkpoints", 2, "--val-batches", 1)
+    (train("run", *longer) / "notes.txt").write_text("mine")
+    assert_same_run(folder := train("run", "--overwrite"), usual_run)
     assert (folder / "notes.txt").read_text() == "mine"
     assert not list(folder.glob("*_checkpoint.safetensors"))
 
 
 def test_overwriting_keeps_the_file_that_the_run_starts_from(train, interrupt):
-    start = train("run") / "adapters.safetensors"
-    before, whole = start.read_bytes(), train("whole", "--resume-adapter-file", start)
+    start = train("run", "--iters", 1) / "adapters.safetensors"
+    flags = ("--iters", 3, "--resume-adapter-file", start)
+    before, whole = start.read_bytes(), train("whole", *flags)
     interrupt(1, signal.SIGINT, signal.SIGINT)
-    train("run", "--overwrite", "--resume-adapter-file", start, status=130)
+    train("run", "--overwrite", *flags, status=130)
     assert start.read_bytes() == before
-    assert_same_run(train("run", "--resume"), whole)
+    assert_same_run(train("run", "--resume", "--iters", 3), whole)
 
 
 def test_two_runs_cannot_share_a_folder(train, capsys):
@@ -212,17 +214,3 @@ def test_two_runs_cannot_share_a_folder(train, capsys):
     finally:
         os.close(descriptor)
     assert "Another process is training" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_two_ranks_match_mlx_lm_and_resume_without_a_shared_folder(home, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
-    launch(2, tmp_path, ROOT / "tests/cli/lora_ranks.py", home, tmp_path)
-    first = tmp_path / "rank0"
-    expected = json.loads((first / "theirs.json").read_text())
-    assert figures(log_of(first / "whole")) == pytest.approx(figures(expected), rel=1e-4)
-    assert_close(adapters_of(first / "whole"), adapters_of(first / "theirs"))
-    assert_same_run(first / "broken", first / "whole")
-    # Only the second rank was short of memory.
-    assert json.loads((first / "tight/adapter_config.json").read_text())["grad_checkpoint"]
-    assert [folder.name for folder in (tmp_path / "rank1").iterdir()] == ["theirs"]

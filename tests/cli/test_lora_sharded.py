@@ -8,16 +8,13 @@ import mlx.core as mx
 import pytest
 
 from benchmarks.ranks import launch
+from mlx_optim.memory.queues import MetalQueue
 from support import assert_close
 from tiny_lm import ROOT, adapters_of, assert_same_run, figures, flags_for, log_of, write_model
 
 BY_TOKENS = ["--batches", "by_length", "--batch-size", 4, "--iters", 6, "--save-every", 3]
 SGD = [*BY_TOKENS, "--optimizer", "sgd", "--learning-rate", 0.1, "--max-grad-norm", 0.1]
-KINDS = {
-    "lora": [*SGD, "--grad-accumulation-steps", 2, "--test"],
-    "full": [*SGD, "--fine-tune-type", "full", "--train-embeddings", "--per-tensor"],
-    "muon": [*SGD, "--optimizer", "muon", "--learning-rate", 0.01, "--fine-tune-type", "full"],
-}
+FULL = [*SGD, "--fine-tune-type", "full"]
 
 
 @pytest.fixture
@@ -46,10 +43,13 @@ def assert_alike(folder, expected):
 
 @pytest.mark.slow
 def test_sharded_runs_match_one_process_and_survive_a_kill(on_ranks, train, tmp_path):
-    quantized = ["--model", write_model(tmp_path / "4 bits", bits=4), *SGD]
+    quantized = ["--model", write_model(tmp_path / "4 bits", bits=4), *SGD, "--test"]
     int8 = [*BY_TOKENS, "--fine-tune-type", "full", "--precision", "int8", "--shard-weights"]
     int8 += ["--model", write_model(tmp_path / "wide", mx.bfloat16, hidden_size=64)]
-    kinds = KINDS | {"qlora": quantized}
+    kinds = {
+        "qlora": [*quantized, "--grad-accumulation-steps", 2],
+        "muon": [*FULL, "--optimizer", "muon", "--learning-rate", 0.01],
+    }
     runs = {name: [*flags, "--shard-weights"] for name, flags in kinds.items()}
     with pytest.raises(RuntimeError, match="-9"):
         on_ranks(2, runs | {"whole": int8, "killed": int8}, {"killed": 5})
@@ -59,32 +59,36 @@ def test_sharded_runs_match_one_process_and_survive_a_kill(on_ranks, train, tmp_
     assert [file.name for file in (tmp_path / "rank1").iterdir()] == ["sent.txt"]
 
     shutil.copytree(first / "killed", first / "on four")
-    on_ranks(2, {"killed": [*int8, "--resume"]})
+    summed = [*FULL, "--iters", 8, "--grad-accumulation-steps", 4]
+    runs = {"saved within": summed, "summed": [*summed, "--save-every", 8]}
+    on_ranks(2, {"killed": [*int8, "--resume"]} | runs)
     assert_same_run(first / "killed", first / "whole")
-    on_ranks(4, {"on four": [*int8, "--resume"], "four": runs["full"]})
-    losses = (figures(log_of(first / x), ["train_loss"]) for x in ("on four", "whole"))
-    assert next(losses) == pytest.approx(next(losses), rel=0.02)  # bfloat16 sums in another order
-    assert_alike(first / "four", tmp_path / "full")
 
-
-@pytest.mark.slow
-def test_accumulated_gradients_are_exchanged_once_for_each_update(on_ranks, train):
-    flags = [*SGD, "--fine-tune-type", "full", "--iters", 8, "--grad-accumulation-steps", 4]
-    first = on_ranks(2, {"two": [*flags, "--save-every", 8], "saved within": flags})
-    values = sum(x.size for x in adapters_of(first / "two").values())
-    assert int((first / "sent.txt").read_text().split()[0]) / values == pytest.approx(2, rel=0.05)
-    assert_alike(first / "two", alone := train("alone", *flags))
+    # Accumulated gradients are exchanged once for each update.
+    values = sum(x.size for x in adapters_of(first / "summed").values())
+    assert int((first / "sent.txt").read_text().split()[-1]) / values == pytest.approx(2, rel=0.05)
+    assert_alike(first / "summed", alone := train("alone", *summed))
     assert_alike(first / "saved within", alone)
 
+    full = [*FULL, "--train-embeddings", "--per-tensor"]
+    on_ranks(4, {"on four": [*int8, "--resume"], "four": [*full, "--shard-weights"]})
+    losses = (figures(log_of(first / x), ["train_loss"]) for x in ("on four", "whole"))
+    assert next(losses) == pytest.approx(next(losses), rel=0.02)  # bfloat16 sums in another order
+    assert_alike(first / "four", train("full", *full))
 
-def test_one_process_plans_for_more_and_trains_alone(train, capsys):
+
+@pytest.mark.parametrize("device", ["this one", "Metal"])
+def test_one_process_plans_for_more_and_cannot_train(device, train, capsys, monkeypatch):
+    if device == "Metal":
+        monkeypatch.setattr("mlx_optim.memory.plan.queue_of_device", lambda _: MetalQueue(40, 40))
     flags = ["--fine-tune-type", "full", "--num-layers", -1, "--shard-weights", "--batch-size", 1]
     train("plan", *flags, "--plan")
-    peaks = re.findall(r"On (\d) ranks, each would peak at ([\d.]+) kB", capsys.readouterr().out)
-    assert [ranks for ranks, _ in peaks] == ["2", "4", "8"]
-    assert float(peaks[0][1]) > float(peaks[1][1]) > float(peaks[2][1])
-    with pytest.warns(UserWarning, match="does nothing in one process"):
-        train("alone", *flags, "--iters", 1)
+    found = re.findall(r"On (\d) ranks, each would peak at ([\d.]+) (.)B", capsys.readouterr().out)
+    assert [ranks for ranks, _, _ in found] == ["2", "4", "8"]
+    two, four, eight = (float(size) * {"k": 1e3, "M": 1e6}[unit] for _, size, unit in found)
+    assert two > four > eight
+    train("alone", *flags, status=2)
+    assert "needs several processes" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

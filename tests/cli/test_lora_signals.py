@@ -34,9 +34,9 @@ def job(folder, name, condition, *words, **environment):
 def test_mlx_finishes_its_kernel(name, number, tmp_path):
     program = """
 import mlx.core as mx
-from mlx_optim.cli.lora import signals
+from mlx_optim.run import signals
 with signals.deferred() as received:
-    print(mx.compile(lambda x: 2 * x + 1)(mx.array([1, 2])).tolist(), received)
+    print(mx.compile(lambda x: 2 * x + 1)(mx.array([1, 2])).tolist(), received.after_iteration())
 """
     done = job(tmp_path, name, '[ "$1" != --version ]', "-c", program)
     assert done.stdout == f"[3, 5] [{number}]\n", done.stderr
@@ -46,10 +46,10 @@ def test_our_kernel_is_finished_and_used(tmp_path):
     program = """
 import mlx.core as mx, mlx_optim
 from benchmarks.launches import launches
-from mlx_optim.cli.lora import signals
+from mlx_optim.run import signals
 with signals.deferred() as received:
     mlx_optim.Sgd(0.5).update(model := [mx.ones(2)], [mx.ones(2)])
-    print(launches(model)["GeneratedKernel"], model[0].tolist(), received)
+    print(launches(model)["GeneratedKernel"], model[0].tolist(), received.after_iteration())
 """
     (tmp_path / "mlx_optim").mkdir(mode=0o700)
     shutil.copy(runtime_library(), tmp_path / "mlx_optim")

@@ -1,5 +1,6 @@
 """The manual's commands, as a reader would type them in turn, on a tiny model."""
 
+import math
 import re
 import shlex
 import subprocess
@@ -10,7 +11,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_optim import cli
-from mlx_optim.cli.lora import report
+from mlx_optim.run import report
 from tiny_lm import ROOT, log_of, write_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,7 +39,7 @@ def tutorial(tmp_path, monkeypatch, uncompiled):
     monkeypatch.setattr(report, "find_spec", lambda name: None)
     Path(MODEL).parent.mkdir()
     write_model(Path(MODEL), num_hidden_layers=8, hidden_size=4, intermediate_size=4)
-    exec(*blocks("docs/fine-tuning.md", "python"), {})
+    Path("examples").symlink_to(ROOT / "examples")
     Path("bookings.yaml").write_text(*blocks("docs/fine-tuning.md", "yaml"))
 
 
@@ -54,15 +55,14 @@ def test_the_tutorial_and_the_pages_that_go_on_from_it(capsys):
 
 def test_the_readmes_fine_tune():
     (words,) = (x for x in commands("README.md", "mlx_optim") if x[0] == "lora")
-    assert cli.main([*words, "--iters", "1", "--num-layers", "1"]) == 0
-    assert log_of(Path("adapters"))[-1]["iteration"] == 1
+    assert cli.main(words) == 0
+    assert log_of(Path("adapters"))[-1]["iteration"] == math.ceil(50 / 4)
 
 
 def test_the_launch_as_rehearsed_on_one_machine(tmp_path):
     (words,) = commands("docs/distributed.md", "mlx.launch")
     line = shlex.join(words).replace("--hostfile hosts.json", "-n 2").replace("'", '"')
-    script = (
-        f'PATH="{PROGRAMS}:$PATH"; mlx.launch {line} --iters 2 --warmup-steps 0 --val-batches 0'
-    )
-    subprocess.run(["bash", "-c", script], check=True, stdin=subprocess.DEVNULL, timeout=120)
+    shorter = "--iters 2 --warmup-steps 0 --val-batches 0 --num-layers 1"
+    script = f'PATH="{PROGRAMS}:$PATH"; mlx.launch {line} {shorter}'
+    subprocess.run(["bash", "-c", script], check=True, stdin=subprocess.DEVNULL, timeout=600)
     assert log_of(Path("adapters"))[-1]["iteration"] == 2

@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 from mlx_lm import lora
 from mlx_lm.models import llama
 from mlx_lm.tuner import callbacks
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models
 
 from mlx_optim import cli
 
@@ -30,21 +30,24 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+AS_MLX_LM = ("--batches", "mlx_lm")
 
 
-def write_model(folder, dtype=mx.float32, bits=None, seed=0, **sizes):
+def write_model(folder, dtype=mx.float32, bits=None, seed=0, quantizes=None, **sizes):
     mx.random.seed(seed)
     config = CONFIG | sizes
     model = llama.Model(llama.ModelArgs.from_dict(config))
     model.set_dtype(dtype)
     if bits:
         config["quantization"] = {"group_size": 32, "bits": bits}
-        nn.quantize(model, **config["quantization"])
+        nn.quantize(model, **config["quantization"], class_predicate=quantizes)
     folder.mkdir()
     mx.save_safetensors(folder / "model.safetensors", dict(tree_flatten(model.parameters())))
     (folder / "config.json").write_text(json.dumps(config))
     letters = {letter: index for index, letter in enumerate(string.printable)}
-    Tokenizer(models.BPE(letters, [])).save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer(models.BPE(letters, []))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "\f"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": TEMPLATE}))
     return folder
@@ -96,6 +99,11 @@ def log_of(folder):
 def figures(records, keys=("train_loss", "val_loss", "learning_rate", "trained_tokens")):
     """By iteration and name, without those that are measured."""
     return {f"{r['iteration']} {key}": r[key] for r in records for key in keys if key in r}
+
+
+def shared_figures(records):
+    """Those that mlx-lm has too. It validates before an iteration's update, and we after."""
+    return figures(r for r in records if "val_loss" not in r or r["iteration"] == 0)
 
 
 def adapters_of(folder):

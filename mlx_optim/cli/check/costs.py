@@ -14,11 +14,11 @@ from mlx.utils import tree_map
 
 from mlx_optim.cli.check.agreement import SETUPS, name_of, on_fallback
 from mlx_optim.cli.check.transformer import Size, Transformer, loss
-from mlx_optim.cli.peak.queues import MEGABYTES, SMALL_BUFFERS, queue_of_device, small_buffers
-from mlx_optim.cli.peak.step import Step
-from mlx_optim.cli.tensors import arrays_in, bytes_of, size_text
+from mlx_optim.memory import LossGraph, Plan, UpdateGraph
+from mlx_optim.memory.queues import MEGABYTES, SMALL_BUFFERS, small_buffers
 from mlx_optim.optimizers import AdamW
 from mlx_optim.transforms import clip_by_global_norm
+from mlx_optim.tree.arrays import arrays_in, bytes_of, size_text
 
 UPDATED_LAYERS = 4
 THEIRS = "mlx.optimizers, compiled"
@@ -73,9 +73,9 @@ def updates(size: Size, bandwidth: float) -> Iterator[dict[str, str]]:
         if name != THEIRS:
             with on_fallback():
                 other = _update_cost(size, dtype, new_optimizer())[0]
-            fallback = f"{1e3 * other:.1f}" + ": **our kernel is slower**" * (
-                seconds > _NOISE * other
-            )
+            fallback = f"{1e3 * other:.1f}"
+            if seconds > _NOISE * other:
+                fallback += ": **our kernel is slower**"
         yield {
             "Optimizer": name,
             "Weights": name_of(dtype),
@@ -126,9 +126,8 @@ def _step_cost(
     mx.synchronize()
     others, tokens = mx.get_active_memory(), mx.arange(size.tokens + 1)[None]
     model, optimizer = Transformer(size, is_adapted), new_optimizer()
-    predicted = Step(model, new_optimizer(), loss, [tokens]).peak(
-        queue_of_device(has_small_buffers)
-    )
+    graphs = UpdateGraph(model, optimizer), [LossGraph(model, loss, tokens)]
+    predicted = Plan.of(*graphs, has_small_buffers=has_small_buffers).peak
     differentiate = mx.compile(
         value_and_grad(model, partial(loss, model)), model.state, model.state
     )

@@ -2,85 +2,116 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from textwrap import shorten
-from typing import Any
-
-from mlx_lm.lora import build_parser
+from typing import Any, NoReturn
 
 from mlx_optim.cli import lora
-from mlx_optim.cli.lora import documents, keys, run_config
-from mlx_optim.cli.lora.ignored import without_ignored
-from mlx_optim.cli.lora.keys import KEYS, flag_of
+from mlx_optim.cli.lora import documents, old_runs, values
+from mlx_optim.cli.lora.settings import GROUPS, KEYS, STARTS, Values, flag_of, keys_of
+from mlx_optim.cli.lora.spellings import SYNONYMS, with_own_keys
 from mlx_optim.errors import BuildError, suggest
-from mlx_optim.options import checks
+from mlx_optim.options.checks import flag
+from mlx_optim.run import Ranks
 
-_NESTED = ("optimizer_config", "lr_schedule", "lr_scheduler_kwargs", "lora_parameters")
-_PATHS = ("model", "data", "adapter_path", "resume_adapter_file")
 _LONGEST_MESSAGE = 600
-_STARTS = ("resume", "resume_from", "overwrite")
-_ABBREVIATIONS = {
-    **dict.fromkeys(("--tra", "--trai"), "--train"),
-    **dict.fromkeys(("--b", "--ba", "--bat", "--batc", "--batch"), "--batch-size"),
-    "--a": "--adapter-path",
-    "--resume-": "--resume-adapter-file",
-    "--no-s": "--no-skip-nonfinite",
-}
-"""Abbreviations that mlx-lm or an earlier release took, and that newer flags make ambiguous."""
+_LENGTHS = ("iters", "epochs")
 
 
 def given_by(words: Sequence[str]) -> dict[str, Any]:
-    """The checked values that the command line and its YAML file give."""
-    given = flags_in(words)
+    """The checked values that the command line and its YAML file give. A flag beats the file."""
+    typed = flags_in(words)
+    in_yaml = [name for name in typed if KEYS[name].check in values.OF_YAML]
+    for name in in_yaml:
+        typed[name] = documents.parsed(os.fsencode(typed[name]), flag_of(name))
+    given = _checked(typed)
     if "config" in given:
-        in_file = _from_file(os.path.expanduser(given["config"]))
-        if "resume_from" in given or given.get("resume") or given.get("overwrite"):
-            in_file = {name: x for name, x in in_file.items() if name not in _STARTS}
+        in_file = _from_file(given["config"])
+        for rivals in (STARTS, _LENGTHS):
+            if any(given.get(name, False) is not False for name in rivals):
+                in_file = {name: x for name, x in in_file.items() if name not in rivals}
+        for name in (x for x in in_yaml if x in given and in_file.get(x, given[x]) != given[x]):
+            Ranks().say(f"{flag_of(name)} replaces all of the config's {name}.")
         given = in_file | given
-    return given | {name: os.path.expanduser(given[name]) for name in _PATHS if name in given}
+    if "resume_from" in given:
+        given["resume"] = True
+    return given
 
 
 def flags_in(words: Sequence[str]) -> dict[str, Any]:
-    parts = (word.partition("=") for word in words)
-    whole = [_ABBREVIATIONS.get(flag, flag) + sign + value for flag, sign, value in parts]
-    parsed, unknown = _parser().parse_known_args(whole)
+    """The flags' values, as they were typed."""
+    meant = {flag_of(x): flag_of(key.partition(".")[0]) for key in SYNONYMS for x in SYNONYMS[key]}
+    # Look for synonyms first, since argparse would take --lr for an abbreviation.
+    if not (unknown := [word for word in words if word.partition("=")[0] in meant]):
+        parsed, unknown = _parser().parse_known_args(words)
     if unknown:
-        typed, known = unknown[0].partition("=")[0], map(flag_of, KEYS)
-        raise BuildError(f"There is no flag {typed!r}. {suggest(typed, known)}")
-    flags = {name: value for name, value in vars(parsed).items() if value is not None}
-    flags |= {
-        name: documents.parsed(os.fsencode(flags[name]), flag_of(name))
-        for name in _NESTED
-        if name in flags
-    }
-    return keys.cleaned(flags)
+        typed = unknown[0].partition("=")[0]
+        advice = suggest(meant.get(typed, typed), map(flag_of, KEYS))
+        raise BuildError(f"There is no flag {typed!r}. {advice}")
+    return {name: value for name, value in vars(parsed).items() if value is not None}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BuildError(message)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="mlx_optim lora",
         usage="%(prog)s --model NAME --data FOLDER --train [-c CONFIG] [OPTION ...]",
         description=lora.__doc__,
-        parents=[build_parser()],
-        conflict_handler="resolve",
     )
-    parser.set_defaults(trust_remote_code=None)  # so that an absent flag cannot override the file
-    added = parser.add_argument_group("added or widened by mlx_optim")
-    for name, key in KEYS.items():
-        if key.help and key.check is checks.flag:
-            added.add_argument(flag_of(name), action=argparse.BooleanOptionalAction, help=key.help)
-        elif key.help:
-            added.add_argument(
-                flag_of(name), metavar="YAML" if name in _NESTED else "X", help=key.help
-            )
+    for name in keys_of(*GROUPS):
+        check, meaning, default = KEYS[name]
+        spellings = ["-c", "--config"] if name == "config" else [flag_of(name)]
+        text = re.sub(r"\]\(.*?\)|[\[`]", "", meaning)  # without the manual's markup
+        text += f" (default: {default})" if default else ""
+        if check is flag:
+            parser.add_argument(*spellings, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            metavar = "YAML" if check in values.OF_YAML else "X"
+            parser.add_argument(*spellings, metavar=metavar, help=text)
     return parser
 
 
 def _from_file(path: str) -> dict[str, Any]:
     with open(path, "rb") as file:
         document = documents.parsed(file.read(documents.MOST_BYTES + 1), path)
+    if isinstance(document, dict) and isinstance(document.get(old_runs.LAYOUT_KEY), int):
+        # A run wrote this. Repeat that run, but not its last command.
+        saved = saved_in(document, path)
+        dropped = [*STARTS, "trust_remote_code", *(["iters"] if saved.get("epochs") else [])]
+        return {name: x for name, x in saved.items() if x is not None and name not in dropped}
+    with _naming(path):
+        if document is None:
+            raise BuildError("The file has no settings.")
+        config = _checked(values.mapping("A config", document))
+        if "config" in config and not path.endswith(".json"):  # mlx-lm's runs record theirs
+            raise BuildError("A config cannot include another, so remove the key config.")
+        return config
+
+
+def saved_in(config: Values, path: object) -> dict[str, Any]:
+    """The settings in a run's own config, which is checked since it may have been edited."""
+    with _naming(path):
+        saved = old_runs.settings_in(config)
+        unset = {name: None for name in saved if name in KEYS and KEYS[name].default is None}
+        return unset | _checked(saved, is_saved=True)
+
+
+@contextmanager
+def _naming(path: object) -> Iterator[None]:
     try:
-        config = keys.mapping("A config", {} if document is None else document)
-        return keys.cleaned(without_ignored(run_config.for_new_run(config), path))
+        yield
     except BuildError as error:
         raise BuildError(f"{path}: {shorten(str(error), _LONGEST_MESSAGE)}") from None
+
+
+def _checked(given: Values, is_saved: bool = False) -> dict[str, Any]:
+    checked = {name: KEYS[name].check(name, x) for name, x in with_own_keys(given).items()}
+    if not is_saved and all(name in checked for name in _LENGTHS):
+        raise BuildError("Choose either iters or epochs.")
+    return {name: value for name, value in checked.items() if value is not None}

@@ -8,8 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mlx_optim.cli.lora.keys import flag_of
-from mlx_optim.cli.lora.settings import Settings
+from mlx_optim.cli.lora.settings import Settings, flag_of
 from mlx_optim.options.scalars import SCHEDULES
 
 _HIGHEST_USUAL = {"lion": 1e-4, "muon": 0.02, "sgd": 0.01, "adadelta": 1, "prodigy": 1, "lbfgs": 1}
@@ -17,15 +16,14 @@ _HIGHEST_USUAL = {"lion": 1e-4, "muon": 0.02, "sgd": 0.01, "adadelta": 1, "prodi
 _OF_ADAM = 1e-3
 _LEARNING_RATES = (
     *("value", "values", "init", "peak", "base", "end", "final", "lr_end", "min_lr"),
-    *("warmup_init", "lr", "adamw_lr"),
+    *("warmup_init", "lr", "adamw_lr", "learning_rate"),
 )
 """The keys of schedules and of optimizer_config that hold a learning rate."""
 
 
 def command_for(settings: Settings, iteration: int, highest: float = math.inf) -> str:
     """`highest` is a learning rate that the run had before the user raised it."""
-    words = [*_program(), "lora", "--adapter-path", settings.adapter_path]
-    words += ["--resume-from", str(iteration)]
+    words = words_to_go_back(settings.adapter_path, iteration)
     for key, value in _lowered(settings, highest).items():
         words += [flag_of(key), json.dumps(value, default=str)]
     # A resumed run does not inherit these flags.
@@ -33,11 +31,12 @@ def command_for(settings: Settings, iteration: int, highest: float = math.inf) -
     return shlex.join(words)
 
 
-def _program() -> list[str]:
-    """After `python -m mlx_optim`, the command may not be on the path."""
+def words_to_go_back(folder: str, iteration: int) -> list[str]:
+    # After `python -m mlx_optim`, the command may not be on the path.
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     is_module = spec is not None and spec.name == "mlx_optim.__main__"
-    return [sys.executable, "-m", "mlx_optim"] if is_module else ["mlx_optim"]
+    program = [sys.executable, "-m", "mlx_optim"] if is_module else ["mlx_optim"]
+    return [*program, "lora", "--adapter-path", folder, "--resume-from", str(iteration)]
 
 
 def _lowered(settings: Settings, highest: float) -> dict[str, Any]:
@@ -48,7 +47,7 @@ def _lowered(settings: Settings, highest: float) -> dict[str, Any]:
     """
     key = "lr_schedule" if settings.lr_schedule else "learning_rate"
     found: list[float] = []
-    _map_learning_rates(getattr(settings, key), found.append, key == "learning_rate")
+    _mapped(getattr(settings, key), found.append, key)
     name = settings.optimizer.lower()
     usual = next((x for part, x in _HIGHEST_USUAL.items() if part in name), _OF_ADAM)
     factor = 0.1 * usual / max([usual, *found])
@@ -58,39 +57,25 @@ def _lowered(settings: Settings, highest: float) -> dict[str, Any]:
     def lower(learning_rate: float) -> float:
         return float(f"{factor * learning_rate:.3g}")
 
-    lowered = {key: _map_learning_rates(getattr(settings, key), lower, key == "learning_rate")}
+    lowered = {key: _mapped(getattr(settings, key), lower, key)}
     for other in ("lr_scheduler_kwargs", "optimizer_config"):
         options = getattr(settings, other) or {}
-        new = {
-            k: _map_learning_rates(x, lower, k in _LEARNING_RATES)
-            for k, x in options.items()
-            if _may_hold_learning_rate(k)
-        }
-        if options | new != options:
-            lowered[other] = options | new
+        keys = options.keys() & {*_LEARNING_RATES, "groups"}
+        if (new := options | {x: _mapped(options[x], lower, x) for x in keys}) != options:
+            lowered[other] = new
     return lowered
 
 
-def _may_hold_learning_rate(key: str) -> bool:
-    """Whether an option may hold a learning rate. Other options' schedules are left alone."""
-    return key in _LEARNING_RATES or key == "groups"
-
-
-def _map_learning_rates(data: Any, change: Callable[[float], Any], is_learning_rate: bool) -> Any:
-    """A copy of a schedule or of groups, with `change` applied to each learning rate."""
+def _mapped(data: Any, change: Callable[[float], Any], key: str) -> Any:
+    """A copy of the value of `key`, with `change` applied to each learning rate in it."""
     if isinstance(data, list):
-        return [_map_learning_rates(item, change, is_learning_rate) for item in data]
+        return [_mapped(item, change, key) for item in data]
     if not isinstance(data, dict):
-        return change(float(data)) if is_learning_rate and data is not None else data
-    copy = {
-        key: x
-        if isinstance(x, dict) and "name" in x and key not in (*_LEARNING_RATES, "schedule")
-        else _map_learning_rates(x, change, key in _LEARNING_RATES)
-        for key, x in data.items()
-    }
+        return change(float(data)) if key in _LEARNING_RATES and data is not None else data
+    if "name" in data and key not in (*_LEARNING_RATES, "lr_schedule", "schedule", "schedules"):
+        return data  # the schedule of another option
+    copy = {name: _mapped(x, change, name) for name, x in data.items()}
     if "arguments" in data:  # mlx-lm's form
         names = inspect.signature(SCHEDULES[str(data["name"]).strip().lower()]).parameters
-        copy["arguments"] = [
-            *_map_learning_rates(dict(zip(names, data["arguments"])), change, False).values()
-        ]
+        copy["arguments"] = [_mapped(x, change, name) for name, x in zip(names, data["arguments"])]
     return copy

@@ -1,115 +1,137 @@
-"""A run's settings. By priority: flags, the YAML file, the resumed run, the defaults."""
+"""Every setting of the command, declared once.
 
-import copy
-import json
-import warnings
+An annotation has the setting's check and its meaning. From these come the flags, the YAML keys,
+`--help` and the manual's tables. The class that declares a setting says what a resume does with it.
+"""
+
 from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
-from mlx_optim.cli.lora import optimizers
-from mlx_optim.cli.lora.keys import KEYS, flag_of
-from mlx_optim.cli.lora.learning_rates import OF_HUGGING_FACE
-from mlx_optim.errors import BuildError
+from mlx_optim.cli.lora import values
+from mlx_optim.cli.lora.values import below_one, count_or_all, mapping, path, size, text
+from mlx_optim.options import checks
+from mlx_optim.options.checks import Check, Choice, count, flag, non_negative, positive_count
+from mlx_optim.precision.slots import Precision
+from mlx_optim.run import RunConfig
 
-Settings = SimpleNamespace
-"""One attribute for each key, which is the form that mlx-lm's functions take."""
+Options = dict[str, Any]
+Values = Mapping[str, Any]
+STARTS = ("resume", "resume_from", "overwrite")
 
-_NOT_INHERITED = (
-    "config",
-    "train",
-    "test",
-    "plan",
-    "resume",
-    "resume_from",
-    "overwrite",
-    "adapter_path",
-    "trust_remote_code",
-)
-_FREE_ON_RESUME = (
-    *_NOT_INHERITED,
-    *("model", "data", "hf_dataset", "resume_adapter_file"),  # their contents are compared instead
-    *("iters", "save_every", "steps_per_report", "steps_per_eval", "val_batches", "test_batches"),
-    *("max_skipped_steps", "grad_checkpoint", "clear_cache_threshold", "memory_limit"),
-    *("report_to", "project_name", "keep_checkpoints", "shard_weights"),
-)
-_CHANGEABLE = (
-    *("learning_rate", "lr_schedule", *OF_HUGGING_FACE, "lora_plus_ratio"),
-    *("max_grad_norm", "skip_nonfinite", "optimizer_config", "precision"),
-    *("batch_size", "grad_accumulation_steps"),
-)
-"""These affect the updates but may change on resume. Each change is printed and logged."""
-_REPLACES = {
-    **dict.fromkeys(("learning_rate", *OF_HUGGING_FACE), ("lr_schedule",)),
-    "lr_schedule": OF_HUGGING_FACE,
-    "lr_scheduler_type": ("lr_schedule", "lr_scheduler_kwargs"),
-    "warmup_steps": ("lr_schedule", "warmup_ratio"),
-    "warmup_ratio": ("lr_schedule", "warmup_steps"),
+
+@dataclass(frozen=True, kw_only=True)
+class Action:
+    """What to do. A resumed run does not inherit these."""
+
+    train: Annotated[bool, flag, "Train"] = False
+    test: Annotated[bool, flag, "Print the test loss, after any training"] = False
+    plan: Annotated[bool, flag, "Print the [memory plan](memory.md), and stop"] = False
+    show_data: Annotated[int | None, count, "[Show this many rows](data.md), and stop"] = None
+    config: Annotated[str | None, path, "A YAML or JSON file of keys, also `-c`"] = None
+    adapter_path: Annotated[str, path, "The run's folder"] = "adapters"
+    trust_remote_code: Annotated[bool, flag, "Run any code that comes with the model"] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Free:
+    """A resume may change these. The model and the data may move, but must stay the same."""
+
+    model: Annotated[str, path, "A folder, or a name on the hub"] = "Qwen/Qwen3-0.6b"
+    data: Annotated[str, path, "A [folder](data.md), or a hub name"] = "mlx-community/WikiSQL"
+    hf_dataset: Annotated[list[Options] | None, values.datasets, "mlx-lm's hub datasets"] = None
+    resume_adapter_file: Annotated[str | None, path, "Weights for a new run to start from"] = None
+    epochs: Annotated[float | None, checks.positive, "The length, in place of `iters`"] = None
+    val_batches: Annotated[int, count_or_all, "Batches in a validation, or -1 for all"] = 25
+    test_batches: Annotated[int, count_or_all, "Batches in the test, or -1 for all"] = -1
+    micro_batch_size: Annotated[int | None, positive_count, "Rows that a rank runs at once"] = None
+    grad_checkpoint: Annotated[bool, flag, "Recompute each layer in the backward pass"] = False
+    shard_weights: Annotated[bool, flag, "Divide the model between [Macs](distributed.md)"] = False
+    memory_limit: Annotated[int | None, values.memory_limit, "The most to use, as in `12GB`"] = None
+    clear_cache_threshold: Annotated[int | None, size, "Free MLX's cache above this size"] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Changeable:
+    """These affect the updates, so a resume logs any change."""
+
+    batch_size: Annotated[int, positive_count, "Rows in a batch, over all ranks"] = 4
+    grad_accumulation_steps: Annotated[int, checks.Integer(1, 100_000), "Batches in an update"] = 1
+    learning_rate: Annotated[float, non_negative, "Unset, it is 1 for `prodigy`"] = 1e-5
+    lr_schedule: Annotated[Options | None, values.schedule, "Any schedule, as data"] = None
+    lr_scheduler_type: Annotated[str | None, text, "Hugging Face's, such as `cosine`"] = None
+    lr_scheduler_kwargs: Annotated[Options | None, mapping, "That schedule's options"] = None
+    warmup_steps: Annotated[float | None, values.warmup, "In updates; below 1, a share"] = None
+    warmup_ratio: Annotated[float | None, checks.fraction, "The warm-up's share of the run"] = None
+    optimizer_config: Annotated[
+        Options, mapping, "The optimizer's [options](optimizers.md), alone or under its name"
+    ] = field(default_factory=dict)
+    precision: Annotated[
+        Precision | None, Choice(get_args(Precision)), "[How the state is stored](precision.md)"
+    ] = None
+    max_grad_norm: Annotated[float, non_negative, "Clip to this global norm, unless 0"] = 0.0
+    lora_plus_ratio: Annotated[float | None, checks.positive, "LoRA+'s factor, commonly 16"] = None
+    skip_nonfinite: Annotated[bool, flag, "Use [the guard](troubleshooting.md#the-guard)"] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fixed:
+    """A resume may not change these."""
+
+    fine_tune_type: Annotated[str, Choice(("lora", "dora", "full")), "Or `dora` or `full`"] = "lora"
+    num_layers: Annotated[int, values.layers, "Last layers, or -1 for all (`full`'s default)"] = 16
+    lora_parameters: Annotated[
+        Options, values.lora_parameters, "Each keeps its default. `keys` names the layers to adapt"
+    ] = field(default_factory=values.LORA_DEFAULTS.copy)
+    train_embeddings: Annotated[bool, flag, "Train the embedding, last norm and head too"] = False
+    optimizer: Annotated[str, text, "A [name](#optimizer-names), or an import path"] = "adam"
+    ema_decay: Annotated[float, below_one, "Keep a moving average of the weights, unless 0"] = 0.0
+    per_tensor: Annotated[bool, flag, "Guard and clip each tensor alone, in less memory"] = False
+    chunked_loss: Annotated[bool, flag, "Never hold all the logits, if that saves memory"] = True
+    batches: Annotated[str, Choice(("by_length", "mlx_lm")), "Or as in `mlx_lm`"] = "by_length"
+    max_seq_length: Annotated[int, checks.Integer(2), "Cut longer rows. Unset, it grows"] = 2048
+    chat_template: Annotated[bool, flag, "Off, `prompt` and `completion` are just joined"] = True
+    add_eos: Annotated[bool, flag, "End answers with EOS, if the template does not stop"] = True
+    mask_prompt: Annotated[bool, flag, "Train only on the completion, or the last turn"] = False
+    assistant_only: Annotated[bool, flag, "Train only on the assistant's turns"] = False
+    prompt_feature: Annotated[str, text, "The key of a row's prompt"] = "prompt"
+    completion_feature: Annotated[str, text, "The completion's key"] = "completion"
+    chat_feature: Annotated[str, text, "The chat's key"] = "messages"
+    text_feature: Annotated[str, text, "The plain text's key"] = "text"
+    seed: Annotated[int, values.seed, "Seeds the adapters, dropout and the data's order"] = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Fixed, Changeable, Free, RunConfig, Action):
+    folder: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "folder", self.adapter_path)
+        super().__post_init__()
+
+    @property
+    def is_full(self) -> bool:
+        return self.fine_tune_type == "full"
+
+
+class Key(NamedTuple):
+    check: Check
+    meaning: str
+    default: Any
+
+
+_DEFAULTS = Settings()
+KEYS = {
+    name: Key._make([*hint.__metadata__, getattr(_DEFAULTS, name)])
+    for name, hint in get_type_hints(Settings, include_extras=True).items()
+    if name != "folder"
 }
-"""On resume, a new value for a key unsets the listed keys, since no flag can unset them."""
+GROUPS = (Action, RunConfig, Free, Changeable, Fixed)
 
 
-def complete(given: Mapping[str, Any], earlier: Mapping[str, Any] | None = None) -> Settings:
-    """`earlier` holds the settings of the run that is being resumed."""
-    kept = {name: x for name, x in (earlier or {}).items() if name in KEYS.keys() - _NOT_INHERITED}
-    unset = dict.fromkeys(_replaced(given, kept))
-    defaults = {name: key.default for name, key in KEYS.items()}
-    values: dict[str, Any] = {**defaults, **kept, **unset, **given}
-    values["optimizer"] = optimizers.proper_name(values["optimizer"])
-    if "learning_rate" not in {**kept, **given} and values["optimizer"] == "Prodigy":
-        values["learning_rate"] = 1.0  # a factor on the learning rate that Prodigy estimates
-    values["optimizer_config"] = optimizers.own_options(
-        values["optimizer"], values["optimizer_config"]
-    )
-    values["train"] |= values["resume"] or values["plan"]
-    if not (values["train"] or values["test"]):
-        raise BuildError("Nothing to do. Add --train, --resume or --test.")
-    if values["resume"] and values["overwrite"]:
-        raise BuildError("Choose either --resume or --overwrite.")
-    # mlx-lm treats a missing `*_feature` attribute differently from None.
-    absent = [name for name, x in values.items() if x is None and name.endswith("_feature")]
-    present = {name: copy.deepcopy(x) for name, x in values.items() if name not in absent}
-    changes_from(kept, settings := Settings(**present))
-    return settings
+def keys_of(*groups: Any) -> list[str]:
+    return [each.name for group in groups for each in fields(group) if each.name in KEYS]
 
 
-def _replaced(given: Mapping[str, Any], kept: Mapping[str, Any]) -> list[str]:
-    """Return the resumed run's keys that the given ones unset."""
-    new = [n for n in _REPLACES if given.get(n) is not None and given[n] != kept.get(n)]
-    has_rate = "learning_rate" in given
-    inherits_schedule = kept.get("lr_schedule") and "lr_schedule" not in given
-    if inherits_schedule and given.get("learning_rate") == KEYS["learning_rate"].default:
-        new.append("learning_rate")  # a scheduled run saves this default without using it
-    if inherits_schedule and new and not has_rate:
-        raise BuildError(
-            f"{flag_of(new[0])} replaces the run's lr_schedule, so give --learning-rate too."
-        )
-    is_ignored = kept and "learning_rate" in new and given.get("lr_schedule")
-    if is_ignored or (inherits_schedule and has_rate and not new):
-        warnings.warn("learning_rate does nothing: lr_schedule replaces it.", stacklevel=1)
-    return [other for name in new for other in _REPLACES[name] if kept.get(other)]
-
-
-def training_settings(settings: Settings) -> dict[str, Any]:
-    """Return the settings that affect the updates, as JSON values."""
-    values = {name: x for name, x in vars(settings).items() if name not in _FREE_ON_RESUME}
-    return dict(json.loads(json.dumps(values, default=str)))
-
-
-def changes_from(earlier: Mapping[str, Any], settings: Settings) -> dict[str, dict[str, Any]]:
-    """Return the `training_settings` that differ. Raise if one may not change on resume."""
-    changes = {}
-    for name, now in training_settings(settings).items():
-        if (before := earlier.get(name, now)) == now:
-            continue
-        if name not in _CHANGEABLE:
-            raise BuildError(
-                f"The run was started with {name} {before!r}, and cannot resume with {now!r}. "
-                "To start a new run from its weights, use --resume-adapter-file."
-            )
-        changes[name] = {"from": before, "to": now}
-    return changes
-
-
-def changed(settings: Settings, **values: Any) -> Settings:
-    return Settings(**(vars(settings) | values))
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

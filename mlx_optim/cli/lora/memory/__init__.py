@@ -1,1 +1,0 @@
-"""Predicts a run's peak memory from the shapes of its lazy graph, and makes the run fit a limit."""
