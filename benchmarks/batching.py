@@ -1,4 +1,4 @@
-"""Tokens per second of `mlx_optim lora` with --batches by_length, beside mlx-lm's batches."""
+"""Tokens per second of `mlx_optim lora` with its own batches, beside mlx-lm's."""
 
 import contextlib
 import json
@@ -63,11 +63,11 @@ def main(argv=None):
         write_rows(folder := Path(name), args.batch * args.iters, args.median_words)
         rounds = [[second_epoch(x, folder, args) for x in ORDERS] for _ in range(args.rounds)]
     tokens, seconds = np.median(rounds, axis=0).T
-    # The default's count includes a token of padding for each row, which flatters it a little.
+    # mlx-lm's count includes a token of padding for each row, which flatters it a little.
     speeds = tokens / seconds
     results = [
         {"batches": order, "tokens in an epoch": int(count), "tokens per second": float(speed)}
-        | {"times the default": float(speed / speeds[0])}
+        | {"times mlx-lm's": float(speed / speeds[0])}
         for order, count, speed in zip(ORDERS, tokens, speeds)
     ]
     publish(args.out, "batching", [results], results)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -18,7 +19,7 @@ from benchmarks.workloads import METHODS
 
 OURS, OURS_COMPILED, OURS_FALLBACK = "mlx_optim", "mlx_optim in mx.compile", "mlx_optim, fallback"
 THEIRS, THEIRS_COMPILED = "mlx.optimizers", "mlx.optimizers in mx.compile"
-TORCH = "PyTorch"
+TORCH, OPTAX, UNIT = "PyTorch", "optax jitted", "our AdamW"
 
 _random = np.random.default_rng(0)
 
@@ -88,14 +89,14 @@ class OnMlx(Contender):
         self.launch()
         per_tensor = launches(self.state).total() / len(tree_flatten(self.model.parameters()))
         self.wait()
-        allocated = self._allocated()
+        allocated = self.allocated()
         return {
             "peak MB": (nbytes([self.state, self.input]) + allocated) / 1e6,
             "allocated, % of weights": 100 * allocated / nbytes(self.model.parameters()),
             "launches per tensor": per_tensor,
         }
 
-    def _allocated(self):
+    def allocated(self):
         mx.synchronize()
         before = mx.get_active_memory()
         mx.reset_peak_memory()
@@ -112,6 +113,10 @@ def ours(case, shapes, compiled=False, kernels=True):
         clip = optim.transforms.clip_by_global_norm(method.max_norm)
         optimizer.configure(transforms=[clip], skip_nonfinite=True)
     return OnMlx(shapes, case.dtype, optimizer, compiled)
+
+
+def our_adamw(case, shapes):
+    return ours(replace(case, method="AdamW"), shapes)
 
 
 def theirs(case, shapes, compiled=False):
@@ -170,7 +175,7 @@ class OnJax(Contender):
             changes, state = optimizer.update(gradients, state, weights)
             return optax.apply_updates(weights, changes), state
 
-        optimizer, weights = optax.adamw(1e-3, weight_decay=0.01), draw(0.02)
+        optimizer, weights = getattr(optax, METHODS[case.method].in_optax)(1e-3), draw(0.02)
         self._step, self._gradients = jax.jit(step, donate_argnums=(0, 1)), draw(0.01)
         self._carried = weights, optimizer.init(weights)
         self.wait = lambda: jax.block_until_ready(self._carried)
@@ -199,6 +204,8 @@ def contenders_for(case):
     elif method.in_torch and find_spec("torch"):
         makers[f"{TORCH} foreach"] = partial(OnTorch, foreach=True)
         makers[f"{TORCH} loop"] = partial(OnTorch, foreach=False)
-    if case.method == "AdamW" and find_spec("optax"):
-        makers["optax jitted"] = OnJax
+    if method.in_optax and find_spec("optax"):
+        makers[OPTAX] = OnJax
+    if case.most_time:
+        makers[UNIT] = our_adamw
     return makers

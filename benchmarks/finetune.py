@@ -9,7 +9,7 @@ import mlx_lm
 import numpy as np
 from mlx.utils import tree_map
 
-from benchmarks.precision import SETUPS
+from benchmarks.precision import adamw_setups
 from benchmarks.report import parser_for, publish
 
 LENGTH, HELD_OUT = 64, 48
@@ -103,12 +103,12 @@ def main(argv=None):
 
     task = Task(args)
     before, after = task.held_out_loss(), {}
-    for name, (dtype, make) in SETUPS.items():
+    for name, (dtype, make) in adamw_setups().items():
         print(name, file=sys.stderr)
         optimizer = make(args.lr)
         optimizer.bias_correction = args.bias_correction
-        after[name] = task.train(optimizer, getattr(mx, dtype))
-        if dtype == "float32":
+        after[name] = task.train(optimizer, dtype)
+        if dtype == mx.float32:
             gain = before - after[name]
             task.tail.set_dtype(mx.bfloat16)
             after["the same, rounded to bfloat16 at the end"] = task.held_out_loss()

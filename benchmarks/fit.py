@@ -25,7 +25,7 @@ from tokenizers import Tokenizer, models
 from benchmarks.report import parser_for, publish
 from mlx_optim.cli.lora.loss import loss_for
 from mlx_optim.cli.lora.model import adapt
-from mlx_optim.cli.lora.settings import complete
+from mlx_optim.cli.lora.rules import complete
 
 SCALES = (12.8, 32.0)
 """Each leaves whole sizes, an even head width, and rows that mlx-lm does not pad.
@@ -59,8 +59,8 @@ RUNS = {  # the flags for both commands, and those for ours alone
     "LoRA, all layers, 4 rows": (f"{_LORA} --batch-size 4 --num-layers -1", ""),
     "Full, defaults": (_FULL, ""),
     "Full, defaults, not checkpointed": (_ALL_WEIGHTS, ""),
-    "Full, bfloat16": (_FULL, "--precision bfloat16"),
-    "Full, bfloat16, per tensor": (_FULL, f"--precision bfloat16 {PER_TENSOR}"),
+    "Full, float32": (_FULL, "--precision float32"),
+    "Full, per tensor": (_FULL, PER_TENSOR),
     "Full, defaults, accumulating 2": (_ACCUMULATING, ""),
     "Full, int8, per tensor, accumulating 2": (_ACCUMULATING, f"--precision int8 {PER_TENSOR}"),
 }
@@ -143,32 +143,54 @@ def peaks(names, scale, updates):
     return rows
 
 
-def times(name, scale, rounds):
-    """The best of each loss's compiled forward and backward passes, taken in turns.
+def adapted_model(scale, **given):
+    if given.get("fine_tune_type") != "full":
+        given["lora_parameters"] = ADAPTERS
+    settings = complete({"train": True, "num_layers": 16} | given)
+    adapt(model := new_model(scale), settings)
+    return model, loss_for(model, settings)[0]
 
-    Nothing is checkpointed, so that the loss has its largest share of the time.
-    """
-    kind, is_head_trained = TIMED[name]
-    model, tokens = new_model(scale), round(TOKENS / scale)
-    batch = mx.random.randint(0, model.args.vocab_size, (1, tokens + 1))
-    layers = -1 if kind == "full" else 16
-    given = {"fine_tune_type": kind, "train_embeddings": is_head_trained, "num_layers": layers}
-    adapt(model, settings := complete({"train": True, "lora_parameters": ADAPTERS} | given))
-    losses = {"mlx-lm's loss": default_loss, "in chunks": loss_for(model, settings)}
 
-    def compiled(loss):
+def best_times(contenders, scale, rounds):
+    """The best of two compiled forward and backward passes, taken in turns, and their ratio."""
+    tokens, vocabulary = round(TOKENS / scale), config_for(scale)["vocab_size"]
+    batch = mx.random.randint(0, vocabulary, (1, tokens + 1)), mx.array([[0, tokens]])
+
+    def compiled(model, loss):
         gradients = nn.value_and_grad(model, lambda *arrays: loss(model, *arrays))
         return mx.compile(gradients, model.state, model.state)
 
-    steps = {title: compiled(loss) for title, loss in losses.items()}
+    steps = {title: compiled(*each) for title, each in contenders.items()}
     seconds = {title: [] for title in steps}
     for _ in range(1 + rounds):  # the first compiles
         for title, step in steps.items():
             started = time.perf_counter()
-            mx.eval(step(batch, mx.array([[0, tokens]])), model.state)
+            mx.eval(step(*batch))
             seconds[title].append(time.perf_counter() - started)
     best = {title: min(each[1:]) for title, each in seconds.items()}
-    return {"Seconds": name, **best, "ratio": best["in chunks"] / best["mlx-lm's loss"]}
+    whole, chunked = best.values()
+    return best | {"ratio": chunked / whole}
+
+
+def times(name, scale, rounds):
+    """Nothing is checkpointed, so that the loss has its largest share of the time."""
+    kind, is_head_trained = TIMED[name]
+    model, loss = adapted_model(
+        scale,
+        fine_tune_type=kind,
+        train_embeddings=is_head_trained,
+        num_layers=-1 if kind == "full" else 16,
+    )
+    contenders = {"mlx-lm's loss": (model, default_loss), "in chunks": (model, loss)}
+    return {"Seconds": name} | best_times(contenders, scale, rounds)
+
+
+def mlp_times(scale, rounds):
+    whole, chunked = (adapted_model(scale, grad_checkpoint=True) for _ in range(2))
+    for layer in whole[0].layers:
+        object.__setattr__(layer.mlp, "__class__", llama.MLP)
+    contenders = {"whole MLPs": whole, "in chunks": chunked}
+    return {"Seconds": "LoRA, checkpointed"} | best_times(contenders, scale, rounds)
 
 
 def main(argv=None):
@@ -183,6 +205,7 @@ def main(argv=None):
     results = {
         "peaks": [] if args.no_peaks else peaks(runs, args.scale, args.updates),
         "times": [times(name, args.scale, args.rounds) for name in timed if args.rounds],
+        "mlp": [mlp_times(args.scale, args.rounds)] if args.rounds and "LoRA" in timed else [],
     }
     publish(args.out, "fit", results.values(), results)
 

@@ -81,10 +81,10 @@ def batches(seed):
         yield mx.array(text[starts + np.arange(CONTEXT + 1)])
 
 
-def train(make_optimizer, steps, seed=0, dtype=mx.float32, evaluations=1):
+def train(make_optimizer, steps, seed=0, dtype=mx.float32, evaluations=1, width=64):
     """Trains a new model. Returns held-out losses by step, and what a step and the state cost."""
     mx.random.seed(seed)
-    model = Transformer()
+    model = Transformer(width)
     model.set_dtype(dtype)
     optimizer = make_optimizer(model)
     captured = [model.state, optimizer.state]
@@ -111,6 +111,6 @@ def train(make_optimizer, steps, seed=0, dtype=mx.float32, evaluations=1):
 
 
 def held_out_loss(model, optimizer):
-    is_averaged = isinstance(optimizer, optim.rules.AveragingOptimizer)
+    is_averaged = isinstance(optimizer, optim.Updatable)
     with optimizer.averaged(model) if is_averaged else nullcontext():
         return loss_in_float32(model, corpus()[1]).item()

@@ -50,22 +50,25 @@ def on_path(path):
             reuse(True)
 
 
-def measure(precision, clips=False, compiled=False, path="kernels", steps=3, **shape):
+def measure(precision, clips=False, **options):
+    """AdamW's `step_peak`."""
+    if precision == THEIRS:
+        return step_peak(mlx.optimizers.AdamW(1e-5), is_clipped_by_mlx=clips, **options)
+    transforms = [optim.transforms.clip_by_global_norm(1.0)] * clips
+    return step_peak(optim.AdamW(1e-5, precision=precision, transforms=transforms), **options)
+
+
+def step_peak(optimizer, is_clipped_by_mlx=False, compiled=False, path="kernels", steps=3, **shape):
     """The bytes per parameter at rest, and the most that any step after the first holds."""
     gc.collect()
     mx.synchronize()
     others, model = mx.get_active_memory(), new_model(**shape)
-    if precision == THEIRS:
-        optimizer = mlx.optimizers.AdamW(1e-5)
-    else:
-        transforms = [optim.transforms.clip_by_global_norm(1.0)] * clips
-        optimizer = optim.AdamW(1e-5, precision=precision, transforms=transforms)
     optimizer.init(model.parameters())
     state, tokens = [model.state, optimizer.state], mx.arange(TOKENS + 1)[None]
 
     def step(tokens):
         loss, gradients = nn.value_and_grad(model, loss_fn)(model, tokens)
-        if clips and precision == THEIRS:
+        if is_clipped_by_mlx:
             gradients, _ = mlx.optimizers.clip_grad_norm(gradients, 1.0)
         optimizer.update(model, gradients)
         return loss
@@ -97,7 +100,7 @@ def main(argv=None):
             for compiled in (False, True):
                 column = "peak" + ", clipping" * clips + ", in mx.compile" * compiled
                 row["at rest"], row[column] = measure(
-                    precision, clips, compiled, path, layers=args.layers
+                    precision, clips, compiled=compiled, path=path, layers=args.layers
                 )
         rows.append(row)
     publish(args.out, "memory", [rows], rows)

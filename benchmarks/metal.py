@@ -7,11 +7,11 @@ from mlx_lm.models import llama
 import mlx_optim as optim
 from benchmarks.memory import PRECISIONS, TOKENS, loss_fn
 from benchmarks.metal_launches import metal_launches, operations_per_element, recording_metal
+from benchmarks.plan import metal_queue
 from benchmarks.report import parser_for, publish
 from benchmarks.workloads import SHAPES
 from mlx_optim.cli.check.costs import THEIRS, CompiledByMlx
-from mlx_optim.cli.peak.queues import SMALL_BUFFERS, MetalQueue
-from mlx_optim.cli.peak.step import Step
+from mlx_optim.memory import LossGraph, Plan, UpdateGraph
 
 _NAMES = ("hidden_size", "num_hidden_layers", "intermediate_size", "num_key_value_heads")
 MODELS = {  # as TinyLlama, Llama 3.2 and Llama 2
@@ -27,8 +27,9 @@ OPTIMIZERS = {
 }
 
 
-def peaks(model_name, optimizer_name):
+def peaks(model_name, optimizer):
     """Bytes per parameter, with MLX's command buffers and with small ones."""
+    optimizer = OPTIMIZERS[optimizer]() if isinstance(optimizer, str) else optimizer
     sizes, vocabulary, is_tied = MODELS[model_name]
     arguments = llama.ModelArgs(
         "llama",
@@ -41,9 +42,11 @@ def peaks(model_name, optimizer_name):
     model = llama.Model(arguments)
     model.set_dtype(mx.bfloat16)
     with recording_metal():
-        step = Step(model, OPTIMIZERS[optimizer_name](), loss_fn, [mx.arange(TOKENS + 1)[None]])
+        update = UpdateGraph(model, optimizer)
     size = sum(weight.size for _, weight in tree_flatten(model.parameters()))
-    return [step.peak(queue) / size for queue in (MetalQueue(), MetalQueue(SMALL_BUFFERS))]
+    with metal_queue():
+        losses = [LossGraph(model, loss_fn, mx.arange(TOKENS + 1)[None])]
+        return [Plan.of(update, losses, has_small_buffers=x).peak / size for x in (False, True)]
 
 
 def lora_launches():

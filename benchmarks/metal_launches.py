@@ -10,7 +10,8 @@ import mlx.nn as nn
 from benchmarks.launches import launches
 from mlx_optim.kernels import cpu, gpu, paths
 from mlx_optim.kernels.gpu import METAL, Gpu, device
-from mlx_optim.kernels.gpu.source import PER_THREAD, VECTOR
+from mlx_optim.kernels.gpu.dialect import VECTOR
+from mlx_optim.kernels.gpu.source import PER_THREAD
 from mlx_optim.kernels.program import Extent
 from mlx_optim.quirks.tracing import records_of
 

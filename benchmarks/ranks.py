@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import mlx.core as mx
@@ -26,30 +26,42 @@ WAYS = ("data parallel", "Sharded", "Sharded, lazy", "Sharded, compile_step", "s
 PER_TENSOR = {"skip_nonfinite": "per_tensor", "transforms": [optim.transforms.clip_by_norm(1.0)]}
 
 
-def launch(ranks, folder, *arguments, seconds=180):
-    """Runs Python on a ring over loopback. If a rank fails, or time is up, all are killed."""
+def write_hostfile(ranks, folder):
+    """Give each rank a free port on loopback."""
     with ExitStack() as stack:
         listeners = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(ranks)
         ]
         hosts = [[f"127.0.0.1:{listener.getsockname()[1]}"] for listener in listeners]
-    (folder / "hosts.json").write_text(json.dumps(hosts))
+    (file := folder / "hosts.json").write_text(json.dumps(hosts))
+    return file
+
+
+@contextmanager
+def started(ranks, folder, *arguments, **options):
+    """Yields Python processes on a ring over loopback, and kills them afterwards."""
     imports = os.pathsep.join(map(str, (ROOT, ROOT / "tests")))
-    environment = os.environ | {"MLX_HOSTFILE": str(folder / "hosts.json"), "PYTHONPATH": imports}
+    hosts = str(write_hostfile(ranks, folder))
+    environment = os.environ | {"MLX_HOSTFILE": hosts, "PYTHONPATH": imports}
     command = [sys.executable, *map(str, arguments)]
-    processes = [
-        subprocess.Popen(command, env=environment | {"MLX_RANK": str(r)}) for r in range(ranks)
-    ]
+    with ExitStack() as stack:
+        processes = []
+        for rank in range(ranks):
+            own = environment | {"MLX_RANK": str(rank)}
+            process = subprocess.Popen(command, env=own, **options)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        yield processes
+
+
+def launch(ranks, folder, *arguments, seconds=180):
+    """Runs Python on a ring over loopback. If a rank fails, or time is up, all are killed."""
     deadline = time.monotonic() + seconds
-    try:
+    with started(ranks, folder, *arguments) as processes:
         while (codes := [process.poll() for process in processes]) != [0] * ranks:
             if any(codes) or time.monotonic() > deadline:
                 raise RuntimeError(f"The ranks' exit codes are {codes}.")
             time.sleep(0.05)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
 
 
 def count_collectives():

@@ -1,17 +1,15 @@
 """The memory plan of real models on a Mac, by setting. These are predictions: nothing is run."""
 
-from unittest.mock import patch
-
 import mlx.core as mx
 import mlx.nn as nn
 from matplotlib.figure import Figure
 from mlx_lm.models import qwen2
 
 from benchmarks.metal_launches import recording_metal
+from benchmarks.plan import metal_queue
 from benchmarks.report import parser_for, publish
-from mlx_optim.cli.lora.memory import plan
-from mlx_optim.cli.lora.settings import complete
-from mlx_optim.cli.peak.queues import SMALL_BUFFERS, MetalQueue
+from mlx_optim.cli.lora.planning import Planner
+from mlx_optim.cli.lora.rules import complete
 
 TOKENS = 2048
 _SIZES = "hidden_size num_hidden_layers intermediate_size num_attention_heads num_key_value_heads"
@@ -27,12 +25,11 @@ RUNS = {  # the settings, and the number of ranks
     "QLoRA": (_CHECKPOINTED, 1),
     "LoRA": (_CHECKPOINTED, 1),
     "LoRA, not checkpointed": ({}, 1),
-    "LoRA, 4 rows": (_CHECKPOINTED | {"batch_size": 4}, 1),
     "Full": (_FULL, 1),
-    "Full, bfloat16": (_FULL | {"precision": "bfloat16"}, 1),
+    "Full, float32": (_FULL | {"precision": "float32"}, 1),
     "Full, int8, per tensor": (_PER_TENSOR | {"precision": "int8"}, 1),
+    "The same, sharded on 2 Macs": (_PER_TENSOR | {"precision": "int8", "shard_weights": True}, 2),
     "Full, int4, per tensor": (_PER_TENSOR | {"precision": "int4"}, 1),
-    "The same, sharded on 2 Macs": (_PER_TENSOR | {"precision": "int4", "shard_weights": True}, 2),
 }
 
 
@@ -46,16 +43,18 @@ def lazy_model(name, is_quantized):
     return model
 
 
-def _metal_queue(has_small_buffers):
-    return MetalQueue(SMALL_BUFFERS) if has_small_buffers else MetalQueue()
+def planned(model, given, tokens, ranks=1, small_buffers=(True,)):
+    """The command's peak in bytes, for each choice of whether its command buffers are small."""
+    usual = {"train": True, "optimizer": "adamw", "batch_size": ranks, "num_layers": 16}
+    settings = complete(usual | {"max_seq_length": tokens} | given)
+    planner = Planner(model, {"train": tokens}, ranks)
+    with recording_metal(), metal_queue():
+        return [planner.plan(settings, is_small).peak for is_small in small_buffers]
 
 
 def gigabytes(model_name, run):
     given, ranks = RUNS[run]
-    settings = complete({"train": True, "optimizer": "adamw", "batch_size": ranks} | given)
-    planner = plan.Planner(lazy_model(model_name, run == "QLoRA"), {"train": TOKENS}, ranks)
-    with recording_metal(), patch.object(plan, "queue_of_device", _metal_queue):
-        return planner.plan(settings).peak / 1e9
+    return planned(lazy_model(model_name, run == "QLoRA"), given, TOKENS, ranks)[0] / 1e9
 
 
 def chart(peaks):

@@ -8,12 +8,14 @@ from statistics import median
 from matplotlib.figure import Figure
 
 from benchmarks.contenders import (
+    OPTAX,
     OURS,
     OURS_COMPILED,
     OURS_FALLBACK,
     THEIRS,
     THEIRS_COMPILED,
     TORCH,
+    UNIT,
     contenders_for,
     ours,
 )
@@ -64,10 +66,18 @@ def speed_ups(case, results):
         verdict = f" ({'meets' if ratio >= target else 'misses'} {target})" if target else ""
         return f"{ratio:.2f}{verdict}"
 
+    relative = None
+    if case.most_time:
+        time = results[OURS]["step ms"] / results[UNIT]["step ms"]
+        relative = (
+            f"{time:.2f} ({'meets' if time <= case.most_time else 'misses'} {case.most_time})"
+        )
     return {
         "case": str(case),
         "step ms": results[OURS]["step ms"],
         "update ms": results[OURS]["Python ms"],
+        "in units of AdamW": relative,
+        "over optax": over([OPTAX], target=case.most_time and 1.15),
         "over PyTorch": over([n for n in results if n.startswith(TORCH)], target=case.targets[0]),
         "over compiled MLX": over([THEIRS_COMPILED], target=case.targets[1]),
         "over plain MLX": over([THEIRS]),
