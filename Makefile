@@ -7,6 +7,10 @@ VENV ?= .venv$(if $(BACKEND),-$(BACKEND))
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+# Tests read real models' chat templates from this package. Its code, which needs PyTorch, never runs.
+CHAT_TEMPLATES := trl==1.20.0
+# Tests start many processes, and pip leaves it to the first of them to compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint docs bench sanitize builders check-install
 
@@ -42,7 +46,8 @@ check-install: | $(BIN)/python
 	PYTHON=$(abspath $(BIN))/python tools/check_install.sh
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(PIP) install -e ".[$*]"
+	$(PIP) install --no-compile -e ".[$*]"
+	$(if $(filter test,$*),$(PIP) install --no-compile --no-deps $(CHAT_TEMPLATES))
 ifdef BACKEND
 	$(PIP) uninstall --yes mlx-cpu
 	$(PIP) install --force-reinstall "mlx[$(BACKEND)]"

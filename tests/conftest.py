@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,8 +18,19 @@ os.environ["MLX_ENABLE_TF32"] = "0"
 
 
 def pytest_configure(config):
-    if sys.platform == "linux" and not hasattr(config, "workerinput"):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C
+    if sys.platform == "linux" and shutil.which("g++") and not hasattr(config, "workerinput"):
         precompile_preamble()
+        preload_waiting_recv(config)
+
+
+def preload_waiting_recv(config):
+    """On two cores, it makes the tests of several ranks twice as fast."""
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    source, built = Path(__file__).with_name("waiting_recv.c"), f"{folder.name}/recv.so"
+    subprocess.run(["gcc", "-shared", "-fPIC", source, "-o", built], check=True)
+    os.environ["LD_PRELOAD"] = f"{os.environ.get('LD_PRELOAD', '')} {built}"
 
 
 def precompile_preamble():
@@ -29,7 +41,7 @@ def precompile_preamble():
     include, header = Path(mx.__file__).parent / "include", "mlx/backend/cpu/compiled_preamble.h"
     default = Path(tempfile.gettempdir(), "mlx", mx.__version__, "cpu")
     built = Path(os.environ.get("MLX_CPU_CACHE_DIR", default), f"{header}.gch")
-    if shutil.which("g++") and not built.exists():
+    if not built.exists():
         built.parent.mkdir(parents=True, exist_ok=True)
         flags = ["-std=c++17", "-O3", "-fPIC", "-w", f"-I{include}", "-x", "c++-header"]
         subprocess.run(["g++", *flags, include / header, "-o", draft := f"{built}.{os.getpid()}"])
@@ -43,10 +55,13 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     """--compile-all leaves out the quick tests that it would not change: `make test` ran them."""
     if config.getoption("--compile-all"):
-        modes = {"compiled", "uncompiled", "either_mode"}
-        items[:] = [
-            x for x in items if x.get_closest_marker("slow") or modes.isdisjoint(x.fixturenames)
-        ]
+        items[:] = [x for x in items if x.get_closest_marker("slow") or is_changed_by_compiling(x)]
+
+
+def is_changed_by_compiling(item):
+    has_mode = {"compiled", "uncompiled", "either_mode"}.intersection(item.fixturenames)
+    path = getattr(item, "callspec", None) and item.callspec.params.get("either_path")
+    return not (has_mode or path == "kernels" or item.get_closest_marker("once"))
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,15 @@ CLOSURE_ONLY = {"LBFGS"}
 RULES = [name for name in NAMES if name not in CLOSURE_ONLY]
 every_rule = pytest.mark.parametrize("name", RULES)
 
+REDUCING = {
+    "Adafactor": {},
+    "AdamP": {"weight_decay": 0.1},
+    "LAMB": {},
+    "Novograd": {"amsgrad": True},
+    "AdamW": {"cautious": True},
+}
+"""The rules that reduce, with options."""
+
 SHAPES = {"scalar": (), "vector": (5,), "matrix": (4, 3), "cube": (2, 3, 4), "conv": (3, 2, 2, 2)}
 
 

@@ -11,12 +11,15 @@ from pathlib import Path
 import pytest
 
 import mlx_optim as optim
-from mlx_optim.cli.lora import optimizers, parsing, settings
+from mlx_optim.cli.lora import optimizers, parsing, rules
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMAND_EXTRAS = ("matplotlib", "mlx_lm", "numpy", "tqdm", "yaml")
-BESIDE_THE_LAYERS = {"mlx_optim.builders.BuilderOf", "mlx_optim.__version__"}
+BESIDE_MLX = {
+    "cli": ("mlx_lm", "numpy", "tqdm", "yaml"),
+    "run": ("matplotlib", "numpy", "tensorboardX", "tqdm"),
+}
+BESIDE_THE_LAYERS = {"mlx_optim.__version__"}
 every_page = pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
 
 
@@ -28,7 +31,7 @@ def imports(path):
             yield from (alias.name for alias in node.names)
 
 
-def test_imports_run_one_way_and_need_only_mlx():
+def test_imports_run_one_way_and_only_the_command_needs_mlx_lm():
     table = (ROOT / "docs/architecture.md").read_text().split("## ")[1]
     rows = [row.split("|")[1] for row in table.splitlines() if row.startswith("| `")]
     layer = {name: index for index, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
@@ -38,8 +41,15 @@ def test_imports_run_one_way_and_need_only_mlx():
             package, *inside = name.split(".")
             if package == "mlx_optim":
                 assert layer[inside[0]] <= layer[own], f"{path} imports {name}"
-            elif own != "cli" or package not in COMMAND_EXTRAS:
+            elif package not in BESIDE_MLX.get(own, ()):
                 assert package == "mlx" or package in sys.stdlib_module_names, f"{path}: {name}"
+
+
+def test_the_command_uses_only_the_public_names_of_the_trainer_and_the_plan():
+    for path in (ROOT / "mlx_optim/cli/lora").rglob("*.py"):
+        for name in imports(path):
+            if inside := re.fullmatch(r"mlx_optim\.(run|memory)(?:\.(.*))?", name):
+                assert inside[2] in getattr(optim, inside[1]).__all__, f"{path} imports {name}"
 
 
 @every_page
@@ -61,15 +71,21 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+def test_the_files_that_the_architecture_names_exist():
+    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    files = [*ROOT.glob("mlx_optim/**/*.py"), *ROOT.glob("tests/**/*.py")]
+    assert names
+    assert [name for name in names if not any(file.match(name) for file in files)] == []
+
+
 def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
 
 
 @pytest.mark.parametrize("name", optim.optimizers.__all__)
 def test_the_manual_has_each_optimizers_defaults(name):
-    row = re.search(
-        rf"^\| `{name}` \| `(.*?)`", (ROOT / "docs/optimizers.md").read_text(), re.MULTILINE
-    )
+    page = (ROOT / "docs/optimizers.md").read_text()
+    row = re.search(rf"^- `{name}\((.*?)\)`", page, re.MULTILINE)
     documented = inspect.signature(eval(f"lambda {row[1]}: None")).parameters
     actual = inspect.signature(getattr(optim, name)).parameters
     common = inspect.signature(optim.Optimizer).parameters
@@ -82,7 +98,7 @@ def test_the_manual_has_the_defaults_that_each_name_gets():
     def built(code):
         if code.startswith("--"):
             given = parsing.given_by(["--train", *code.split()])
-            return optimizers.build(settings.complete(given), {}).optimizer
+            return optimizers.build(rules.complete(given), {})
         return eval(code, vars(optim) | {"lr": 0.5})
 
     section = (ROOT / "docs/optimizers.md").read_text().split("## The defaults")[1].split("## ")[0]

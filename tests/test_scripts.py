@@ -11,6 +11,7 @@ from benchmarks import (
     language,
     memory,
     metal,
+    peaks,
     precision,
     sizes,
     soak,
@@ -20,11 +21,11 @@ from benchmarks import (
 from benchmarks.entrants import Entrant
 
 
-def test_the_demo_learns(monkeypatch):
+def test_the_demo_learns(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parent.parent / "examples")
     import digits
 
-    assert digits.main(["--epochs", "5"]) > 0.9
+    assert digits.main(tmp_path, iters=110) > 0.9
 
 
 @pytest.fixture
@@ -43,9 +44,10 @@ def results(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_speed_reports_every_contender(results, tmp_path, uncompiled):
-    (case,) = results(speed, "--only", "Adafactor", "--rounds", "1").values()
-    assert len(case) == 5
+    (case,) = results(speed, "--only", "Adafactor, lora", "--rounds", "1").values()
+    assert len([name for name in case if "mlx" in name]) == 5
     assert case["mlx.optimizers"]["launches per tensor"] > 30
     assert (tmp_path / "speed.png").exists()
 
@@ -71,7 +73,7 @@ def test_fit_reports_both_commands_and_both_losses(results, monkeypatch, uncompi
     monkeypatch.setitem(fit.KEPT, "num_hidden_layers", 1)
     names = ("Full, defaults", "Full, with embeddings")
     tables = results(fit, "--scale", "32", "--updates", "1", "--rounds", "1", "--only", *names)
-    ((peaks,), (times,)) = tables.values()
+    (peaks,), (times,) = tables["peaks"], tables["times"]
     weights = 2 * fit.DIVIDED["hidden_size"] * fit.DIVIDED["vocab_size"] / 1e9
     assert peaks[fit.OURS] > weights and peaks[fit.THEIRS] > weights
     assert list(times) == ["Seconds", "mlx-lm's loss", "in chunks", "ratio"]
@@ -81,7 +83,7 @@ def test_fit_reports_both_commands_and_both_losses(results, monkeypatch, uncompi
 def test_sizes_plans_each_setting_for_metal(results, monkeypatch, compiled):
     monkeypatch.setitem(sizes.MODELS, "3B", ((256, 16, 1024, 2, 2), 64, True))
     monkeypatch.setattr(sizes, "TOKENS", 32)
-    names = ["Full", "Full, int4, per tensor", "QLoRA"]
+    names = ["Full, float32", "Full, int4, per tensor", "QLoRA"]
     monkeypatch.setattr(sizes, "RUNS", {name: sizes.RUNS[name] for name in names})
     full, quantized, adapters = results(sizes, "--models", "3B")["3B"].values()
     parameters = 16 * (4 * 256**2 + 3 * 256 * 1024) / 1e9
@@ -120,6 +122,17 @@ def test_soak_sees_no_growth(results):
 @pytest.mark.slow
 def test_metal_reports_peaks_launches_and_operations(results, monkeypatch, compiled):
     monkeypatch.setitem(metal.MODELS, "1.1B", ((128, 1, 128, 2), 64, False))
-    peaks, launches, operations = results(metal, "--models", "1.1B")
-    assert len(peaks) == len(metal.OPTIMIZERS) and len(operations) == 4
+    memory, launches, operations = results(metal, "--models", "1.1B")
+    assert len(memory) == len(metal.OPTIMIZERS) and len(operations) == 4
     assert all(row["launches"] > 0 for row in launches)
+
+
+def test_peaks_reports_the_drop_in_beside_mlx(results, monkeypatch, uncompiled):
+    monkeypatch.setitem(metal.MODELS, "1.1B", ((128, 1, 128, 2), 64, False))
+    monkeypatch.setattr(memory, "TOKENS", 1)
+    monkeypatch.setattr(peaks, "DROP_INS", {"Lion": peaks.DROP_INS["Lion"]})
+    monkeypatch.setattr(peaks, "REDUCING", ["Novograd"])
+    monkeypatch.setattr(peaks, "SHAPES", {"dense": [(64, 64)], "lora": [(8, 8)] * 3})
+    (step,), (update,) = results(peaks, "--layers", "1")
+    assert all(float(x) > 4 for x in step["CPU"].split(", "))  # the weights and one slot
+    assert update["launches on Metal for lora, predicted"] > 0

@@ -1,7 +1,6 @@
 """Writes `tests/data/api.txt`: every public name, with its signature or its default value.
 
-Lines may only be added, or gain optional parameters. `api-released.txt` beside it is this file as
-the last release's code gives it.
+A line that changes or goes may break users' programs, and then needs an entry in the changelog.
 """
 
 import inspect
