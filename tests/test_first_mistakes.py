@@ -1,5 +1,6 @@
 """What newcomers from PyTorch and Rust type first gets a message that says what to type."""
 
+import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
@@ -18,3 +19,28 @@ MISTAKES = {
 def test_the_message_gives_the_fix(message):
     with pytest.raises((ValueError, TypeError, AttributeError), match=message):
         MISTAKES[message](nn.Linear(2, 2))
+
+
+OPTIMIZERS = [lambda: optim.Sgd(0.5), lambda: optim.training.Ema(optim.Sgd(0.5))]
+ONES = {"weight": mx.ones((2, 2)), "bias": mx.ones(2)}
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_updating_a_copy_of_the_parameters_is_noticed(make, is_kept):
+    model, optimizer = nn.Linear(2, 2), make()
+    kept = model.parameters()
+    optimizer.update(kept if is_kept else model.parameters(), ONES)
+    with pytest.warns(UserWarning, match="give `update` the model itself") as caught:
+        optimizer.update(kept if is_kept else model.parameters(), ONES)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_a_copy_that_is_written_back_trains_the_model_without_a_warning(make):
+    model, optimizer = nn.Linear(2, 2), make()
+    first = model.parameters()
+    for _ in range(3):
+        optimizer.update(parameters := model.parameters(), ONES)
+        model.update(parameters)
+    assert mx.allclose(model.bias, first["bias"] - 1.5)

@@ -12,8 +12,10 @@ from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, Self, cast
 
 import mlx.core as mx
+from mlx.nn.layers.base import Module
 
 from mlx_optim.core import diagnosis
+from mlx_optim.engine.copies import CopyWatcher
 from mlx_optim.engine.pairing import Pairer, is_trainable, locate, pair
 from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.errors import CheckpointError, GradientError
@@ -68,6 +70,8 @@ class Updatable(ABC):
             when = mx.array(when).astype(mx.bool_).reshape(())
             request.when = self._on_all_ranks(when, request.parameters)
         proposal = self._finish(request)
+        if not isinstance(model, Module):
+            self._watch_for_copy(request.parameters, proposal.parameters)
         commit([*proposal.commits, partial(write, proposal.parameters)])
         if launch := proposal.launch:
             del request, proposal  # free the old weights before the exchange starts
@@ -140,6 +144,10 @@ class Updatable(ABC):
     @cached_property
     def _pairer(self) -> Pairer:
         return Pairer()
+
+    @cached_property
+    def _watch_for_copy(self) -> CopyWatcher:
+        return CopyWatcher()
 
     def _finish(self, request: Request) -> Proposal:
         proposal = self._propose(request)
