@@ -60,7 +60,8 @@ def suggest(name: object, valid: Iterable[str]) -> str:
     choices = list(dict.fromkeys(valid))
     if (meant := nearest(name, choices)) is not None:
         return f"Did you mean {meant!r}?"
-    return f"Choose from: {', '.join(choices[:30]) or 'nothing'}{', ...' * (len(choices) > 30)}."
+    shown = [*choices[:30], "..."] if len(choices) > 30 else choices
+    return f"Choose from: {', '.join(shown) or 'nothing'}."
 
 
 @contextmanager

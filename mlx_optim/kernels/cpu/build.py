@@ -98,7 +98,8 @@ def compiler_command() -> list[str]:
     except ValueError as error:
         raise KernelFailure(f"CXX is {setting!r}, which is not a command ({error}).") from None
     if shutil.which(words[0]) is None:
-        raise KernelFailure(f"{words[0]}{', which CXX names,' * bool(setting)} is not installed.")
+        origin = ", which CXX names," if setting else ""
+        raise KernelFailure(f"{words[0]}{origin} is not installed.")
     return words
 
 

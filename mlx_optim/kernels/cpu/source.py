@@ -103,7 +103,7 @@ def _load(array: str, operand: Operand) -> str:
     register = "int" if operand.dtype == mx.bool_ else REGISTERS[operand.dtype]
     if operand.extent != Extent.ELEMENT:
         place = "at / BLOCK" if operand.extent == Extent.BLOCK else 0
-        shift = " << 16" * (operand.dtype == mx.bfloat16)
+        shift = " << 16" if operand.dtype == mx.bfloat16 else ""
         value = f"repeated({register}({array}[{place}]){shift})"
     elif operand.is_packed:
         value = f"load_nibbles<{register}s>({array} + at / 2, k)"

@@ -38,7 +38,7 @@ class Dialect:
         """An element of an array, as its register holds it."""
         if dtype not in HALF:
             return f"{REGISTERS[dtype]}({text})"
-        return self.spell("half_bits", text) + " << 16" * (dtype == mx.bfloat16)
+        return self.spell("half_bits", text) + (" << 16" if dtype == mx.bfloat16 else "")
 
     def kernel(
         self, inputs: Sequence[str], outputs: Sequence[str], lines: Sequence[str]

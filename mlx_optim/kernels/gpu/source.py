@@ -64,7 +64,8 @@ def _writing_kernel(part: Pass, tensors: int, index: str, dialect: Dialect) -> K
     for at, output, _ in program.stores():
         length = "size" if output.extent == Extent.ELEMENT else "blocks"
         length = f"blocks * {_HALF}" if output.is_packed else length
-        lines.append(f"const auto a{at} = out{at}" + f" + tensor * {length}" * (tensors > 1) + ";")
+        offset = f" + tensor * {length}" if tensors > 1 else ""
+        lines.append(f"const auto a{at} = out{at}{offset};")
     body = [*lines, *_loads(program, dialect), *_body(program, dialect), *_stores(program, dialect)]
     outputs = [f"out{at}" for at, _, _ in program.stores()]
     return _kernel_around(body, program, words_of(part), outputs, tensors, index, dialect)
@@ -297,5 +298,5 @@ def _number(at: int, dtype: mx.Dtype, is_packed: bool, dialect: Dialect) -> str:
     elif register == "float":
         value = dialect.spell("bits_as", f"numbers[{at}]", type=register)
     else:
-        value = f"{register}(numbers[{at}])" + " << 16" * (dtype == mx.bfloat16)
+        value = f"{register}(numbers[{at}])" + (" << 16" if dtype == mx.bfloat16 else "")
     return f"const {register} a{at} = {value};"
