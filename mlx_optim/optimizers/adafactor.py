@@ -1,21 +1,16 @@
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim.core.terms import DecoupledDecay, where_decaying
 from mlx_optim.errors import AdafactorBuildError
-from mlx_optim.options import checks
-from mlx_optim.options.scalars import Scalar
-from mlx_optim.options.types import Numeric, Several
+from mlx_optim.options.types import NonNegativePair, NonPositive
 from mlx_optim.rules import *
 from mlx_optim.state.store import Commit
 from mlx_optim.storage.snapshot import Snapshot
 
-_Epsilons = Annotated[Sequence[Scalar], Several((Numeric(checks.non_negative),) * 2)]
-_Exponent = Annotated[Scalar, Numeric(checks.Number(-math.inf, 0, "(]"))]
 _FACTORS = ("exp_avg_sq_row", "exp_avg_sq_col")
 
 
@@ -41,9 +36,9 @@ class Adafactor(DecoupledDecay):
     BUILD_ERROR = AdafactorBuildError
 
     lr: NonNegative | None = None
-    eps: _Epsilons = (1e-30, 1e-3)
+    eps: NonNegativePair = (1e-30, 1e-3)
     clip_threshold: Positive = 1.0
-    decay_rate: _Exponent = -0.8
+    decay_rate: NonPositive = -0.8
     beta1: Beta | None = None
     weight_decay: Strength = 0.0
     scale_parameter: bool = True

@@ -1,14 +1,10 @@
-from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_optim.core.terms import DecoupledDecay
-from mlx_optim.options.scalars import Scalar
-from mlx_optim.options.types import BETA, Several
+from mlx_optim.options.types import ThreeBetas
 from mlx_optim.rules import *
-
-ThreeBetas = Annotated[Sequence[Scalar], Several((BETA, BETA, BETA))]
 
 
 class AdEMAMix(DecoupledDecay, MomentumOptimizer):

@@ -1,16 +1,11 @@
-import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
 from mlx_optim.core.terms import DecoupledDecay
-from mlx_optim.options import checks
-from mlx_optim.options.scalars import Scalar
-from mlx_optim.options.types import Numeric
+from mlx_optim.options.types import AtLeastOne
 from mlx_optim.rules import *
-
-Growth = Annotated[Scalar, Numeric(checks.Number(1, math.inf, "[)"))]
 
 
 class Prodigy(DecoupledDecay):
@@ -52,7 +47,7 @@ class Prodigy(DecoupledDecay):
     safeguard_warmup: bool = False
     d0: Positive = 1e-6
     d_coef: Positive = 1.0
-    growth_rate: Growth | None = None
+    growth_rate: AtLeastOne | None = None
 
     @classmethod
     def slots(cls, shape: Shape, o: Values) -> dict[str, Slot]:

@@ -6,12 +6,11 @@ import mlx.core as mx
 from mlx_optim.errors import BuildError
 from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
-from mlx_optim.options.types import Numeric, Several
+from mlx_optim.options.types import NonNegativePair, Numeric, Several
 from mlx_optim.rules import *
 
 _BELOW_ONE, _ABOVE_ONE = Numeric(checks.Number(0, 1)), Numeric(checks.Number(1))
 _Etas = Annotated[Sequence[Scalar], Several((_BELOW_ONE, _ABOVE_ONE))]
-_Bounds = Annotated[Sequence[Scalar], Several((Numeric(checks.non_negative),) * 2)]
 
 
 class Rprop(Optimizer):
@@ -29,7 +28,7 @@ class Rprop(Optimizer):
 
     lr: NonNegative = 1e-2
     etas: _Etas = (0.5, 1.2)
-    step_sizes: _Bounds = (1e-6, 50.0)
+    step_sizes: NonNegativePair = (1e-6, 50.0)
 
     @classmethod
     def validate(cls, options: Mapping[str, Any]) -> None:

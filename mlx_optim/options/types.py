@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import typing
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -85,6 +86,12 @@ Strength = Annotated[Scalar, Numeric(checks.non_negative, switch=True)]
 Momentum = Annotated[Scalar, Numeric(checks.fraction, switch=True)]
 """A number in [0, 1] that 0 switches off."""
 Count = Annotated[int, checks.Integer(1)]
+
+# Ranges that only a built-in rule or two need, so `rules` does not export them.
+AtLeastOne = Annotated[Scalar, Numeric(checks.Number(1, math.inf, "[)"))]
+NonPositive = Annotated[Scalar, Numeric(checks.Number(-math.inf, 0, "(]"))]
+NonNegativePair = Annotated[Sequence[Scalar], Several((Numeric(checks.non_negative),) * 2)]
+ThreeBetas = Annotated[Sequence[Scalar], Several((BETA, BETA, BETA))]
 
 
 @dataclass(frozen=True)
