@@ -30,14 +30,9 @@ class BoundField(Generic[Owner, T]):
         """The bare value, which is what `dataclasses.asdict` should give."""
         return copy.deepcopy(self.value, memo)
 
-    def __eq__(self, other: object) -> Any:
-        return self.value == plain(other)
-
-    def __hash__(self) -> int:
-        return hash(self.value)
-
     if TYPE_CHECKING:  # `_forward` defines these
 
+        def __eq__(self, other: object) -> Any: ...
         def __float__(self) -> float: ...
         def __int__(self) -> int: ...
         def __len__(self) -> int: ...
@@ -63,9 +58,9 @@ def _forward(function: Any, *, reflects: bool = False) -> None:
         setattr(BoundField, f"__r{function.__name__}__", lambda self, other: method(other, self))
 
 
-for _function in (repr, str, format, bool, float, int, len, iter, abs):
+for _function in (repr, str, format, hash, bool, float, int, len, iter, abs):
     _forward(_function)
-for _name in ("lt", "le", "gt", "ge", "neg", "getitem"):
+for _name in ("eq", "lt", "le", "gt", "ge", "neg", "getitem"):
     _forward(getattr(operator, _name))
 for _name in ("add", "sub", "mul", "truediv", "pow"):
     _forward(getattr(operator, _name), reflects=True)
