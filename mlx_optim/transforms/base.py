@@ -4,14 +4,13 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, dataclass_transform
+from typing import Any, dataclass_transform
 
 import mlx.core as mx
 
 from mlx_optim.errors import BuildError, GradientError
-from mlx_optim.options import checks
 from mlx_optim.options.checks import from_data
-from mlx_optim.options.scalars import Scalar, as_schedule, read
+from mlx_optim.options.scalars import read
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten, nest, replace_leaves
 
 Transform = Callable[[Tree], Tree]
@@ -19,8 +18,6 @@ Transform = Callable[[Tree], Tree]
 
 Transforms = Sequence[Transform | Mapping[str, Any]]
 """Transforms, or the same as data: `{"name": "clip_by_global_norm", "max_norm": 1.0}`."""
-
-NonNegative = Annotated[Scalar, checks.non_negative]
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "chain": lambda steps: chain(*check_transforms("steps", steps))
@@ -53,8 +50,8 @@ class Builtin(ABC):
 
     def __post_init__(self) -> None:
         for name, annotation in inspect.get_annotations(type(self)).items():
-            value, (check,) = as_schedule(name, getattr(self, name)), annotation.__metadata__
-            vars(self)[name] = value if callable(value) else check(name, value)
+            (check,) = annotation.__metadata__
+            vars(self)[name] = check(name, getattr(self, name))
 
     @abstractmethod
     def _apply(self, gradients: Sequence[mx.array], context: Context) -> list[mx.array]:

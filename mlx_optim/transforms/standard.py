@@ -11,7 +11,8 @@ from mlx_optim.kernels.norms import norm
 from mlx_optim.kernels.paths import global_norm
 from mlx_optim.options import checks
 from mlx_optim.options.scalars import Scalar
-from mlx_optim.transforms.base import Builtin, Context, NonNegative, floating
+from mlx_optim.options.types import NonNegative, Numeric
+from mlx_optim.transforms.base import Builtin, Context, floating
 from mlx_optim.tree.paths import Path, Tree, flatten, replace_leaves
 
 __all__ = [
@@ -24,7 +25,7 @@ __all__ = [
 ]
 
 _limit = checks.Number(0, float("inf"), "[]")
-_Limit = Annotated[Scalar, _limit]
+_Limit = Annotated[Scalar, Numeric(_limit)]
 
 
 @mx.compile

@@ -138,3 +138,5 @@ def test_a_function_that_returns_the_wrong_tree_is_refused(broken):
 def test_a_negative_limit_is_refused():
     with pytest.raises(optim.BuildError, match="max_norm must be"):
         transforms.clip_by_global_norm(-1)
+    with pytest.raises(optim.BuildError, match="schedule for max_norm at step 0"):
+        transforms.clip_by_global_norm(optim.schedules.constant(-1))
