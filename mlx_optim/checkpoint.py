@@ -21,7 +21,7 @@ from mlx_optim.storage.limits import dump_json
 from mlx_optim.storage.native import Checkpoint
 from mlx_optim.storage.shards import Gatherer, ShardCutter
 from mlx_optim.storage.snapshot import Snapshot
-from mlx_optim.tree.model import index_model, require_training_weights
+from mlx_optim.tree.model import ModelIndex, index_model, require_training_weights
 from mlx_optim.tree.paths import Tree, dotted
 from mlx_optim.tree.shards import Shardings, shardings_of
 
@@ -72,13 +72,10 @@ def save(
     run.drivers = [_state_of(type(driver).__name__, driver) for driver in drivers]
     run.helpers = {name: _state_of(name, helper) for name, helper in _checked(helpers).items()}
     dump_json(extra, "`extra`")
-    if model is not None:
+    index, shardings = _indexed(model, inner)
+    if inner is not None:  # averaged weights would not match the optimizer's state
         with raised_as(CheckpointError, GradientError):
-            index = index_model(model)
-            index.routes()
-            if inner is not None:  # averaged weights would not match the optimizer's state
-                require_training_weights(index)
-    shardings = _shardings(model, inner)
+            require_training_weights(index)
     _, of_all_ranks = _ranks(inner, shardings)
     keys = of_all_ranks(key := current_key())
     run.random = key if mx.all(keys == key) else keys
@@ -117,7 +114,7 @@ def load(
     """
     inner, drivers = _unwrap(optimizer)
     with nullcontext() if inner is None else inner._loading():
-        shardings = _shardings(model, inner)
+        index, shardings = _indexed(model, inner)
         run = files.load_run(path, shardings, model=model is not None, optimizer=inner is not None)
     pending = _pair_states(run, drivers, _checked(helpers))
     last: list[Commit] = []
@@ -125,7 +122,7 @@ def load(
         if (saved := run.model) is None:
             raise CheckpointError("The file was saved without a model.")
         with raised_as(CheckpointError, GradientError):
-            require_training_weights(index := index_model(model))
+            require_training_weights(index)
             if shardings:
                 saved = model_state.with_own_marks(saved, index, ShardCutter(shardings))
             last += model_state.restoring(model, index, saved)
@@ -145,12 +142,14 @@ def load(
     return run.extra
 
 
-def _shardings(model: Tree, optimizer: Updatable | None) -> Shardings:
-    """Return the model's shardings. A dict of weights records none, so ask its optimizer."""
+def _indexed(model: Tree, optimizer: Updatable | None) -> tuple[ModelIndex, Shardings]:
+    """The model's index and shardings. A dict of weights records none, so ask its optimizer."""
     with raised_as(CheckpointError, GradientError):
-        if model is not None and (index := index_model(model)).modules:
-            return shardings_of(index)
-    return {} if optimizer is None else optimizer._shardings
+        index = index_model({} if model is None else model)
+        index.routes()
+        if index.modules or optimizer is None:
+            return index, shardings_of(index)
+    return index, optimizer._shardings
 
 
 def _ranks(optimizer: Any, shardings: Shardings) -> tuple[int, Callable[[mx.array], mx.array]]:
