@@ -61,7 +61,7 @@ class Writer:
         end = 0
         # With the widest elements first, every tensor is aligned for a reader that maps the file.
         for name, array in sorted(tensors.items(), key=lambda item: -item[1].dtype.size):
-            if array.ndim > MAX_AXES:
+            if len(array.shape) > MAX_AXES:
                 raise CheckpointError(f"{name!r} has over {MAX_AXES} axes.")
             start, end = end, end + math.prod(array.shape) * array.dtype.size
             dtype = _DTYPE_NAMES[array.dtype]

@@ -21,10 +21,6 @@ class Remote:
     dtype: mx.Dtype
     pieces: Callable[[], Iterator[mx.array]]
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
     def whole(self) -> mx.array:
         return mx.concatenate(list(self.pieces())).reshape(self.shape)
 

@@ -44,7 +44,6 @@ class ModelIndex:
     tags: dict[int, Tag] = field(default_factory=dict)
     aliases: dict[Path, int] = field(default_factory=dict)
     modules: dict[Path, Any] = field(default_factory=dict)
-    has_tuples: bool = False
     has_shards: bool = False
 
     def routes(self) -> dict[Path, int]:
@@ -67,7 +66,7 @@ class ModelIndex:
         return owner[0], dotted(self.paths[position][owner[1] :])
 
     def require_writable(self, positions: list[int]) -> None:
-        for position in positions if self.has_tuples else ():
+        for position in positions:
             if isinstance(self.places[position][0], tuple):
                 name = dotted(self.paths[position])
                 raise GradientError(f"{name!r} is in a tuple. Use a list, or `apply_gradients`.")
@@ -130,9 +129,7 @@ def index_model(model: Tree) -> ModelIndex:
                     tuples.append((child, here))
             elif isinstance(child, dict | list | tuple):
                 visit(child, here, owner, held)
-        if isinstance(node, tuple):
-            index.has_tuples = True
-        else:
+        if not isinstance(node, tuple):
             seen[id(node)] = (path, start, len(paths))
 
     visit(model, (), None, False)
