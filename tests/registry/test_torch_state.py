@@ -243,6 +243,18 @@ def test_only_pytorchs_adafactor_takes_its_weight_decay():
     assert state_dict_of(model_with(weights), named)["param_groups"][0]["weight_decay"] == 0.1
 
 
+def test_a_named_adafactor_that_follows_a_file_of_the_papers_keeps_its_decay_apart(tmp_path):
+    model, path = {"w": mx.ones((3, 2))}, tmp_path / "state.safetensors"
+    named = optim.get_optimizer("torch.optim.Adafactor", None, {"weight_decay": 0.1})
+    state_dict = state_dict_of(model, named)
+    optim.Adafactor(lr=0.01, relative_step=False, weight_decay=0.1).save(path)
+    named.load(path)
+    with pytest.raises(optim.CheckpointError, match=r"with weight_decay=0\.1"):
+        state_dict_of(model, named)
+    with pytest.raises(optim.CheckpointError, match="root mean square"):
+        checkpoint.from_torch(state_dict, model, named)
+
+
 def test_factors_over_the_largest_axes_leave_as_those_over_the_last():
     gradient = np.einsum("a,b,c->abc", *(np.arange(1, n + 1, dtype=np.float32) for n in (4, 2, 3)))
     model, optimizer = {"w": mx.ones(gradient.shape)}, optim.Adafactor()

@@ -47,8 +47,8 @@ def _learning_rate(optimizer: Optimizer, ids: OptionIds, step: int) -> tuple[flo
 
 def _decays_unlike_pytorch(optimizer: Optimizer, weight_decay: float) -> bool:
     """Whether the weight decay is that of the paper's Adafactor, which scales it by the weights."""
-    is_papers = isinstance(optimizer, ours.Adafactor) and not hasattr(optimizer, "as_in_pytorch")
-    return bool(weight_decay) and is_papers
+    is_pytorchs = getattr(optimizer, "as_in_pytorch", False)
+    return bool(weight_decay) and isinstance(optimizer, ours.Adafactor) and not is_pytorchs
 
 
 def _maximizes(optimizer: Optimizer) -> bool:
