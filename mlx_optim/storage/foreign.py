@@ -44,7 +44,7 @@ _RUST_SLOTS = {
 
 def pack_mlx(snapshot: Snapshot) -> Writer:
     """What `tree_flatten(optimizer.state)` gives in `mlx.optimizers`."""
-    dropped = _dropped_state(snapshot, keeps_counts=False)
+    dropped = _dropped_state(snapshot, misses_counts=True)
     paths = [path for part in snapshot.walk() for path in part.slots]
     if odd := next((path for path in paths if undotted(dotted(path)) != path), None):
         dropped.add(f"the nesting of {odd}, as MLX splits keys at dots and reads digits as indices")
@@ -64,10 +64,11 @@ def _mlx_tensors(snapshot: Snapshot) -> _Named:
 
 
 def pack_rust(snapshot: Snapshot) -> Writer:
-    tensors, dropped = list(rust_tensors(snapshot)), _dropped_state(snapshot, keeps_counts=True)
+    tensors, is_adafactor = list(rust_tensors(snapshot)), _rust_kind(snapshot) == "adafactor"
+    dropped = _dropped_state(snapshot, misses_counts=_reads_step(snapshot) and not is_adafactor)
     writer = _pack("mlx-rs", tensors, dropped, {_STEP: str(int(snapshot.scalars["step"]))})
     nested = [name for name in map(dotted, snapshot.slots) if "." in name]
-    if _rust_kind(snapshot) == "adafactor" and nested:
+    if is_adafactor and nested:
         warnings.warn(
             f"mlx-rs's Adafactor keeps only the last part of a key such as {nested[0]!r} when it "
             "loads, so those parameters start again in mlx-rs. mlx_optim loads the whole file.",
@@ -100,8 +101,8 @@ def _decoded(format: str, path: Path, stored: Tensors) -> Tensors:
     return {name: stored[name] if name in stored else decode(stored, name) for name in names}
 
 
-def _dropped_state(snapshot: Snapshot, keeps_counts: bool) -> set[str]:
-    dropped = {item for part in snapshot.parts for item in _dropped_state(part, keeps_counts)}
+def _dropped_state(snapshot: Snapshot, misses_counts: bool) -> set[str]:
+    dropped = {item for part in snapshot.parts for item in _dropped_state(part, misses_counts)}
     if "key" in snapshot.scalars:
         dropped.add("the random key")
     if ANCHORS in snapshot.scalars:
@@ -109,7 +110,7 @@ def _dropped_state(snapshot: Snapshot, keeps_counts: bool) -> set[str]:
     for stored in snapshot.slots.values():
         if RESIDUAL in stored:
             dropped.add("the residuals of half-precision weights")
-        if not keeps_counts and COUNT in stored and stored[COUNT] != snapshot.scalars["step"]:
+        if misses_counts and COUNT in stored and stored[COUNT] != snapshot.scalars["step"]:
             dropped.add("the counts of parameters that missed some steps")
     return dropped
 

@@ -280,7 +280,8 @@ def test_each_formats_fixture_opens_and_continues(version, either_path):
 def test_format_1_quantized_values_keep_their_meaning(tmp_path):
     stored, run = mx.load(str(DATA / "format1.safetensors")), record_checkpoint.new_run()
     checkpoint.load(DATA / "format1.safetensors", **run)
-    run["optimizer"].optimizer.optimizers[0].save(tmp_path / "plain.safetensors", "mlx-rs")
+    with pytest.warns(UserWarning, match="drops the counts"):
+        run["optimizer"].optimizer.optimizers[0].save(tmp_path / "plain.safetensors", "mlx-rs")
     decoded = mx.load(str(tmp_path / "plain.safetensors"))
     for slot, key, top, power in (("m", "0", 127, 2), ("v", "1", 255, 4)):
         name = f"optimizer.0.0.layers.0.weight.{slot}"

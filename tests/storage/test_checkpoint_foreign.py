@@ -195,6 +195,7 @@ def test_what_a_format_cannot_hold_is_refused(format, optimizer, model, message,
     [
         ("mlx", {"precision": "float32"}, [{"w": ONE.astype(mx.bfloat16)}], "residuals"),
         ("mlx", {}, [{"a": ONE}, {"a": ONE, "b": ONE}], "counts"),
+        ("mlx-rs", {"bias_correction": True}, [{"a": ONE}, {"a": ONE, "b": ONE}], "counts"),
         ("mlx", {}, [{"a": {"0": ONE}}], "nesting"),
         ("mlx", {"transforms": [optim.transforms.gradient_noise(1)]}, [{"w": ONE}], "random key"),
     ],
