@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from mlx_optim.errors import GradientError
+from mlx_optim.quirks.random import current_key
 from mlx_optim.training import recompute
 from mlx_optim.training.recompute import trainable
 
@@ -59,12 +60,14 @@ def chunked_cross_entropy(
         trained = trainable(head)
         primals = [hidden.reshape(-1, hidden.shape[-1]), *trained.values()]
         logits_of = partial(_logits, head, list(trained), transform)
+        key_before = current_key()
         # One token's logits give the number of classes, and detect other arrays' gradients.
         (sample,) = _without_gradient(
             [logits_of(*map(mx.stop_gradient, (primals[0][:1], *primals[1:])))],
             "chunked_cross_entropy cannot differentiate an array that the logits use, since it is "
             "not a trainable parameter of the head. Make it one, or apply mx.stop_gradient to it.",
         )
+        key = None if current_key() is key_before else current_key()
         classes = mx.clip(targets, 0, sample.shape[-1] - 1).astype(mx.int32)
         factors = weights * mx.where((classes == targets) | (weights == 0), 1.0, math.nan)
 
@@ -72,7 +75,8 @@ def chunked_cross_entropy(
             return _token_losses(logits_of(*primals), classes[chunk], float(label_smoothing))
 
         is_summed = reduction != "none"
-        weighted = _weighted(losses_of, is_summed, is_summed and head.training and _is_tracing())
+        expects_gradients = is_summed and head.training and _is_tracing()
+        weighted = _weighted(losses_of, is_summed, expects_gradients, key)
         loss: mx.array = weighted(factors, sample, *primals)[0]
     if reduction == "mean":
         return loss / weights.sum()
@@ -98,11 +102,15 @@ def _logits(head: Any, names: list[str], transform: Any, *primals: mx.array) -> 
     return logits
 
 
-def _weighted(losses_of: recompute.OfChunk, is_summed: bool, expects_gradients: bool) -> Any:
+def _weighted(
+    losses_of: recompute.OfChunk, is_summed: bool, expects_gradients: bool, key: mx.array | None
+) -> Any:
     """A function whose first output is the loss, and whose backward pass needs no saved logits.
 
     If gradients are expected, they are computed with the loss, to avoid making the logits twice.
     Only a sum allows that, since its cotangent is one factor for all the tokens.
+    `key` is the random state if the logits draw from it, as dropout does. Both passes then need
+    the same draws, in the same chunks.
     """
 
     @mx.custom_function
@@ -110,7 +118,8 @@ def _weighted(losses_of: recompute.OfChunk, is_summed: bool, expects_gradients: 
         if expects_gradients:
             losses, saved = _with_gradients(losses_of, primals, weights)
         else:
-            losses, saved = recompute.map_chunks(losses_of, _chunks(primals[:1]), primals), []
+            chunks = _chunks(primals[:1] if key is None else primals)
+            losses, saved = recompute.map_chunks(losses_of, chunks, primals), []
         weighted = mx.where(weights == 0, 0.0, losses * weights)
         return [weighted.sum() if is_summed else weighted, losses, *saved]
 
@@ -120,7 +129,8 @@ def _weighted(losses_of: recompute.OfChunk, is_summed: bool, expects_gradients: 
         scale = cotangents[0]
         if not expects_gradients:
             (weights,), scale = mx.depends([weights * scale], [losses]), 1.0
-            _, saved = _with_gradients(losses_of, primals, weights)
+            with nullcontext() if key is None else recompute.drawing_from(key):
+                _, saved = _with_gradients(losses_of, primals, weights)
         losses, *saved = _without_gradient(
             [losses, *saved], "chunked_cross_entropy has no second derivative."
         )

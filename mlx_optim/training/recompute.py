@@ -72,13 +72,13 @@ def checkpointed(module: Any, call: Callable[..., Any], *arguments: Any, **optio
         inputs = arrays_in(arguments)
         late = {name: after([x], inputs)[0] for name, x in frozen(module).items()}
         (key,) = after([first_key], inputs)
-        with using_parameters(module, late | parameters), _drawing_from(key):
+        with using_parameters(module, late | parameters), drawing_from(key):
             return call(module, *arguments, **options)
 
     return mx.checkpoint(run)(trainable(module), *arguments, **options)
 
 
-def _drawing_from(key: mx.array) -> Any:
+def drawing_from(key: mx.array) -> Any:
     """MLX's random state cannot be set inside a trace, so samplers are handed their keys."""
 
     def draw(_: str, sampler: Any, *arguments: Any, **options: Any) -> Any:

@@ -165,14 +165,15 @@ def test_the_weights_get_their_gradient():
     assert_close(actual, expected, atol=1e-6)
 
 
-def test_the_gradient_belongs_to_the_dropout_mask_of_the_loss():
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_gradient_belongs_to_the_dropout_mask_of_the_loss(reduction):
     head, targets = adapted(LoRALinear, linear(), dropout=0.5), batch()[1]
     hidden, direction = mx.random.normal((2, *targets.shape, WIDTH))
     head.lora_b *= 10
 
     def loss(x):
         mx.random.seed(1)
-        return chunked_cross_entropy(x, head, targets)
+        return chunked_cross_entropy(x, head, targets, reduction=reduction).mean()
 
     traced = mx.value_and_grad(loss)
     slope = (traced(hidden + 0.01 * direction)[0] - traced(hidden - 0.01 * direction)[0]) / 0.02
