@@ -37,6 +37,8 @@ class MultiOptimizer(Composite[Updatable]):
     `learning_rate` is the first optimizer's. Assigning it keeps the ratios between them all.
     """
 
+    _is_guard_assigned = False
+
     def __init__(
         self,
         optimizers: Sequence[Updatable],
@@ -73,9 +75,11 @@ class MultiOptimizer(Composite[Updatable]):
     def configure(self, **options: Any) -> None:
         """Assign `transforms` or `skip_nonfinite`. Other options belong to the parts."""
         values = {"transforms": self.transforms, "skip_nonfinite": self.skip_nonfinite}
-        new = Preprocessor(**values | canonical_names(options, values, type(self).__name__))
+        assigned = canonical_names(options, values, type(self).__name__)
+        new = Preprocessor(**values | assigned)
         self._store.require()
         vars(self).update(transforms=new.transforms, skip_nonfinite=new.guard)
+        self._is_guard_assigned |= "skip_nonfinite" in assigned
         existing = self._store.scalars()
         kept = {name: existing[name] for name in existing.keys() & {"ratios"}}
         self._store.configure(self._preprocessor().scalars(existing) | kept, changes_code=True)

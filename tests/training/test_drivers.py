@@ -51,6 +51,16 @@ def test_averaged_weights_and_a_flush_with_nothing_gathered(has_average):
         assert values(model) == [-6, -8]
 
 
+def test_a_guard_assigned_on_a_multi_optimizer_outlasts_an_updaters():
+    optimizer = optim.MultiOptimizer([optim.Sgd(1.0), optim.Sgd(1.0)], ["a"])
+    guarded = {"optimizer": optimizer, "num_allowed_consec_invalid_gradient_steps": 1}
+    Updater(config=guarded, network=zeros())
+    optimizer.configure(skip_nonfinite=True)
+    updater = Updater(config={"optimizer": optimizer}, network=(model := zeros()))
+    updater.step(GRADIENTS | {"b": mx.array([mx.nan])})
+    assert values(model) == [0, 0]
+
+
 def test_a_diagnosis_has_each_drivers_own_clipping():
     model, optimizer = zeros(), optim.Sgd(1.0)
     tight, loose = (ScheduledOptimizer(optimizer, max_grad_norm=limit) for limit in (1, 10))
