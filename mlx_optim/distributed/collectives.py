@@ -72,7 +72,7 @@ class Collectives:
         """Check that every rank is making this call. A trace gets the answer as an array."""
         own = mx.array([_digest(call), _digest(options)], mx.uint32)
         if self._is_traced:  # a trace may outlive the options, so compare only the call
-            agreed = mx.all(self._run(mx.distributed.all_gather, own[None])[:, 0] == own[0])
+            agreed = mx.all(self.of_all_ranks(own)[:, 0] == own[0])
             if self._is_chained:
                 ORDER["agreed"] = ORDER["agreed"] & agreed
             return agreed

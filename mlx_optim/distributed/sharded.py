@@ -191,7 +191,6 @@ class Sharded(Wrapper[Inner]):
         ownership, keep_ownership = self._owners(request)
         names = list(map(dotted, request.paths))
         by_path = sorted(range(len(names)), key=lambda at: _sort_key(request.paths[at]))
-        whole = Proposal(list(request.parameters))
         request, names = request.subset(by_path), pick(names, by_path)
         collectives, agreed = self._begin(
             "update" if request.weight is None else "update(weight=...)",
@@ -216,13 +215,12 @@ class Sharded(Wrapper[Inner]):
         else:
             request.gradients = collectives.average(request.gradients, request.weight)
         proposal = self.optimizer._propose(request)
-        proposal.parameters = collectives.gather(proposal.parameters, owners)
+        gathered = dict(zip(by_path, collectives.gather(proposal.parameters, owners)))
+        proposal.parameters = [gathered[at] for at in range(len(gathered))]
         proposal.residuals = {}  # only the owner has one, and a wrapper must act alike on all ranks
-        whole.absorb(proposal, by_path)
-        whole.applied = proposal.applied
-        whole.commits.append(keep_ownership)
-        whole.launch = None if self._is_lazy else self._launch
-        return whole
+        proposal.commits.append(keep_ownership)
+        proposal.launch = None if self._is_lazy else self._launch
+        return proposal
 
     def _require_own_state(self, ownership: Ownership, collectives: Collectives) -> None:
         """Raise if an assigned `state` has a parameter on a rank that does not own it.
