@@ -15,8 +15,6 @@ from mlx_optim.quirks.random import current_key
 from mlx_optim.training import recompute
 from mlx_optim.training.recompute import trainable
 
-__all__ = ["chunked_cross_entropy"]
-
 _MAX_CHUNKS = 32
 WHOLE_WEIGHTS = "_with_whole_weights"
 """A method that `shard_weights` gives a head, so that one gather serves all the chunks."""
