@@ -1,6 +1,5 @@
 """A few large collectives in place of one for each tensor."""
 
-import json
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ import mlx.core as mx
 from mlx_optim.distributed.order import ORDER, catch_up
 from mlx_optim.errors import GradientError
 from mlx_optim.precision.residual import HALF
+from mlx_optim.storage.limits import dump_json, parse_json
 
 BUCKET = 1 << 24
 _FEWEST_IN_A_BUCKET, _BUCKETS = 1 << 16, 128
@@ -204,13 +204,13 @@ class Collectives:
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON value. This waits for them all."""
-        text = json.dumps(value).encode()
+        text = dump_json({"value": value}, "what the ranks exchange").encode()
         heads: Any = self._wait(mx.distributed.all_gather, mx.array([[_MARK, len(text)]])).tolist()
         if any(mark != _MARK for mark, _ in heads):
             raise GradientError("The ranks must make the same calls, but another is elsewhere.")
         padded: Any = memoryview(text.ljust(max(length for _, length in heads)))
         rows: Any = self._wait(mx.distributed.all_gather, mx.array(padded)[None]).tolist()
-        return [json.loads(bytes(row)) for row in rows]
+        return [parse_json(bytes(row), "a rank's message")["value"] for row in rows]
 
     def broadcast(self, array: mx.array, source: int) -> mx.array:
         """The source's array, bit for bit. Elsewhere `array` gives only the shape and dtype."""

@@ -288,3 +288,21 @@ def test_format_1_quantized_values_keep_their_meaning(tmp_path):
         codes, scales = (as_numpy(stored)[name + part] for part in ("_codes", "_scale"))
         expected = np.sign(codes) * np.abs(codes / top) ** power * scales[:, None]
         assert_close([decoded[f"layers.0.weight.{key}"]], [expected], rtol=1e-6, atol=0)
+
+
+def test_keys_that_are_not_strings_come_back_as_they_were(tmp_path):
+    class Loader(dict):
+        state_dict, load_state_dict = dict.copy, dict.update
+
+    path, loader = tmp_path / "run.safetensors", Loader()
+    extra = {"by_epoch": [{1: {2.5: "a", None: "b"}, "1": "text"}]}
+    checkpoint.save(path, extra=extra, helpers={"loader": Loader({0: 5, 1: 7})})
+    assert checkpoint.load(path, helpers={"loader": loader}) == extra
+    assert loader == {0: 5, 1: 7}
+    contents = json.loads(mx.load(str(path), return_metadata=True)[1]["mlx_optim.contents"])
+    assert contents["helpers"] == {"loader": {"mlx_optim.pairs": [[0, 5], [1, 7]]}}
+
+
+def test_a_key_that_could_not_come_back_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="keys must be"):
+        checkpoint.save(tmp_path / "run.safetensors", extra={(1, 2): 3})
