@@ -5,10 +5,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
+from mlx.utils import tree_flatten, tree_map
 
 from mlx_optim.distributed.collectives import Collectives, has_sum_scatter
 from mlx_optim.errors import BuildError, GradientError
@@ -134,15 +136,26 @@ def _gathering(base: type[Module], is_layer: bool) -> type[Module]:
 
     def attribute(module: Module, name: str) -> Any:
         """A model may read a weight without calling its module, as in `self.positions.weight`."""
-        if not isinstance(module.get(name), mx.array) or name.startswith("_"):
+        is_weights = not name.startswith("_") and _holds_arrays(module.get(name))
+        if not is_weights or vars(module)[_UNIT].is_gathered:
             return base.__getattr__(module, name)
         with whole_weights([module]):
-            return module[name]
+            whole = tree_map(lambda leaf: leaf, module[name], is_leaf=Module.is_module)
+        # A list or dict is now a copy, so a write to it must fail.
+        if isinstance(whole, dict):
+            return MappingProxyType(whole)
+        return tuple(whole) if isinstance(whole, list) else whole
 
     members: dict[str, Any] = {n: method(n) for n in ("__call__", "as_linear") if hasattr(base, n)}
     members["__getattr__"] = attribute
     members[WHOLE_WEIGHTS] = lambda module, hidden: whole_weights([module], hidden)
     return type(base.__name__, (base,), members)
+
+
+def _holds_arrays(value: Any) -> bool:
+    """Whether it is an array, or a list or dict with arrays that belong to no module inside."""
+    leaves: Any = tree_flatten(value, is_leaf=Module.is_module)
+    return any(isinstance(leaf, mx.array) for _, leaf in leaves)
 
 
 @contextmanager

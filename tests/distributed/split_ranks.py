@@ -257,11 +257,11 @@ def weights_read_outside_their_modules_call():
         def __init__(self):
             super().__init__()
             self.scale, self.positions = mx.ones(WIDTH), nn.Embedding(8, WIDTH)
-            self.layers = [nn.Linear(WIDTH, WIDTH)]
+            self.layers, self.gains = [nn.Linear(WIDTH, WIDTH)], [mx.ones(WIDTH)]
 
         def encode(self, tokens):
             x = tokens[..., None] / VOCABULARY + self.positions.weight[: tokens.shape[1]]
-            return self.layers[0](x * self.scale).square().mean()
+            return self.layers[0](x * self.scale * self.gains[0]).square().mean()
 
         __call__ = encode
 
@@ -269,7 +269,7 @@ def weights_read_outside_their_modules_call():
         mx.random.seed(0)
         model = shard_weights(Positions()) if way else Positions()
         optim.Sgd(0.5).update(model, nn.value_and_grad(model, model.encode)(tokens_of(0, way))[1])
-        return [model.scale, model.positions.weight, model.layers[0].weight]
+        return [model.scale, model.gains[0], model.positions.weight, model.layers[0].weight]
 
     assert_close(trained("shard_weights"), trained(None), 1e-4, 1e-6)
 
