@@ -1,7 +1,8 @@
 """Freezing and routing a model's parameters. Nothing here adds to `model.parameters()`."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import combinations
 from typing import Any
 
 import mlx.core as mx
@@ -62,14 +63,19 @@ def recover_frozen_weights(model: Tree) -> None:
 
 def disable_optimization(model: Tree, selector: Selector) -> None:
     """Freeze whole parameters as `nn.Module.freeze` does, so that they get no gradient."""
-    for module, name in _owners(model, selector):
-        module.freeze(keys=name, recurse=False)
+    index, chosen = _select(model, selector)
+    _freeze(index, chosen.values())
 
 
 def enable_optimization(model: Tree, selector: Selector) -> None:
     """Undo `disable_optimization`. Masks from `freeze_weights` stay."""
-    for module, name in _owners(model, selector):
-        module.unfreeze(keys=name, recurse=False)
+    index, chosen = _select(model, selector)
+    # A parameter is also frozen by the name of any module or list that it is in.
+    for path in (index.paths[position] for position in chosen.values()):
+        for start, end in combinations(range(len(path) + 1), 2):
+            if path[:start] in index.modules:
+                index.modules[path[:start]].unfreeze(keys=dotted(path[start:end]), recurse=False)
+    _freeze(index, index.frozen - set(chosen.values()) - index_model(model).frozen)
 
 
 def set_optimizer_id(model: Tree, selector: Selector, optimizer_id: int) -> None:
@@ -104,9 +110,9 @@ def _select(model: Tree, selector: Selector) -> tuple[ModelIndex, dict[str, int]
     return index, chosen
 
 
-def _owners(model: Tree, selector: Selector) -> list[tuple[Any, str]]:
-    index, chosen = _select(model, selector)
-    return [owner for position in chosen.values() if (owner := index.owner(position))]
+def _freeze(index: ModelIndex, positions: Iterable[int]) -> None:
+    for module, name in filter(None, map(index.owner, positions)):
+        module.freeze(keys=name, recurse=False)
 
 
 def _tag(index: ModelIndex, position: int, **entries: Any) -> None:

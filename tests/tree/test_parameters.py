@@ -106,6 +106,17 @@ def test_disabling_is_mlxs_own_freezing():
     ]
 
 
+@pytest.mark.parametrize("frozen", ["inner", "inner.layers", "inner.layers.0"])
+def test_enabling_reaches_into_what_was_frozen_by_its_name(frozen):
+    model = nn.Module()
+    model.inner = nn.Sequential(nn.Linear(2, 2))
+    holder = model if frozen == "inner" else model.inner
+    holder.freeze(keys=frozen.removeprefix("inner."), recurse=False)
+    assert names(model.trainable_parameters()) == []
+    parameters.enable_optimization(model, "*.bias")
+    assert names(model.trainable_parameters()) == ["inner.layers.0.bias"]
+
+
 def falls(optimizer, model):
     before = as_numpy(model.parameters())
     optimizer.update(model, ones_like(model))
