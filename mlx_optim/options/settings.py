@@ -77,6 +77,13 @@ class Settings:
             selector = check_selector(raw)
             named = canonical_names(given, allowed, f"The group {raw!r} of {owner}")
             options = {n: allowed[n].clean(f"{n} in group {raw!r}", v) for n, v in named.items()}
+            if selector in clean:  # its earlier options move here, past the groups in between
+                between = list(clean.values())[list(clean).index(selector) + 1 :]
+                if clash := (clean[selector].keys() - options.keys()) & set().union(*between):
+                    raise BuildError(
+                        f"The group {raw!r} is given twice, and one in between also sets "
+                        f"{min(clash)}. Give each selector once: the later group wins."
+                    )
             clean[selector] = ReadOnly(clean.pop(selector, {}) | options)
         return ReadOnly(clean)
 
