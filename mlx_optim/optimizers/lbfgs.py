@@ -30,6 +30,7 @@ from mlx_optim.tree.paths import Tree, flatten
 from mlx_optim.tree.shards import shardings_of
 
 _Tolerance = Annotated[float, checks.non_negative]
+_RETRIES = 24  # what the default `max_iter` leaves for the first search
 _LEADING_AXES = {"s": 1, "y": 1, "last_step": 0, "last_gradient": 0}
 
 
@@ -231,7 +232,11 @@ class LBFGS(Optimizer):
             if self.line_search_fn:
                 resolution = self.tolerance_change / largest(direction)
                 line = StrongWolfe(partial(objective.trial, x, direction), here, resolution)
-                length, loss, _, gradient = line.search(length, budget - objective.calls)
+                is_first, retries = objective.calls == 1, budget - objective.calls
+                found = line.search(length, retries)
+                if found is here and is_first and self.max_eval is None and retries < _RETRIES:
+                    found = line.search(length, _RETRIES)  # or every later call would stop here too
+                length, loss, _, gradient = found
             history.last_step = length * direction
             x = x + history.last_step
             if left and not self.line_search_fn:

@@ -43,6 +43,10 @@ def test_finds_the_minimum_of_rosenbrocks_function_and_returns_the_first_loss():
     assert optimizer.step.item() == 1
 
 
+def test_one_iteration_in_each_call_still_finds_the_minimum():
+    assert_close(descend(optim.LBFGS(max_iter=1), valley(), 80), {"x": 1.0, "y": [1.0]}, atol=1e-3)
+
+
 @pytest.mark.parametrize("first", [1e-4, 0.3, 2.0, 1e4])
 def test_the_line_search_ends_on_the_strong_wolfe_conditions(first):
     def probe(length):
