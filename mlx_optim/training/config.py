@@ -42,7 +42,8 @@ _OPTIMIZER = (
     r"optimi[sz]er|adamw?|nadam|adagrad|adadelta|adafactor|rmsprop|momentum|nesterov|betas"
     r"|^beta_?[12]$|^eps(ilon)?$|decay|^l2(_reg[a-z]*)?$|decouple_constraints|param_groups|updater"
 )
-_GRADIENTS = r"gradients?|clip_?(norm|value)|global_norm|loss_scal[a-z]+|ema"
+_CLIPPING = r"clip_?(max_)?(norm|value|threshold)|^clip(ping)?$|^max_norm$|global_norm"
+_GRADIENTS = rf"gradients?|{_CLIPPING}|loss_scal[a-z]+|ema"
 _AFFECTS_UPDATE = re.compile(rf"(^|_)({_ACCUMULATING}|{_SCHEDULE}|{_OPTIMIZER}|{_GRADIENTS})(_|$)")
 _OFTEN_MISSPELT = ("learning_rate", "momentum", "warmup_ratio", "warmup_steps", "weight_decay")
 _COMMON_WORDS = ("alpha", "delta", "groups", "max_iter", "precision", "r", "transforms")

@@ -142,6 +142,7 @@ HUGGING_FACE = {
 }
 OTHERS = {"Weight-Decay": 0.1, "wieght_decay": 0.1, "lerning_rate": 0.1, "warmupSteps": 9}
 OTHERS |= {"dampening": 0.1, "momentum": 0.9, "betas": (0.9, 0.95), "ema_decay": 0.999}
+OTHERS |= {"clip": 0.25, "clipping": 1.0, "clip_max_norm": 0.1, "max_norm": 1.0}
 UNRELATED = {
     "backend": "torch",
     "batch_size": 15_000,
