@@ -212,6 +212,8 @@ def test_a_schedule_needs_the_step_that_pytorch_did_not_save(name):
     optimizer = optim.get_optimizer(name, None, {"lr": schedules.cosine_decay(0.1, 100)})
     with pytest.raises(optim.CheckpointError, match="Pass step="):
         checkpoint.from_torch(state_dict, model, optimizer)
+    with pytest.raises(optim.BuildError, match="step must be"):
+        checkpoint.from_torch(state_dict, model, optimizer, step=2**40)
     checkpoint.from_torch(state_dict, model, optimizer, step=80)
     train(model, optimizer, 1)
     assert optimizer.learning_rate.item() == pytest.approx(0.00954915, rel=1e-5)

@@ -191,7 +191,7 @@ def _count(torch_class: TorchClass, parameter: Parameter, state: State) -> int:
 
 def _step(torch_class: TorchClass, optimizer: Optimizer, given: int | None, saved: int) -> int:
     """The step to go on from. `saved` is the largest of the parameters' counts."""
-    given = None if given is None else Integer()("step", given)
+    given = None if given is None else Integer(0, MAX_STEP)("step", given)
     if torch_class.has_step:
         if given not in (None, saved):
             raise CheckpointError(f"The state dict is at step {saved}, but step={given} was given.")
