@@ -51,7 +51,8 @@ class Unfused(Updatable):
         """Assign `transforms` or `skip_nonfinite`. If one is bad, none changes."""
         owner = type(self).__name__
         values = {name: getattr(self, name) for name in COMMON}
-        values |= canonical_names(options, values, owner)
+        assigned = canonical_names(options, values, owner)
+        values |= assigned
         if values["groups"] or values["precision"] not in (None, "float32"):
             raise BuildError(
                 f"{owner} runs its own apply_single, so it has no groups and no precision. "
@@ -63,6 +64,7 @@ class Unfused(Updatable):
         scalars = preprocessor.scalars(self._store.scalars_to_read())
         self._store.configure(scalars, changes_code=True)
         self._preprocessor = preprocessor
+        self._is_guard_assigned |= "skip_nonfinite" in assigned
         self.__dict__.update(transforms=preprocessor.transforms, skip_nonfinite=preprocessor.guard)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -49,8 +49,6 @@ class Optimizer(Declared, Rule, Updatable):
     """What a bad option raises."""
     builder: ClassVar[BuilderOf] = BuilderOf()
 
-    _is_guard_assigned = False
-    """The user has assigned `skip_nonfinite`, so a driver such as `Updater` must not reset it."""
     _is_precision_loaded = False
     """`precision` was unset and came from a file, so it counts as unset in the next load."""
 
@@ -92,7 +90,7 @@ class Optimizer(Declared, Rule, Updatable):
             settings.refuse_unscheduled_groups(self._store.scalars().get(ANCHORS))
         self._require_reachable(settings)
         self._adopt(settings, assigned)
-        self._is_guard_assigned = "skip_nonfinite" in assigned or self._is_guard_assigned
+        self._is_guard_assigned |= "skip_nonfinite" in assigned
         self._is_precision_loaded &= "precision" not in assigned
 
     def _require_reachable(self, settings: Settings) -> None:

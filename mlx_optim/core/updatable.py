@@ -49,6 +49,9 @@ class Updatable(ABC):
     _shardings: Shardings = {}  # noqa: RUF012 (it is replaced, never changed)
     """The sharding of each tensor that is divided between ranks."""
 
+    _is_guard_assigned = False
+    """The user has assigned `skip_nonfinite`, so a driver such as `Updater` must not reset it."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.KIND = cls.__dict__.get("KIND", cls.__name__)

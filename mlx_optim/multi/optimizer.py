@@ -37,8 +37,6 @@ class MultiOptimizer(Composite[Updatable]):
     `learning_rate` is the first optimizer's. Assigning it keeps the ratios between them all.
     """
 
-    _is_guard_assigned = False
-
     def __init__(
         self,
         optimizers: Sequence[Updatable],

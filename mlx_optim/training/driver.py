@@ -54,7 +54,7 @@ class Driver(Stateful):
             return
         own = [x for x in inner.transforms if x not in last.new_transforms]
         own_guard = last.replaced_guard
-        if own_guard is None or vars(inner).get("_is_guard_assigned"):
+        if own_guard is None or inner._is_guard_assigned:
             own_guard = inner.skip_nonfinite
         transforms = (*(x for x in own if x not in asked), *asked)
         inner.configure(transforms=transforms, skip_nonfinite=guard or own_guard)

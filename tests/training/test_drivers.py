@@ -51,8 +51,15 @@ def test_averaged_weights_and_a_flush_with_nothing_gathered(has_average):
         assert values(model) == [-6, -8]
 
 
-def test_a_guard_assigned_on_a_multi_optimizer_outlasts_an_updaters():
-    optimizer = optim.MultiOptimizer([optim.Sgd(1.0), optim.Sgd(1.0)], ["a"])
+class Descent(optim.compat.SGD):
+    def apply_single(self, gradient, parameter, state):
+        return parameter - gradient
+
+
+@pytest.mark.parametrize("is_multi", [True, False])
+def test_an_assigned_guard_outlasts_an_updaters(is_multi):
+    parts = [optim.Sgd(1.0), optim.Sgd(1.0)]
+    optimizer = optim.MultiOptimizer(parts, ["a"]) if is_multi else Descent(1.0)
     guarded = {"optimizer": optimizer, "num_allowed_consec_invalid_gradient_steps": 1}
     Updater(config=guarded, network=zeros())
     optimizer.configure(skip_nonfinite=True)
