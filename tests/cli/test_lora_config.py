@@ -96,6 +96,27 @@ def test_a_flag_beats_the_file_and_its_absence_does_not(settings_of):
     assert settings.trust_remote_code and settings.clear_cache_threshold == 1_500_000_000
 
 
+@pytest.mark.parametrize(
+    "line, flags",
+    [
+        ("report_to: tensorboard", "--report-to none"),
+        ("early_stopping_patience: 2", "--early-stopping-patience none"),
+        ("lr_schedule: {name: cosine_decay, arguments: [1e-4, 10]}", "--lr-schedule null"),
+        ("lora_parameters: {rank: 4}", "--lora-parameters {}"),
+        ("hf_dataset: {path: sums}", "--hf-dataset false"),
+    ],
+)
+def test_an_empty_flag_beats_the_file(line, flags, settings_of):
+    assert settings_of(f"train: true\n{line}", *flags.split()) == settings_of("train: true")
+
+
+def test_none_turns_off_a_resumed_runs_reports_and_early_stopping():
+    run = {"report_to": "tensorboard", "early_stopping_patience": 2}
+    given = given_by(["--resume", "--report-to", "none", "--early-stopping-patience", "none"])
+    settings = complete(given, run)
+    assert settings.report_to is None and settings.early_stopping_patience is None
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_may_have_tabs_and_escapes(encoding, settings_of):
     text = json.dumps(yaml.safe_load(CLEAN) | {"data": "\N{ROCKET}"}, indent="\t")

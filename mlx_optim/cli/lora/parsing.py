@@ -18,6 +18,8 @@ from mlx_optim.run import Ranks
 
 _LONGEST_MESSAGE = 600
 _LENGTHS = ("iters", "epochs")
+_OFF_IF_NONE = ("report_to", "early_stopping_patience")
+"""For these, the word `none` is a value, which replaces that of a resumed run."""
 
 
 def given_by(words: Sequence[str]) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def given_by(words: Sequence[str]) -> dict[str, Any]:
                 in_file = {name: x for name, x in in_file.items() if name not in rivals}
         for name in (x for x in in_yaml if x in given and in_file.get(x, given[x]) != given[x]):
             Ranks().say(f"{flag_of(name)} replaces all of the config's {name}.")
-        given = in_file | given
+        given = {name: x for name, x in in_file.items() if name not in typed} | given
     if "resume_from" in given:
         given["resume"] = True
     return given
@@ -114,4 +116,4 @@ def _checked(given: Values, is_saved: bool = False) -> dict[str, Any]:
     checked = {name: KEYS[name].check(name, x) for name, x in with_own_keys(given).items()}
     if not is_saved and all(name in checked for name in _LENGTHS):
         raise BuildError("Choose either iters or epochs.")
-    return {name: value for name, value in checked.items() if value is not None}
+    return {name: x for name, x in checked.items() if x is not None or name in _OFF_IF_NONE}
