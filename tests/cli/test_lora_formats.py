@@ -225,6 +225,11 @@ def test_a_text_has_one_bos_and_one_eos(text):
     assert as_shown(example_of({"text": text}, tokenizer), tokenizer) == "<s>⟦abc</s>⟧"
 
 
+def test_a_named_key_may_be_another_formats_usual_one():
+    tokenizer, row = tokenizer_for(None), {"prompt": "2+2=", "completion": "4"}
+    assert trained(row, tokenizer, text_feature="completion") == ["4</s>"]
+
+
 @pytest.mark.parametrize("template, given", [("qwen2_5", {"chat_template": False}), (None, {})])
 def test_without_a_template_prompt_and_completion_are_joined(template, given):
     tokenizer, row = tokenizer_for(template), {"prompt": "2+2=", "completion": " 4"}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from mlx_optim.cli.lora.settings import KEYS, Settings
+from mlx_optim.cli.lora.settings import Settings
 from mlx_optim.cli.lora.values import FEATURES
 from mlx_optim.errors import BuildError, nearest
 
@@ -93,8 +93,8 @@ def _formats(prompt: str, completion: str, chat: str, text: str, is_masked: bool
     if prompt == "instruction":
         pair = alpaca._replace(needed=pair.needed)
     named = [pair, _Format((chat,), (), _of_chat), _Format((text,), (), None)]
-    usual = {KEYS[key].default for key in FEATURES}
-    if chosen := [format for format in named if not usual.issuperset(format.needed)]:
+    usual = [("prompt", "completion"), ("messages",), ("text",)]
+    if chosen := [format for format, keys in zip(named, usual) if format.needed != keys]:
         return chosen
     others = [_Format(("conversations",), (), _of_chat), alpaca]
     # Such a row may hold itself as `text` too. As in mlx-lm that comes first, if it can be used.
