@@ -110,6 +110,12 @@ def test_an_empty_flag_beats_the_file(line, flags, settings_of):
     assert settings_of(f"train: true\n{line}", *flags.split()) == settings_of("train: true")
 
 
+@pytest.mark.parametrize("empty", ["null", "{}"])
+def test_an_empty_flag_ends_a_resumed_runs_schedule(empty):
+    run = {"lr_schedule": {"name": "cosine_decay", "arguments": [1e-4, 10]}}
+    assert complete(given_by(["--resume", "--lr-schedule", empty]), run).lr_schedule is None
+
+
 def test_none_turns_off_a_resumed_runs_reports_and_early_stopping():
     run = {"report_to": "tensorboard", "early_stopping_patience": 2}
     given = given_by(["--resume", "--report-to", "none", "--early-stopping-patience", "none"])

@@ -28,7 +28,8 @@ def given_by(words: Sequence[str]) -> dict[str, Any]:
     in_yaml = [name for name in typed if KEYS[name].check in values.OF_YAML]
     for name in in_yaml:
         typed[name] = documents.parsed(os.fsencode(typed[name]), flag_of(name))
-    given = _checked(typed)
+    # An empty flag is a value too: it unsets the key of a resumed run.
+    given = {name: None for name in in_yaml if KEYS[name].default is None} | _checked(typed)
     if "config" in given:
         in_file = _from_file(given["config"])
         for rivals in (STARTS, _LENGTHS):
