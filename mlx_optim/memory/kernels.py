@@ -6,9 +6,8 @@ Once the graph is exported, `restore` turns both back into what a real step has.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -17,7 +16,7 @@ from mlx_optim.kernels.backend import Blueprint, Launch, Scalars
 from mlx_optim.kernels.cpu.runtime import Runtime
 from mlx_optim.kernels.fallback import Fallback
 from mlx_optim.memory.fusion import fuse
-from mlx_optim.memory.graph import Array, Node
+from mlx_optim.memory.graph import Node
 from mlx_optim.memory.queues import CPU_KERNEL
 from mlx_optim.memory.tracing import replaced
 from mlx_optim.precision.slots import Shape
@@ -27,19 +26,20 @@ from mlx_optim.tree.arrays import arrays_in
 _MOST_OUTPUTS = 64
 
 
-@dataclass
-class Call:
-    inputs: list[mx.array]
-    outputs: list[mx.array]
+class Call(NamedTuple):
+    """It holds MLX's arrays while it is recorded, and ours once it is exported."""
+
+    inputs: list[Any]
+    outputs: list[Any]
     overwrites: list[int | None] | None = None
     """For each output of a kernel, the input whose memory it may take. None for the fallback."""
 
-    def restore(self, inputs: list[Array], outputs: list[Array]) -> None:
-        """Repair the exported graph, in which the call has these inputs and outputs."""
+    def restore(self) -> None:
+        """Repair the exported graph."""
         if self.overwrites is None:
-            fuse(outputs, inputs)
+            fuse(self.outputs, self.inputs)
         else:
-            Node(CPU_KERNEL, inputs, outputs, self.overwrites)
+            Node(CPU_KERNEL, self.inputs, self.outputs, self.overwrites)
 
 
 class _CpuStandIn:

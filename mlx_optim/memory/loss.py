@@ -45,7 +45,7 @@ class LossGraph:
     def _trace(
         self, model: Tree, others: OtherModels, loss_fn: Callable[..., Any], batch: tuple[Any, ...]
     ) -> None:
-        models, ends = [model, others.current()], []
+        models, groups = [model, others.current()], []
         index = index_model(models)
         places = writable(index)
 
@@ -60,17 +60,16 @@ class LossGraph:
                 loss, gradients = others.watch(partial(loss_fn, model, *given), models), []
             now = index_model(models).arrays
             statistics = [now[at] for at in before.frozen if now[at] is not before.arrays[at]]
-            results = arrays_in([loss, statistics])
-            ends.extend([len(weights), len(weights) + len(results)])
-            return [*weights, *results, *arrays_in(gradients)]
+            groups.extend([weights, arrays_in([loss, statistics]), arrays_in(gradients)])
+            return arrays_in(groups)
 
         inputs = [*(index.arrays[at] for at in places), *arrays_in(batch)]
         with undoing_changes_to(models):
             traced = trace(step, inputs, self.is_training)
-        weights, outputs = traced[: ends[0]], traced[ends[0] :]
+        weights, self._results, self._gradients = with_arrays(groups, traced)
+        outputs = [*self._results, *self._gradients]
         if self.is_training and is_compiling_on():
             fuse(outputs)
-        self._results, self._gradients = traced[ends[0] : ends[1]], traced[ends[1] :]
         existing = {x for node in nodes_behind(outputs) for x in node.inputs if x.node is None}
         self._input_bytes = sum(x.nbytes for x in existing.difference(weights))
         """The batch, and any other arrays that the loss reads, such as a second model."""

@@ -7,7 +7,6 @@ sorted experts, or Metal's fused primitives. In a trace these have stand-ins wit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import islice
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -55,14 +54,8 @@ def trace(
         kernels.append((name, list(inputs), outputs))
         return list(outputs)
 
-    def noted() -> list[list[Any]]:
-        return [
-            *(each for call in calls for each in call),
-            *(x for _, *ends in kernels for x in ends),
-        ]
-
     def with_noted(*tracers: mx.array) -> list[mx.array]:
-        return [*function(*tracers), *(x for each in noted() for x in each)]
+        return [*function(*tracers), *arrays_in([calls, kernels])]
 
     stand_ins = {
         "custom_function": partial(_CustomFunction, calls, is_differentiated),
@@ -79,10 +72,8 @@ def trace(
             for module in (losses, cross_entropy):  # they choose their kernel by the device
                 stack.enter_context(replaced(module, {"mx": as_on_gpu}))
         arrays = _outputs_in(records_of(with_noted, *inputs))
-    count = len(arrays) - sum(map(len, noted()))
-    rest = iter(arrays[count:])
-    for each in noted():
-        each[:] = islice(rest, len(each))
+    count = len(arrays) - len(arrays_in([calls, kernels]))
+    calls, kernels = with_arrays([calls, kernels], arrays[count:])
     for name, kernel_inputs, kernel_outputs in kernels:
         Node(name, kernel_inputs, kernel_outputs)
     outputs = _reconnected(arrays[:count], calls, nodes_behind(arrays))
@@ -90,9 +81,9 @@ def trace(
     return outputs
 
 
-def exported(arrays: Sequence[mx.array]) -> list[Array]:
-    """A copy of these lazy arrays' graph."""
-    return _outputs_in(records_of(lambda _: list(arrays), mx.array(0)))
+def exported(tree: Any) -> Any:
+    """The tree, with a copy of each lazy array's graph in that array's place."""
+    return with_arrays(tree, _outputs_in(records_of(lambda _: arrays_in(tree), mx.array(0))))
 
 
 @contextmanager
@@ -253,6 +244,6 @@ def _marked(array: mx.array) -> mx.array:
     return mx.depends([constant], [constant])[0]  # type: ignore[no-any-return]
 
 
-def with_arrays(tree: Any, arrays: Sequence[mx.array]) -> Any:
+def with_arrays(tree: Any, arrays: Sequence[mx.array | Array]) -> Any:
     rest = iter(arrays)
     return tree_map(lambda leaf: next(rest) if isinstance(leaf, mx.array) else leaf, tree)

@@ -2,9 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import mlx.core as mx
@@ -14,7 +12,7 @@ from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError
 from mlx_optim.memory.fusion import fuse
 from mlx_optim.memory.graph import Array, Node, copied
-from mlx_optim.memory.kernels import Call, recording_calls
+from mlx_optim.memory.kernels import recording_calls
 from mlx_optim.memory.tracing import exported, undoing_changes_to, with_arrays, writable
 from mlx_optim.quirks.tracing import is_compiling_on, placeholders
 from mlx_optim.storage.snapshot import CLOCK
@@ -94,28 +92,20 @@ def _fresh_copy(optimizer: Any) -> tuple[Any, int]:
 
 def _last_update(model: Tree, optimizer: Any, rounds: int) -> Update:
     """Trace the second update, since the first one only creates the state."""
-    is_compiled = is_compiling_on()
     with recording_calls() as calls:
         for _ in range(2 * rounds):
             calls.clear()
             _cut_history(model, optimizer)
             trained = _trained(model)
-            gradients, old = placeholders(arrays_in(trained)), _replaced(model, optimizer)
-            optimizer.update(model, with_arrays(trained, gradients))
-        update = _exported_update([gradients, old, _replaced(model, optimizer)], calls)
-    if is_compiled and not isinstance(optimizer, Updatable):
-        fuse(update.new)
-    return update
-
-
-def _exported_update(groups: list[list[mx.array]], calls: Sequence[Call]) -> Update:
-    groups = [*groups, *(arrays for call in calls for arrays in (call.inputs, call.outputs))]
-    flat = iter(exported([array for group in groups for array in group]))
-    gradients, old, new, *ends = (list(islice(flat, len(group))) for group in groups)
+            given, before = placeholders(arrays_in(trained)), _replaced(model, optimizer)
+            optimizer.update(model, with_arrays(trained, given))
+        gradients, old, new, calls = exported([given, before, _replaced(model, optimizer), calls])
     for array in old:
         array.node = None
-    for call, inputs, outputs in zip(calls, ends[::2], ends[1::2]):
-        call.restore(inputs, outputs)
+    for call in calls:
+        call.restore()
+    if is_compiling_on() and not isinstance(optimizer, Updatable):
+        fuse(new)
     return Update(gradients, list(dict.fromkeys(old)), new)
 
 
