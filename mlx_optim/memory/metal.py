@@ -74,10 +74,11 @@ def _attention(
     **options: Any,
 ) -> Any:
     output = real(q, k, v, **options)
-    if not _is_fused(q, v, is_training, **options):
+    masks = [x for x in options.values() if isinstance(x, mx.array)]  # sinks too
+    is_plain = not masks and options.get("window_size", -1) < 0
+    if not _is_fused(q, v, is_training, is_plain):
         return output
     forms = [output.swapaxes(1, 2), mx.zeros(q.shape[:-1])]
-    masks = [x for x in options.values() if isinstance(x, mx.array)]
 
     def forward(qkv: list[mx.array]) -> list[mx.array]:
         by_token, logsumexp = kernel("ScaledDotProductAttention", [*qkv, *masks], forms)
@@ -89,20 +90,11 @@ def _attention(
     return _with_vjp(forward, backward, *(x.astype(output.dtype) for x in (q, k, v)))
 
 
-def _is_fused(
-    q: mx.array,
-    v: mx.array,
-    is_training: bool,
-    mask: Any = None,
-    sinks: Any = None,
-    window_size: int = -1,
-    **_: Any,
-) -> bool:
+def _is_fused(q: mx.array, v: mx.array, is_training: bool, is_plain: bool) -> bool:
     if (q.shape[-1], v.shape[-1]) not in _HEAD_SIZES or not 8 < q.shape[2] <= v.shape[2]:
         return False
     if not is_training:
         return q.shape[-1] <= 128  # larger heads are faster unfused
-    is_plain = not isinstance(mask, mx.array) and sinks is None and window_size < 0
     return is_plain and os.environ.get("MLX_SDPA_VJP_FALLBACK", "0") == "0"
 
 
