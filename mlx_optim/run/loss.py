@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import mlx.core as mx
@@ -12,10 +12,10 @@ from mlx_optim.errors import BuildError
 from mlx_optim.quirks.capture import Rollback
 from mlx_optim.quirks.dot import inputs_of
 from mlx_optim.quirks.random import same_random_state
-from mlx_optim.run.batches import as_batch
+from mlx_optim.run.batches import Batch, as_batch
 from mlx_optim.run.exchange import named_weights
 from mlx_optim.run.ranks import Ranks
-from mlx_optim.training.other_models import OtherModels
+from mlx_optim.training.other_models import FoundOtherModel, OtherModels
 from mlx_optim.training.step import _accepts, _differentiate, _guard_statistics, _takes_model
 from mlx_optim.tree.arrays import arrays_in
 from mlx_optim.tree.model import index_model
@@ -36,15 +36,28 @@ def loss_of(loss_fn: Function, model: Tree, arrays: tuple[Any, ...]) -> mx.array
     return loss
 
 
-def try_loss(loss_fn: Function, model: Tree, batch: Any) -> None:
-    """Raise whatever the loss would raise for this batch. Nothing is evaluated or changed."""
-    undo, weights = Rollback([model, OtherModels(model, loss_fn).current()]), named_weights(model)
+def dry_run(loss_fn: Function, model: Tree, run: Callable[[], object]) -> list[Tree]:
+    """Undo what `run` changes by calling the loss. Return the other models that the loss reads."""
+    others = OtherModels(model, loss_fn)
+    known = [model, others.current()]
+    undo = Rollback(known)
     try:
-        loss = loss_of(loss_fn, model, (batch := as_batch(batch)).arrays)
-        if batch.size and not inputs_of(loss, weights):
-            raise BuildError("The loss uses none of the model's trainable parameters.")
+        with suppress(FoundOtherModel):
+            others.watch(run, known)
     finally:
         undo()
+    return others.current()
+
+
+def try_loss(loss_fn: Function, model: Tree, batch: Batch) -> None:
+    """Raise whatever the loss would raise for this batch. Nothing is evaluated or changed."""
+
+    def check() -> None:
+        weights, loss = named_weights(model), loss_of(loss_fn, model, batch.arrays)
+        if batch.size and not inputs_of(loss, weights):
+            raise BuildError("The loss uses none of the model's trainable parameters.")
+
+    dry_run(loss_fn, model, check)
 
 
 def compiled_gradients(loss_fn: Function, model: Tree, others: list[Tree]) -> Function:
@@ -95,7 +108,7 @@ class HeldOut:
     def __init__(self, batches: Any, loss_fn: Function, model: Tree) -> None:
         if not (hasattr(batches, "__len__") and len(batches)):
             raise BuildError("validation must be a list of batches, a function or None.")
-        try_loss(loss_fn, model, next(iter(batches)))
+        try_loss(loss_fn, model, as_batch(next(iter(batches))))
         self.batches, self._loss_fn = batches, loss_fn
 
     def __call__(self, model: Tree) -> float:

@@ -20,11 +20,10 @@ from mlx_optim.quirks.random import current_key, seed_for
 from mlx_optim.run.batches import Batch
 from mlx_optim.run.exchange import AccumulateOverRanks, is_sharded, named_weights
 from mlx_optim.run.health import Health, largest_ratios, sample
-from mlx_optim.run.loss import Function, compiled_gradients, enter_training_mode
+from mlx_optim.run.loss import Function, compiled_gradients, dry_run, enter_training_mode, loss_of
 from mlx_optim.run.ranks import Ranks
 from mlx_optim.run.tally import Tally
 from mlx_optim.training import Accumulate
-from mlx_optim.training.other_models import OtherModels
 from mlx_optim.tree.arrays import tensors_text
 from mlx_optim.tree.paths import Tree
 
@@ -48,10 +47,12 @@ class Stepper:
         self, model: Tree, optimizer: Updatable, loss_fn: Function, tally: Tally, health: Health
     ) -> None:
         self._model, self._optimizer, self._ranks = model, optimizer, Ranks()
-        self._tally, self._health = tally, health
+        self._loss_fn, self._tally, self._health = loss_fn, tally, health
         averages_later = is_sharded(model) or isinstance(optimizer, Accumulate)
         self._averages_at_once = self._ranks.size > 1 and not averages_later
-        self._others = OtherModels(model, loss_fn).current()  # such as a teacher
+        self._others: list[Tree] = []
+        """The other models that the loss reads, such as a teacher. The first batch shows them."""
+        self._is_first_batch = True
         self._compiled = compiled_gradients(loss_fn, model, self._others)
         self._skips = self._skips_of_each()
         self._micro_batches: list[_MicroBatch] = []
@@ -62,6 +63,11 @@ class Stepper:
 
     def __call__(self, batch: Batch, is_measured: bool) -> float:
         """Return the loss."""
+        if self._is_first_batch:
+            part = batch.micro_batches[0] if batch.micro_batches else batch
+            run = partial(loss_of, self._loss_fn, self._model, part.arrays)
+            self._others[:] = dry_run(self._loss_fn, self._model, run)
+            self._is_first_batch = False
         with self._watching(is_measured):
             return self._train_on(batch)
 

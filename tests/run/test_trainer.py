@@ -5,6 +5,7 @@ import math
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -119,6 +120,25 @@ def test_a_teacher_keeps_its_statistics(tmp_path, compiled):
     for x, _ in BATCHES:
         expected(x)
     assert_close(teacher.running_mean, expected.running_mean)
+
+
+def test_a_teacher_that_an_object_holds_stays_usable_and_current(tmp_path, compiled):
+    def distillation(weights, x, _):
+        return linear_loss(weights, x, held.teacher(x)[:, :1])
+
+    def validation(_):
+        held.teacher.bias += 1
+        return 1.0
+
+    held, expected = SimpleNamespace(teacher=nn.BatchNorm(3)), nn.BatchNorm(3)
+    config = RunConfig(folder=tmp_path, iters=3, steps_per_eval=1, steps_per_report=1)
+    weights = {"w": mx.zeros((3, 1))}
+    Trainer(weights, optim.Sgd(0), distillation, BATCHES, config, validation).train()
+    losses = [record["train_loss"] for record in log_of(tmp_path) if "train_loss" in record]
+    assert losses == pytest.approx([1 + bias**2 for bias in (1, 2, 3)], abs=1e-3)
+    for x, _ in BATCHES[:3]:
+        expected(x)
+    assert_close(held.teacher.running_mean, expected.running_mean)
 
 
 @pytest.mark.parametrize("as_tree", [lambda x: x, lambda x: {"net": x}], ids=["module", "dict"])
