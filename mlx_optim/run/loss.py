@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -13,7 +14,7 @@ from mlx_optim.quirks.capture import Rollback
 from mlx_optim.quirks.dot import inputs_of
 from mlx_optim.quirks.random import same_random_state
 from mlx_optim.run.batches import Batch, as_batch
-from mlx_optim.run.exchange import named_weights
+from mlx_optim.run.exchange import is_sharded, named_weights
 from mlx_optim.run.ranks import Ranks
 from mlx_optim.training.other_models import FoundOtherModel, OtherModels
 from mlx_optim.training.step import _accepts, _differentiate, _guard_statistics, _takes_model
@@ -60,21 +61,44 @@ def try_loss(loss_fn: Function, model: Tree, batch: Batch) -> None:
     dry_run(loss_fn, model, check)
 
 
+def require_gradients(loss_fn: Function, model: Tree, batch: Batch) -> None:
+    """Refuse a loss that no gradient flows back from, whatever the weights. Nothing is changed.
+
+    A gradient that only happens to be zero, as a hinge loss's may, still depends on `scale`.
+    """
+
+    def check() -> None:
+        scale = mx.array(1.0)
+        _, gradients = _gradients(loss_fn, model, [], scale, *batch.arrays)
+        has_any = mx.stack([x.any() for x in arrays_in(gradients)]).any()
+        # Without `scale` it may still not be zero, since a custom vjp can ignore its cotangent.
+        if not (inputs_of(has_any, {"scale": scale}) or has_any):
+            raise BuildError(
+                "The loss's gradient is zero for any weights, so nothing would be trained. No "
+                "gradient passes through argmax, rounding, a comparison or mx.stop_gradient."
+            )
+
+    if batch.size and not is_sharded(model):  # evaluating would need the other ranks
+        dry_run(loss_fn, model, check)
+
+
 def compiled_gradients(loss_fn: Function, model: Tree, others: list[Tree]) -> Function:
     """Compile only the gradients: the update is fused, and would be retraced for each length."""
-
-    def gradients(scale: mx.array | None, *arrays: Any) -> Any:
-        def scaled_loss(model: Tree) -> mx.array:
-            loss = loss_of(loss_fn, model, arrays)
-            return loss if scale is None else scale * loss
-
-        before = index_model([model, others])
-        result = _differentiate(before, model, scaled_loss, (), {})
-        _guard_statistics(before, applied=mx.array(True))  # keeps a bad batch out of BatchNorm's
-        return result
-
     captured = [model, mx.random.state, others]
-    return mx.compile(gradients, captured, captured)
+    return mx.compile(partial(_gradients, loss_fn, model, others), captured, captured)
+
+
+def _gradients(
+    loss_fn: Function, model: Tree, others: list[Tree], scale: mx.array | None, *arrays: Any
+) -> Any:
+    def scaled_loss(model: Tree) -> mx.array:
+        loss = loss_of(loss_fn, model, arrays)
+        return loss if scale is None else scale * loss
+
+    before = index_model([model, others])
+    result = _differentiate(before, model, scaled_loss, (), {})
+    _guard_statistics(before, applied=mx.array(True))  # keeps a bad batch out of BatchNorm's
+    return result
 
 
 def _modules_of(model: Tree) -> list[Any]:

@@ -22,7 +22,7 @@ from mlx_optim.run.config import RunConfig, values_of
 from mlx_optim.run.files import numbered_file
 from mlx_optim.run.folder import LAYOUT_KEY, WANDB_KEY, Folder
 from mlx_optim.run.health import Health, largest_values, nonfinite_slots
-from mlx_optim.run.loss import HeldOut, evaluating, try_loss
+from mlx_optim.run.loss import HeldOut, evaluating, require_gradients, try_loss
 from mlx_optim.run.ranks import together
 from mlx_optim.run.report import Report
 from mlx_optim.run.step import Stepper
@@ -150,6 +150,7 @@ class Trainer:
     def try_batch(self, batch: Batch) -> None:
         """Raise what training on the first batch would raise. The folder is untouched so far."""
         try_loss(self._loss_fn, self.model, batch)
+        require_gradients(self._loss_fn, self.model, batch)
 
     def write_weights(self, weights: Mapping[str, mx.array]) -> None:
         """Write the run's result, which the model holds meanwhile. Only rank 0 calls this."""

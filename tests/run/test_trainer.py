@@ -237,6 +237,20 @@ def test_a_loss_of_another_model_is_refused(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("flat", [mx.argmax, mx.round, mx.stop_gradient, lambda x: x > 0])
+def test_a_loss_with_no_gradient_is_refused(flat, tmp_path):
+    with pytest.raises(optim.BuildError, match="gradient is zero for any weights"):
+        train(tmp_path / "run", loss_fn=lambda model, x, y: (flat(model(x)) - y).square().mean())
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_gradient_may_happen_to_be_zero_or_ignore_its_cotangent(tmp_path):
+    total = mx.custom_function(lambda x: x.sum())
+    total.vjp(lambda x, *_: mx.ones_like(x))
+    train(tmp_path / "custom", loss_fn=lambda model, x, _: total(model(x)), iters=1)
+    train(tmp_path / "hinge", loss_fn=lambda model, x, _: mx.maximum(model(x), 99).mean(), iters=1)
+
+
 def test_a_stopped_run_says_that_its_best_is_older(tmp_path, capsys):
     with pytest.raises(SystemExit):
         train(tmp_path, batches=Loader(2, signal.SIGTERM), validation=BATCHES)
