@@ -1,5 +1,6 @@
 """Resumes an optimizer whose options differ from those that it was saved with."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from mlx_optim import checkpoint
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import CheckpointError
+from mlx_optim.run.exchange import named_weights
+from mlx_optim.run.ranks import Ranks
 from mlx_optim.state.store import commit
 from mlx_optim.storage import files
 from mlx_optim.storage.snapshot import Snapshot
@@ -34,7 +37,14 @@ def between(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]
 
 def load(file: Path, model: Any, optimizer: Updatable, helpers: Any, is_changed: bool) -> None:
     """Restore a run. A changed optimizer gets the saved state alone, and keeps its own options."""
+    trainable = set(named_weights(model))
     checkpoint.load(file, model, None if is_changed else optimizer, helpers=helpers)
+    if differing := trainable ^ set(named_weights(model)):  # the run itself may have frozen them
+        Ranks().say(
+            "Warning: A resume freezes what the run had frozen, which differs from this model for "
+            f"{min(differing)}. To train other weights, start a new run from this one's.",
+            sys.stderr,
+        )
     if not is_changed:
         return
     shardings = shardings_of(index_model(model))

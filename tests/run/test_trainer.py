@@ -197,6 +197,14 @@ def test_a_resume_uses_and_logs_a_new_learning_rate(tmp_path):
     assert {"iteration": 3, "changed": changed} in log_of(tmp_path / "run")
 
 
+def test_a_resume_says_that_it_keeps_what_the_run_had_frozen(tmp_path, capsys):
+    for iters, model in enumerate([network().freeze(keys="bias"), network()], start=1):
+        assert not capsys.readouterr().err
+        config = RunConfig(folder=tmp_path, iters=iters, resume=True)
+        Trainer(model, optim.Sgd(0.1), loss_fn, BATCHES, config).train()
+    assert "differs from this model for layers.0.bias" in capsys.readouterr().err
+
+
 def test_a_bad_batch_is_named_and_spoils_no_statistics(tmp_path, capsys):
     batches = [BATCHES[0], (BATCHES[1][0] * math.nan, BATCHES[1][1])]
     weights = train(tmp_path, optim.Adam(0.01, skip_nonfinite=True), batches, iters=3)
