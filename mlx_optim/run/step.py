@@ -24,7 +24,9 @@ from mlx_optim.run.loss import Function, compiled_gradients, dry_run, enter_trai
 from mlx_optim.run.ranks import Ranks
 from mlx_optim.run.tally import Tally
 from mlx_optim.training import Accumulate
+from mlx_optim.training.step import _mode_of
 from mlx_optim.tree.arrays import tensors_text
+from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Tree
 
 _NAMED_TENSORS, _NAMED_ROWS = 3, 32
@@ -52,8 +54,8 @@ class Stepper:
         self._averages_at_once = self._ranks.size > 1 and not averages_later
         self._others: list[Tree] = []
         """The other models that the loss reads, such as a teacher. The first batch shows them."""
-        self._is_first_batch = True
-        self._compiled = compiled_gradients(loss_fn, model, self._others)
+        self._mode: object = None
+        """The frozen weights and the training modes that `_compiled` was traced with."""
         self._skips = self._skips_of_each()
         self._micro_batches: list[_MicroBatch] = []
         """The micro-batches since the last applied or skipped update."""
@@ -63,11 +65,13 @@ class Stepper:
 
     def __call__(self, batch: Batch, is_measured: bool) -> float:
         """Return the loss."""
-        if self._is_first_batch:
+        if self._mode is None:
             part = batch.micro_batches[0] if batch.micro_batches else batch
             run = partial(loss_of, self._loss_fn, self._model, part.arrays)
             self._others[:] = dry_run(self._loss_fn, self._model, run)
-            self._is_first_batch = False
+        if (mode := _mode_of(index_model([self._model, self._others]))) != self._mode:
+            self._compiled = compiled_gradients(self._loss_fn, self._model, self._others)
+            self._mode = mode
         with self._watching(is_measured):
             return self._train_on(batch)
 

@@ -197,6 +197,21 @@ def test_a_resume_uses_and_logs_a_new_learning_rate(tmp_path):
     assert {"iteration": 3, "changed": changed} in log_of(tmp_path / "run")
 
 
+def test_weights_that_are_unfrozen_during_a_run_are_trained_from_then_on(tmp_path, compiled):
+    model, biases = nn.Linear(1, 1).freeze(keys="bias"), []
+
+    def validation(model):
+        biases.append(model.bias.item())
+        if len(biases) == 2:
+            model.unfreeze()
+        return 0.0
+
+    config = RunConfig(folder=tmp_path, iters=4, steps_per_eval=2)
+    batches = [(mx.ones((1, 1)),)]
+    Trainer(model, optim.Sgd(0.25), lambda m, x: m(x).sum(), batches, config, validation).train()
+    assert biases == pytest.approx([biases[0], biases[0], biases[0] - 2 * 0.25])
+
+
 def test_a_resume_says_that_it_keeps_what_the_run_had_frozen(tmp_path, capsys):
     for iters, model in enumerate([network().freeze(keys="bias"), network()], start=1):
         assert not capsys.readouterr().err
