@@ -71,7 +71,15 @@ def trace(
             vars(as_on_gpu).update(vars(mx), default_device=lambda: mx.gpu)
             for module in (losses, cross_entropy):  # they choose their kernel by the device
                 stack.enter_context(replaced(module, {"mx": as_on_gpu}))
-        arrays = _outputs_in(records_of(with_noted, *inputs))
+        try:
+            arrays = _outputs_in(records_of(with_noted, *inputs))
+        except ValueError as error:
+            if "CustomTransforms" not in str(error):
+                raise
+            raise ValueError(
+                "A function that mx.checkpoint or mx.custom_function wrapped beforehand cannot be "
+                "planned. Wrap it where it is called, as in `mx.checkpoint(f)(x)`."
+            ) from None
     count = len(arrays) - len(arrays_in([calls, kernels]))
     calls, kernels = with_arrays([calls, kernels], arrays[count:])
     for name, kernel_inputs, kernel_outputs in kernels:

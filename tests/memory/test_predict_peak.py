@@ -147,6 +147,13 @@ def test_what_is_no_optimizer_is_refused(optimizer):
         predict_peak(nn.Linear(2, 2), optimizer, lambda model: model.bias.sum())
 
 
+def test_a_function_that_was_checkpointed_beforehand_is_refused_with_the_remedy():
+    model, wrapped, x = nn.Linear(4, 4), mx.checkpoint(mx.tanh), mx.ones((2, 4))
+    with pytest.raises(ValueError, match="Wrap it where it is called"):
+        predict_peak(model, optim.Sgd(0.1), lambda m: wrapped(m(x)).sum())
+    assert predict_peak(model, optim.Sgd(0.1), lambda m: mx.checkpoint(mx.tanh)(m(x)).sum()).peak
+
+
 def test_an_update_that_needs_real_values_says_so():
     model = nn.Linear(256, 256, bias=False)
     plan = predict_peak(model, optim.LBFGS(), lambda model, x: model(x).sum(), mx.ones((1, 256)))
