@@ -29,7 +29,8 @@ def given_by(words: Sequence[str]) -> dict[str, Any]:
     for name in in_yaml:
         typed[name] = documents.parsed(os.fsencode(typed[name]), flag_of(name))
     # An empty flag is a value too: it unsets the key of a resumed run.
-    given = {name: None for name in in_yaml if KEYS[name].default is None} | _checked(typed)
+    unset = dict.fromkeys(name for name in in_yaml if KEYS[name].default is None)
+    given: dict[str, Any] = unset | _checked(typed)
     if "config" in given:
         in_file = _from_file(given["config"])
         for rivals in (STARTS, _LENGTHS):
