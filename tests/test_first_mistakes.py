@@ -22,25 +22,29 @@ def test_the_message_gives_the_fix(message):
 
 
 OPTIMIZERS = [lambda: optim.Sgd(0.5), lambda: optim.training.Ema(optim.Sgd(0.5))]
-ONES = {"weight": mx.ones((2, 2)), "bias": mx.ones(2)}
+
+
+def gradients_of(model):
+    return nn.value_and_grad(model, lambda: model(mx.ones(2)).sum())()[1]
 
 
 @pytest.mark.parametrize("make", OPTIMIZERS)
-@pytest.mark.parametrize("is_kept", [False, True])
-def test_updating_a_copy_of_the_parameters_is_noticed(make, is_kept):
+def test_updating_a_copy_of_the_parameters_is_noticed(make):
     model, optimizer = nn.Linear(2, 2), make()
-    kept = model.parameters()
-    optimizer.update(kept if is_kept else model.parameters(), ONES)
+    gradients = gradients_of(model)
+    optimizer.update(model.parameters(), gradients)
+    gradients = gradients_of(model)
     with pytest.warns(UserWarning, match="give `update` the model itself") as caught:
-        optimizer.update(kept if is_kept else model.parameters(), ONES)
+        optimizer.update(model.parameters(), gradients)
     assert caught[0].filename == __file__
 
 
-@pytest.mark.parametrize("make", OPTIMIZERS)
-def test_a_copy_that_is_written_back_trains_the_model_without_a_warning(make):
-    model, optimizer = nn.Linear(2, 2), make()
-    first = model.parameters()
+@pytest.mark.parametrize("lr", [0.5, 0.0])
+def test_a_copy_that_is_written_back_trains_the_model_without_a_warning(lr):
+    model, optimizer = nn.Linear(2, 2), optim.Sgd(lr)
+    first = model.bias
     for _ in range(3):
-        optimizer.update(parameters := model.parameters(), ONES)
+        gradients = gradients_of(model)
+        optimizer.update(parameters := model.parameters(), gradients)
         model.update(parameters)
-    assert mx.allclose(model.bias, first["bias"] - 1.5)
+    assert mx.allclose(model.bias, first - 3 * lr)

@@ -74,7 +74,7 @@ class Updatable(ABC):
             request.when = self._on_all_ranks(when, request.parameters)
         proposal = self._finish(request)
         if not isinstance(model, Module):
-            self._watch_for_copy(request.parameters, proposal.parameters)
+            self._watch_for_copy(request, proposal)
         commit([*proposal.commits, partial(write, proposal.parameters)])
         if launch := proposal.launch:
             del request, proposal  # free the old weights before the exchange starts
