@@ -35,7 +35,8 @@ def containers(tree: Any) -> dict[int, Any]:
     """Every dict, list and tuple that `mx.compile` reaches in a captured tree, by its id."""
     found, pending = {}, [tree]
     for node in pending:
-        if isinstance(node, dict | list | tuple) and id(node) not in found:
+        # `mx.compile(module)` passes for a dict with `isinstance`.
+        if issubclass(type(node), dict | list | tuple) and id(node) not in found:
             found[id(node)] = node
             pending += dict.values(node) if isinstance(node, dict) else node
     return found

@@ -13,11 +13,18 @@ from mlx_optim.errors import BuildError
 from mlx_optim.quirks.capture import Rollback
 from mlx_optim.quirks.dot import inputs_of
 from mlx_optim.quirks.random import same_random_state
+from mlx_optim.quirks.tracing import is_compiling_on
 from mlx_optim.run.batches import Batch, as_batch
 from mlx_optim.run.exchange import is_sharded, named_weights
 from mlx_optim.run.ranks import Ranks
 from mlx_optim.training.other_models import FoundOtherModel, OtherModels
-from mlx_optim.training.step import _accepts, _differentiate, _guard_statistics, _takes_model
+from mlx_optim.training.step import (
+    _accepts,
+    _differentiate,
+    _guard_statistics,
+    _mode_of,
+    _takes_model,
+)
 from mlx_optim.tree.arrays import arrays_in
 from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Tree
@@ -37,8 +44,8 @@ def loss_of(loss_fn: Function, model: Tree, arrays: tuple[Any, ...]) -> mx.array
     return loss
 
 
-def dry_run(loss_fn: Function, model: Tree, run: Callable[[], object]) -> list[Tree]:
-    """Undo what `run` changes by calling the loss. Return the other models that the loss reads."""
+def _dry_run(loss_fn: Function, model: Tree, run: Callable[[], object]) -> None:
+    """Undo what `run` changes by calling the loss, in any other model too."""
     others = OtherModels(model, loss_fn)
     known = [model, others.current()]
     undo = Rollback(known)
@@ -47,7 +54,6 @@ def dry_run(loss_fn: Function, model: Tree, run: Callable[[], object]) -> list[T
             others.watch(run, known)
     finally:
         undo()
-    return others.current()
 
 
 def try_loss(loss_fn: Function, model: Tree, batch: Batch) -> None:
@@ -58,7 +64,7 @@ def try_loss(loss_fn: Function, model: Tree, batch: Batch) -> None:
         if batch.size and not inputs_of(loss, weights):
             raise BuildError("The loss uses none of the model's trainable parameters.")
 
-    dry_run(loss_fn, model, check)
+    _dry_run(loss_fn, model, check)
 
 
 def require_gradients(loss_fn: Function, model: Tree, batch: Batch) -> None:
@@ -79,13 +85,48 @@ def require_gradients(loss_fn: Function, model: Tree, batch: Batch) -> None:
             )
 
     if batch.size and not is_sharded(model):  # evaluating would need the other ranks
-        dry_run(loss_fn, model, check)
+        _dry_run(loss_fn, model, check)
 
 
-def compiled_gradients(loss_fn: Function, model: Tree, others: list[Tree]) -> Function:
-    """Compile only the gradients: the update is fused, and would be retraced for each length."""
-    captured = [model, mx.random.state, others]
-    return mx.compile(partial(_gradients, loss_fn, model, others), captured, captured)
+class CompiledGradients:
+    """Compiles only the gradients: the update is fused, and would be retraced for each length.
+
+    As in `compile_step`, other models are captured, and freezing or a mode starts a new trace.
+    """
+
+    def __init__(self, loss_fn: Function, model: Tree) -> None:
+        self._loss_fn, self._model = loss_fn, model
+        self.others = OtherModels(model, loss_fn)
+        self._mode: object = None
+        self._captured: list[Tree] = []
+        """It is filled only during a call, so that a model which the user replaces drops out."""
+
+    def __call__(self, scale: mx.array | None, *arrays: Any) -> Any:
+        with suppress(FoundOtherModel):
+            return self._run(scale, *arrays)
+        return self._run(scale, *arrays)
+
+    def _run(self, *arguments: Any) -> Any:
+        models, captured = [self._model, self.others.current()], self._captured
+        if (mode := _mode_of(index_model(models))) != self._mode:
+            traced = partial(_watched_gradients, self._loss_fn, self.others, captured)
+            self._compiled, self._mode = mx.compile(traced, captured, captured), mode
+        undo = Rollback(models)
+        captured[:] = [*models, mx.random.state]
+        try:
+            return self._compiled(*arguments)
+        except BaseException:
+            undo()
+            raise
+        finally:
+            captured.clear()
+
+
+def _watched_gradients(
+    loss_fn: Function, others: OtherModels, captured: list[Tree], *arguments: Any
+) -> Any:
+    run = partial(_gradients, loss_fn, *captured[:2], *arguments)
+    return others.watch(run, captured) if is_compiling_on() else run()
 
 
 def _gradients(

@@ -20,13 +20,11 @@ from mlx_optim.quirks.random import current_key, seed_for
 from mlx_optim.run.batches import Batch
 from mlx_optim.run.exchange import AccumulateOverRanks, is_sharded, named_weights
 from mlx_optim.run.health import Health, largest_ratios, sample
-from mlx_optim.run.loss import Function, compiled_gradients, dry_run, enter_training_mode, loss_of
+from mlx_optim.run.loss import CompiledGradients, Function, enter_training_mode
 from mlx_optim.run.ranks import Ranks
 from mlx_optim.run.tally import Tally
 from mlx_optim.training import Accumulate
-from mlx_optim.training.step import _mode_of
 from mlx_optim.tree.arrays import tensors_text
-from mlx_optim.tree.model import index_model
 from mlx_optim.tree.paths import Tree
 
 _NAMED_TENSORS, _NAMED_ROWS = 3, 32
@@ -49,13 +47,10 @@ class Stepper:
         self, model: Tree, optimizer: Updatable, loss_fn: Function, tally: Tally, health: Health
     ) -> None:
         self._model, self._optimizer, self._ranks = model, optimizer, Ranks()
-        self._loss_fn, self._tally, self._health = loss_fn, tally, health
+        self._tally, self._health = tally, health
         averages_later = is_sharded(model) or isinstance(optimizer, Accumulate)
         self._averages_at_once = self._ranks.size > 1 and not averages_later
-        self._others: list[Tree] = []
-        """The other models that the loss reads, such as a teacher. The first batch shows them."""
-        self._mode: object = None
-        """The frozen weights and the training modes that `_compiled` was traced with."""
+        self._compiled = CompiledGradients(loss_fn, model)
         self._skips = self._skips_of_each()
         self._micro_batches: list[_MicroBatch] = []
         """The micro-batches since the last applied or skipped update."""
@@ -65,13 +60,6 @@ class Stepper:
 
     def __call__(self, batch: Batch, is_measured: bool) -> float:
         """Return the loss."""
-        if self._mode is None:
-            part = batch.micro_batches[0] if batch.micro_batches else batch
-            run = partial(loss_of, self._loss_fn, self._model, part.arrays)
-            self._others[:] = dry_run(self._loss_fn, self._model, run)
-        if (mode := _mode_of(index_model([self._model, self._others]))) != self._mode:
-            self._compiled = compiled_gradients(self._loss_fn, self._model, self._others)
-            self._mode = mode
         with self._watching(is_measured):
             return self._train_on(batch)
 
@@ -96,7 +84,7 @@ class Stepper:
             del gradients  # so that each gradient can be freed during the evaluation
         else:
             loss = optimizer.minimize(self._model, closure)
-        mx.eval(self._model, self._others, optimizer.state, mx.random.state, loss)
+        mx.eval(self._models(), optimizer.state, mx.random.state, loss)
         if ranks.size > 1 and not self._averages_at_once:
             loss = ranks.total(loss) / ranks.size
         self._tally.add(mean := float(loss), size, time.perf_counter() - started)
@@ -106,15 +94,20 @@ class Stepper:
         self._micro_batches.append(_MicroBatch(done, batch, scale, random_key, mean))
         return mean
 
+    def _models(self) -> list[Tree]:
+        return [self._model, self._compiled.others.current()]
+
     def _gradients_of(self, batch: Batch, scale: mx.array | None) -> Any:
         """Return the loss and its gradients. Those of micro-batches are summed in float32."""
-        undo, total = Rollback([self._model, self._others]), list[Any]()
+        if not batch.micro_batches:
+            return self._compiled(scale, *batch.arrays)
+        undo, total = Rollback(self._models()), list[Any]()
         try:
             for part in batch.micro_batches:
                 weighted = partial(_add_weighted, mx.array(part.size / max(batch.size, 1)))
                 total = [tree_map(weighted, self._compiled(scale, *part.arrays), *total)]
                 mx.eval(total, self._model)  # so that one micro-batch's activations exist at a time
-            return total[0] if total else self._compiled(scale, *batch.arrays)
+            return total[0]
         except BaseException:
             undo()
             raise
@@ -179,7 +172,7 @@ class Stepper:
         """Recompute the gradients, so that normal steps pay nothing for the explanation."""
         if self._optimizer._guard() == PER_TENSOR:  # all were skipped, and a replay may not fit
             return self._cause(self._micro_batches, [*named_weights(self._model)])
-        nonfinite, names, undo = [], dict[str, None](), Rollback([self._model, self._others])
+        nonfinite, names, undo = [], dict[str, None](), Rollback(self._models())
         for each in self._micro_batches:
             mx.random.seed(seed_for(each.random_key))
             if found := self._not_finite(self._gradients_of(each.batch, each.scale)[1]):

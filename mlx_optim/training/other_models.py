@@ -16,6 +16,7 @@ from mlx.nn.layers.base import Module
 
 from mlx_optim.engine.unfused import Result, with_cleanup
 from mlx_optim.quirks.capture import containers
+from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.tree.paths import Tree
 
 _watching = threading.RLock()
@@ -51,8 +52,9 @@ class OtherModels:
                 key = id(module)
                 if key not in known and key not in read and threading.get_ident() == thread:
                     read[key] = module
-                    items = dict.items(module)
-                    arrays_before[key] = {n: x for n, x in items if isinstance(x, mx.array)}
+                    arrays = {n: x for n, x in dict.items(module) if isinstance(x, mx.array)}
+                    # A module that captures itself in an inner `mx.compile` is restored by that.
+                    arrays_before[key] = {n: x for n, x in arrays.items() if not is_placeholder(x)}
                 return method(module, name)
 
             return noting

@@ -141,6 +141,39 @@ def test_a_teacher_that_an_object_holds_stays_usable_and_current(tmp_path, compi
     assert_close(held.teacher.running_mean, expected.running_mean)
 
 
+def test_a_teacher_that_is_replaced_during_a_run_is_followed(tmp_path, compiled):
+    def validation(_):
+        value = held.teacher.bias + 1
+        held.teacher = nn.Linear(3, 1).update({"weight": mx.zeros((1, 3)), "bias": value})
+        return 1.0
+
+    def distillation(weights, x, _):
+        return linear_loss(weights, x, held.teacher(x))
+
+    held = SimpleNamespace(teacher=SimpleNamespace(bias=mx.zeros(1)))
+    config = RunConfig(folder=tmp_path, iters=3, steps_per_eval=1, steps_per_report=1)
+    weights, batches = {"w": mx.zeros((3, 1))}, BATCHES[:1]
+    validation(None)
+    Trainer(weights, optim.Sgd(0), distillation, batches, config, validation).train()
+    losses = [record["train_loss"] for record in log_of(tmp_path) if "train_loss" in record]
+    assert losses == pytest.approx([2**2, 3**2, 4**2])
+
+
+@pytest.mark.parametrize("captures_itself", [True, False])
+def test_a_compiled_teacher_stays_usable(tmp_path, compiled, captures_itself):
+    teacher, (x, _) = nn.Linear(3, 1), BATCHES[0]
+    mx.eval(expected := teacher(x))
+    call = mx.compile(teacher)
+    if captures_itself:
+        call = mx.compile(lambda x: teacher(x), inputs=teacher.state)
+    config = RunConfig(folder=tmp_path, iters=1, steps_per_report=1)
+    run = ({"w": mx.zeros((3, 1))}, optim.Sgd(0), lambda w, x, _: linear_loss(w, x, call(x)))
+    Trainer(*run, BATCHES, config, BATCHES[:1]).train()
+    (loss,) = [record["train_loss"] for record in log_of(tmp_path) if "train_loss" in record]
+    assert loss == pytest.approx(expected.square().mean().item())
+    assert_close(teacher(x), expected)
+
+
 @pytest.mark.parametrize("as_tree", [lambda x: x, lambda x: {"net": x}], ids=["module", "dict"])
 def test_a_part_in_eval_mode_stays_so(tmp_path, as_tree):
     model, expected, optimizer = network(), network(), mlx.optimizers.SGD(0.1)
