@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import mlx.core as mx
@@ -77,13 +78,8 @@ class Settings:
             selector = check_selector(raw)
             named = canonical_names(given, allowed, f"The group {raw!r} of {owner}")
             options = {n: allowed[n].clean(f"{n} in group {raw!r}", v) for n, v in named.items()}
-            if selector in clean:  # its earlier options move here, past the groups in between
-                between = list(clean.values())[list(clean).index(selector) + 1 :]
-                if clash := (clean[selector].keys() - options.keys()) & set().union(*between):
-                    raise BuildError(
-                        f"The group {raw!r} is given twice, and one in between also sets "
-                        f"{min(clash)}. Give each selector once: the later group wins."
-                    )
+            while selector in clean and not _can_merge(clean, selector, options):
+                selector = _respelt(selector)
             clean[selector] = ReadOnly(clean.pop(selector, {}) | options)
         return ReadOnly(clean)
 
@@ -146,6 +142,19 @@ class Settings:
             [self.variant((at,)) for at in range(len(self.option_sets))],
             [(at, name, self.option_sets[at][name]) for at, name in self.scheduled],
         )
+
+
+def _can_merge(groups: Mapping[Any, Any], selector: Selector, options: Mapping[str, Any]) -> bool:
+    """Whether a repeated selector's earlier options can move past the groups in between."""
+    between = list(groups.values())[list(groups).index(selector) + 1 :]
+    return set().union(*between).isdisjoint(groups[selector].keys() - options.keys())
+
+
+def _respelt(selector: Selector) -> Selector:
+    """Another key that selects the same parameters."""
+    if callable(selector):
+        return partial(selector)
+    return (selector, selector) if isinstance(selector, str) else (*selector, *selector)
 
 
 def variant_of(declared: Mapping[str, Option], values: Mapping[str, Any]) -> Variant:

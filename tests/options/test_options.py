@@ -106,12 +106,12 @@ def test_every_matching_group_applies_and_the_later_wins():
     assert [1 - p[0].item() for p in model.values()] == pytest.approx([0.2, 0.2, 2.0, 2.0, 0.3])
 
 
-def test_a_repeated_selector_cannot_carry_an_option_past_a_later_group():
-    first, last = ("a", {"lr": 1.0}), ("a", {"weight_decay": 0.0})
-    with pytest.raises(optim.BuildError, match=r"'a' is given twice.*sets lr"):
-        optim.Sgd(0.1, groups=[first, ("*", {"lr": 2.0}), last])
-    merged = optim.Sgd(0.1, groups=[first, ("*", {"momentum": 0.5}), last])
-    assert merged.groups["a"] == {"lr": 1.0, "weight_decay": 0.0}
+@pytest.mark.parametrize("selector", ["a", ["a"], lambda path, _: path == "a"])
+def test_a_repeated_selector_does_not_carry_an_option_past_a_later_group(selector):
+    groups = [(selector, {"lr": 1.0}), ("*", {"lr": 2.0}), (selector, {"weight_decay": 0.0})]
+    model = {"a": mx.ones(1), "b": mx.ones(1)}
+    optim.Sgd(0.1, weight_decay=1.0, groups=groups).update(model, dict(model))
+    assert [model["a"].item(), model["b"].item()] == [1 - 2 * 1, 1 - 2 * (1 + 1)]
 
 
 def test_a_group_that_matches_nothing_warns_once():
