@@ -111,9 +111,12 @@ def test_an_empty_flag_beats_the_file(line, flags, settings_of):
 
 
 @pytest.mark.parametrize("empty", ["null", "{}"])
-def test_an_empty_flag_ends_a_resumed_runs_schedule(empty):
+def test_an_empty_flag_ends_a_resumed_runs_schedule_only_beside_a_learning_rate(empty):
     run = {"lr_schedule": {"name": "cosine_decay", "arguments": [1e-4, 10]}}
-    assert complete(given_by(["--resume", "--lr-schedule", empty]), run).lr_schedule is None
+    flags = ["--resume", "--lr-schedule", empty]
+    with pytest.raises(ValueError, match="give --learning-rate too"):
+        complete(given_by(flags), run)
+    assert complete(given_by([*flags, "--learning-rate", "1e-3"]), run).lr_schedule is None
 
 
 def test_none_turns_off_a_resumed_runs_reports_and_early_stopping():

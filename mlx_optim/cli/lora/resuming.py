@@ -49,7 +49,7 @@ def of_tested_run(folder: Folder, given: Values) -> Values:
         with suppress(BuildError):  # the adapters are mlx-lm's, or they are in a subfolder
             run.open(resume=True, overwrite=False, lock=False)
         saved = saved_in(run.earlier, run.config) if run.earlier else saved
-    keys = _OF_A_TEST if given.keys() & _SOURCES else (*_SOURCES, *_OF_A_TEST)
+    keys = _OF_A_TEST if any(map(given.get, _SOURCES)) else (*_SOURCES, *_OF_A_TEST)
     unset = (key for key in keys if key in saved and key not in given)
     kept = {key: saved[key] for key in unset if saved[key] != KEYS[key].default}
     if kept:

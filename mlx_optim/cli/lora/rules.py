@@ -61,7 +61,8 @@ def _inherited(given: Values, run: Values, in_file: Collection[str]) -> dict[str
     if "learning_rate" in given.keys() - in_file:  # a scheduled run saves one that it does not use
         new.append("learning_rate")
     unset = [other for name in new for other in _REPLACES[name] if kept.get(other)]
-    if "lr_schedule" in unset and not given.keys() & {"lr_schedule", "learning_rate"}:
+    is_ended = kept.get("lr_schedule") and ("lr_schedule" in unset or "lr_schedule" in new)
+    if is_ended and not (given.get("lr_schedule") or "learning_rate" in given):
         raise BuildError(f"{new[0]} replaces the run's lr_schedule, so give --learning-rate too.")
     if "iters" in given:
         unset.append("epochs")
