@@ -5,8 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
-from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
@@ -141,15 +140,26 @@ def _gathering(base: type[Module], is_layer: bool) -> type[Module]:
             return base.__getattr__(module, name)
         with whole_weights([module]):
             whole = tree_map(lambda leaf: leaf, module[name], is_leaf=Module.is_module)
-        # A list or dict is now a copy, so a write to it must fail.
         if isinstance(whole, dict):
-            return MappingProxyType(whole)
-        return tuple(whole) if isinstance(whole, list) else whole
+            return _GatheredDict(whole)
+        return _GatheredList(whole) if isinstance(whole, list) else whole
 
     members: dict[str, Any] = {n: method(n) for n in ("__call__", "as_linear") if hasattr(base, n)}
     members["__getattr__"] = attribute
     members[WHOLE_WEIGHTS] = lambda module, hidden: whole_weights([module], hidden)
     return type(base.__name__, (base,), members)
+
+
+def _refuse_change(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError("This is a gathered copy of a sharded model's weights, so it cannot change.")
+
+
+class _GatheredList(list[Any]):
+    __setitem__ = __delitem__ = append = extend = insert = pop = clear = _refuse_change
+
+
+class _GatheredDict(dict[str, Any]):
+    __setitem__ = __delitem__ = update = setdefault = pop = clear = _refuse_change
 
 
 def _holds_arrays(value: Any) -> bool:

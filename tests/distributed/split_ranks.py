@@ -261,7 +261,7 @@ def weights_read_outside_their_modules_call():
 
         def encode(self, tokens):
             x = tokens[..., None] / VOCABULARY + self.positions.weight[: tokens.shape[1]]
-            return self.layers[0](x * self.scale * self.gains[0]).square().mean()
+            return self.layers[0](x * self.scale * (self.gains + self.gains)[1]).square().mean()
 
         __call__ = encode
 
