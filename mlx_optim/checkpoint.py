@@ -71,7 +71,7 @@ def save(
         run.averaging = [part.KIND for part in inner._walk() if _may_average(part)]
     run.drivers = [_state_of(type(driver).__name__, driver) for driver in drivers]
     run.helpers = {name: _state_of(name, helper) for name, helper in _checked(helpers).items()}
-    dump_json(extra, "`extra`")
+    dump_json(extra, "`extra`", is_users=True)
     index, shardings = _indexed(model, inner)
     if inner is not None:  # averaged weights would not match the optimizer's state
         with raised_as(CheckpointError, GradientError):
@@ -189,7 +189,7 @@ def _checked(helpers: Mapping[str, Helper] | None) -> Mapping[str, Helper]:
 
 
 def _state_of(name: str, helper: Helper) -> Any:
-    dump_json(state := helper.state_dict(), f"the state of {name!r}")
+    dump_json(state := helper.state_dict(), f"the state of {name!r}", is_users=True)
     return state
 
 

@@ -93,7 +93,7 @@ def _as_text(value: Any) -> str:
         if value.keys() == {"code"}:
             return json.dumps(value["code"])[1:-1]
         return f"{{{', '.join(f'{json.dumps(key)}: {_as_text(x)}' for key, x in value.items())}}}"
-    return json.dumps(value)
+    return json.dumps(value, default=lambda array: array.tolist())  # NumPy's
 
 
 def _size_summary(arrays: Collection[mx.array]) -> str:

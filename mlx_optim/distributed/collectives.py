@@ -204,7 +204,7 @@ class Collectives:
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON value. This waits for them all."""
-        text = dump_json({"value": value}, "what the ranks exchange").encode()
+        text = dump_json({"value": value}, "what the ranks exchange", is_users=True).encode()
         heads: Any = self._wait(mx.distributed.all_gather, mx.array([[_MARK, len(text)]])).tolist()
         if any(mark != _MARK for mark, _ in heads):
             raise GradientError("The ranks must make the same calls, but another is elsewhere.")

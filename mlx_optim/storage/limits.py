@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 from mlx_optim.errors import CheckpointError
+from mlx_optim.storage.tagged import tagged, untagged
 from mlx_optim.tree.paths import MAX_DEPTH, Path, dotted
 
 T = TypeVar("T")
@@ -13,7 +14,6 @@ MAX_HEADER_BYTES = 100_000_000
 MAX_AXES = 32
 MAX_LIST_GAPS = 100_000
 """How many list indices the paths may skip. `state` fills each gap with a dict."""
-_PAIRS = "mlx_optim.pairs"
 
 
 def expect(value: Any, kind: type[T], what: str) -> T:
@@ -24,43 +24,25 @@ def expect(value: Any, kind: type[T], what: str) -> T:
 
 def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
     try:
-        value = json.loads(
-            text if isinstance(text, str) else text.decode(), object_hook=_from_pairs
-        )
+        value = json.loads(text if isinstance(text, str) else text.decode(), object_hook=untagged)
     except RecursionError:
         raise too_deep(what) from None
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise CheckpointError(f"It is damaged: {what} is not JSON ({error}).") from None
     check_nesting(value, what)
     return expect(value, dict, what)
 
 
-def dump_json(value: Any, what: str) -> str:
+def dump_json(value: Any, what: str, *, is_users: bool = False) -> str:
+    """A user's value is `tagged`, so that it comes back in its own types."""
     try:
-        text = json.dumps(_with_pairs(value), separators=(",", ":"))
+        text = json.dumps(tagged(value) if is_users else value, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(
             f"JSON cannot hold {what}: {error}. Turn an array into numbers with `.tolist()`."
         ) from None
     check_nesting(value, what)
     return text
-
-
-def _with_pairs(value: Any) -> Any:
-    """JSON would turn a key such as 3 into "3", so a dict that has one is written as pairs."""
-    if isinstance(value, list | tuple):
-        return [_with_pairs(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    items = {key: _with_pairs(item) for key, item in value.items()}
-    if all(isinstance(key, str) for key in items):
-        return items
-    json.dumps(dict.fromkeys(items))  # a key such as a tuple could not be read back
-    return {_PAIRS: list(items.items())}
-
-
-def _from_pairs(record: dict[str, Any]) -> dict[Any, Any]:
-    return dict(record[_PAIRS]) if record.keys() == {_PAIRS} else record
 
 
 def check_nesting(value: Any, what: str, error: type[ValueError] = CheckpointError) -> None:

@@ -12,6 +12,7 @@ from mlx_optim.storage.container import BLANK_CHECKSUM, CHECKSUM, Reader, Tensor
 from mlx_optim.storage.limits import check_tree, dump_json, expect, parse_json
 from mlx_optim.storage.shards import ShardCutter
 from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.storage.tagged import tagged
 from mlx_optim.tree.model import Tag
 from mlx_optim.tree.paths import Path, dotted
 from mlx_optim.tree.shards import Shardings
@@ -66,6 +67,8 @@ def pack(run: Checkpoint) -> Writer:
         "optimizer": run.optimizer and packer.optimizer(run.optimizer, "optimizer"),
         "model": run.model and packer.model(run.model),
         "random": None if run.random is None else packer.tensor("random", run.random),
+        "helpers": tagged(run.helpers),
+        "extra": tagged(run.extra),
     }
     text = dump_json(contents, "the extras, options and helpers' states")
     metadata = {CHECKSUM: BLANK_CHECKSUM, _VERSION: str(FORMAT_VERSION), _CONTENTS: text}

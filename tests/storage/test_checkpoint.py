@@ -303,6 +303,14 @@ def test_keys_that_are_not_strings_come_back_as_they_were(tmp_path):
     assert contents["helpers"] == {"loader": {"mlx_optim.pairs": [[0, 5], [1, 7]]}}
 
 
-def test_a_key_that_could_not_come_back_is_refused(tmp_path):
-    with pytest.raises(CheckpointError, match="keys must be"):
-        checkpoint.save(tmp_path / "run.safetensors", extra={(1, 2): 3})
+def test_tuples_and_numpys_values_come_back_as_they_were(tmp_path):
+    path, order = tmp_path / "run.safetensors", np.array([[2, 0, 1]], np.uint32)
+    checkpoint.save(path, extra=[(1, (2.5, None)), order, np.int64(7)])
+    nested, array, number = checkpoint.load(path)
+    assert nested == (1, (2.5, None)) and number == 7
+    np.testing.assert_array_equal(array, order, strict=True)
+    contents = json.loads(mx.load(str(path), return_metadata=True)[1]["mlx_optim.contents"])
+    assert contents["extra"][:2] == [
+        {"mlx_optim.tuple": [1, {"mlx_optim.tuple": [2.5, None]}]},
+        {"mlx_optim.numpy": [[2, 0, 1], "uint32", [1, 3]]},
+    ]
