@@ -1,10 +1,11 @@
 """Turns a sequence or a loader into an endless stream of batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mlx_optim.errors import BuildError
+from mlx_optim.storage.limits import dump_json
 from mlx_optim.tree.arrays import arrays_in, from_numpy
 
 
@@ -28,9 +29,16 @@ def as_batch(given: Any) -> Batch:
     if isinstance(given, Batch):
         return given
     if not isinstance(given, tuple | list):
-        raise BuildError(f"A batch is a tuple of loss_fn's arguments, not {type(given).__name__}.")
+        raise BuildError(
+            f"A batch is a tuple of loss_fn's arguments, not {type(given).__name__}. Both the "
+            "batches and the validation are lists of those, as in [(x, y)]."
+        )
     arrays = from_numpy(given)
     return Batch(tuple(arrays), next((len(x) for x in arrays_in(arrays) if x.ndim), 1))
+
+
+def json_of_state(state: Any) -> str:
+    return dump_json(state, "the loader's state", is_users=True)
 
 
 def repeated(loader: Any) -> Iterator[Batch]:
@@ -47,7 +55,9 @@ class InOrder:
     """A loader over a sequence."""
 
     def __init__(self, batches: Sequence[Any]) -> None:
-        if isinstance(batches, Mapping) or not hasattr(batches, "__getitem__"):
+        # Indexing would bypass an `__iter__` that shuffles.
+        is_indexed = hasattr(batches, "__getitem__") and not isinstance(batches, Iterable)
+        if not (isinstance(batches, Sequence) or is_indexed):
             raise BuildError(
                 f"A run cannot find its place again in a {type(batches).__name__}. Give a list of "
                 "batches, or a loader with state_dict() and load_state_dict(state)."

@@ -2,13 +2,14 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
+from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError
 from mlx_optim.quirks.capture import Rollback
 from mlx_optim.quirks.dot import inputs_of
@@ -17,6 +18,7 @@ from mlx_optim.quirks.tracing import is_compiling_on
 from mlx_optim.run.batches import Batch, as_batch
 from mlx_optim.run.exchange import is_sharded, named_weights
 from mlx_optim.run.ranks import Ranks
+from mlx_optim.state.store import Store
 from mlx_optim.training.other_models import FoundOtherModel, OtherModels
 from mlx_optim.training.step import (
     _accepts,
@@ -27,7 +29,7 @@ from mlx_optim.training.step import (
 )
 from mlx_optim.tree.arrays import arrays_in
 from mlx_optim.tree.model import index_model
-from mlx_optim.tree.paths import Tree
+from mlx_optim.tree.paths import Tree, dotted
 
 Function = Callable[..., Any]
 
@@ -63,7 +65,13 @@ def try_loss(loss_fn: Function, model: Tree, batch: Batch) -> None:
         weights, loss = named_weights(model), loss_of(loss_fn, model, batch.arrays)
         if batch.size and not inputs_of(loss, weights):
             raise BuildError("The loss uses none of the model's trainable parameters.")
+        if added := set(index_model(model).paths) - paths:
+            raise BuildError(
+                f"The loss stores {min(map(dotted, added))!r} in the model, which makes it a "
+                "weight that a new model could not load. Start its name with an underscore."
+            )
 
+    paths = set(index_model(model).paths)
     _dry_run(loss_fn, model, check)
 
 
@@ -94,8 +102,9 @@ class CompiledGradients:
     As in `compile_step`, other models are captured, and freezing or a mode starts a new trace.
     """
 
-    def __init__(self, loss_fn: Function, model: Tree) -> None:
+    def __init__(self, loss_fn: Function, model: Tree, optimizer: Updatable) -> None:
         self._loss_fn, self._model = loss_fn, model
+        self._stores = [part._store for part in optimizer._walk() if not part._parts()]
         self.others = OtherModels(model, loss_fn)
         self._mode: object = None
         self._captured: list[Tree] = []
@@ -109,10 +118,10 @@ class CompiledGradients:
     def _run(self, *arguments: Any) -> Any:
         models, captured = [self._model, self.others.current()], self._captured
         if (mode := _mode_of(index_model(models))) != self._mode:
-            traced = partial(_watched_gradients, self._loss_fn, self.others, captured)
+            traced = partial(_watched_gradients, self._loss_fn, self.others, self._stores, captured)
             self._compiled, self._mode = mx.compile(traced, captured, captured), mode
         undo = Rollback(models)
-        captured[:] = [*models, mx.random.state]
+        captured[:] = [*models, [store.scalars() for store in self._stores], mx.random.state]
         try:
             return self._compiled(*arguments)
         except BaseException:
@@ -123,10 +132,16 @@ class CompiledGradients:
 
 
 def _watched_gradients(
-    loss_fn: Function, others: OtherModels, captured: list[Tree], *arguments: Any
+    loss_fn: Function, others: OtherModels, stores: list[Store], captured: list[Tree], *given: Any
 ) -> Any:
-    run = partial(_gradients, loss_fn, *captured[:2], *arguments)
-    return others.watch(run, captured) if is_compiling_on() else run()
+    """A loss may read the optimizer's `step` or `learning_rate`, so those are inputs too."""
+    model, other_models, scalars, _ = captured
+    run = partial(_gradients, loss_fn, model, other_models, *given)
+    with ExitStack() as undo:
+        for store, traced in zip(stores, scalars):
+            undo.callback(store.write, store.scalars())
+            store.write(traced)
+        return others.watch(run, captured) if is_compiling_on() else run()
 
 
 def _gradients(
@@ -171,7 +186,7 @@ class HeldOut:
     """A validation on a sequence of batches."""
 
     def __init__(self, batches: Any, loss_fn: Function, model: Tree) -> None:
-        if not (hasattr(batches, "__len__") and len(batches)):
+        if isinstance(batches, Iterator) or not (hasattr(batches, "__len__") and len(batches)):
             raise BuildError("validation must be a list of batches, a function or None.")
         try_loss(loss_fn, model, as_batch(next(iter(batches))))
         self.batches, self._loss_fn = batches, loss_fn

@@ -50,7 +50,7 @@ class Stepper:
         self._tally, self._health = tally, health
         averages_later = is_sharded(model) or isinstance(optimizer, Accumulate)
         self._averages_at_once = self._ranks.size > 1 and not averages_later
-        self._compiled = CompiledGradients(loss_fn, model)
+        self._compiled = CompiledGradients(loss_fn, model, optimizer)
         self._skips = self._skips_of_each()
         self._micro_batches: list[_MicroBatch] = []
         """The micro-batches since the last applied or skipped update."""

@@ -16,7 +16,7 @@ from mlx_optim import checkpoint
 from mlx_optim.core.updatable import Updatable
 from mlx_optim.errors import BuildError
 from mlx_optim.run import changes, ending, exchange, log, signals
-from mlx_optim.run.batches import Batch, InOrder, repeated
+from mlx_optim.run.batches import Batch, InOrder, json_of_state, repeated
 from mlx_optim.run.best import Score
 from mlx_optim.run.config import RunConfig, values_of
 from mlx_optim.run.files import numbered_file
@@ -238,6 +238,7 @@ class Trainer:
 
     def _with_first_tried(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         self.try_batch(first := next(batches))
+        json_of_state(self._loader.state_dict())  # the first save would be too late to refuse it
         return chain([first], batches)
 
     def _take_over_folder(self) -> None:
@@ -284,7 +285,8 @@ class Trainer:
         self._report.validating()
         done, best, started = self.iteration, self._best, time.perf_counter()
         with self.optimizer.averaged(self.model), evaluating(self.model):
-            own = float(self._validation(self.model))
+            result = self._validation(self.model)
+            own = float(result[0] if isinstance(result, tuple) else result)
             loss = self.ranks.on_first(lambda: own)  # all ranks must decide alike
             record = {"val_loss": loss, "val_time": time.perf_counter() - started}
             self._report.record({"iteration": done} | record | self._step.ratios)
@@ -341,7 +343,7 @@ class Trainer:
             "update_ratios": list(self._step.ratios.items()),
         }
         loaders = ranks._of_all(self._loader.state_dict())
-        if any(state != loaders[0] for state in loaders[1:]):
+        if len(set(map(json_of_state, loaders))) > 1:
             extra["loaders"] = loaders
         if isinstance(self.optimizer, exchange.AccumulateOverRanks):
             self.optimizer.share_sums()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import shutil
 import signal
 from pathlib import Path
@@ -360,3 +361,79 @@ def test_a_stored_folder_resumes(tmp_path):
     expected = train(tmp_path / "whole")
     del expected["layers.0.bias"], expected["layers.1.running_mean"]  # rounding errors move these
     assert_close({name: resumed[name] for name in expected}, expected, atol=1e-5)
+
+
+def test_a_loss_reads_the_optimizers_present_step(tmp_path, compiled):
+    weights, optimizer = {"w": mx.zeros(())}, optim.Sgd(1.0)
+    config = RunConfig(folder=tmp_path, iters=4)
+    Trainer(weights, optimizer, lambda w, *_: w["w"] * optimizer.step, BATCHES, config).train()
+    assert weights["w"].item() == -(0 + 1 + 2 + 3)
+
+
+class Shuffling:
+    """Its state has the tuples of Python's generator, and an array of NumPy's."""
+
+    def __init__(self):
+        self.generator, self.left = random.Random(0), np.arange(0)
+
+    def __iter__(self):
+        if not self.left.size:
+            self.left = np.array(self.generator.sample(range(5), 5))
+        while self.left.size:
+            index, self.left = self.left[0], self.left[1:]
+            yield BATCHES[index]
+
+    def state_dict(self):
+        return {"generator": self.generator.getstate(), "left": self.left}
+
+    def load_state_dict(self, state):
+        self.generator.setstate(state["generator"])
+        self.left = state["left"]
+
+
+def test_a_loader_with_pythons_and_numpys_state_resumes_exactly(tmp_path):
+    whole = train(tmp_path / "whole", batches=Shuffling())
+    train(tmp_path / "broken", batches=Shuffling(), iters=3)
+    assert_identical(train(tmp_path / "broken", batches=Shuffling(), resume=True), whole)
+
+
+class Unsavable(Shuffling):
+    def state_dict(self):
+        return {"seen": {1, 2}}
+
+
+class ShufflingWithoutState:
+    __iter__, __getitem__, __len__ = Shuffling.__iter__, BATCHES.__getitem__, BATCHES.__len__
+
+
+class OnePass:
+    __len__, __next__ = BATCHES.__len__, iter(BATCHES).__next__
+
+    def __iter__(self):
+        return self
+
+
+def storing_loss(model, x, y):
+    model.kl = loss_fn(model, x, y)
+    return model.kl
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"batches": Unsavable()}, "JSON cannot hold the loader's state"),
+        ({"batches": ShufflingWithoutState()}, "cannot find its place again"),
+        ({"validation": OnePass()}, "validation must be a list"),
+        ({"validation": BATCHES[0]}, r"as in \[\(x, y\)\]"),
+        ({"loss_fn": storing_loss}, "stores 'kl' in the model"),
+    ],
+)
+def test_what_would_fail_later_is_refused_before_training(tmp_path, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        train(tmp_path / "run", **arguments)
+    assert not (tmp_path / "run/log.jsonl").exists()
+
+
+def test_a_validation_may_return_more_than_its_loss(tmp_path):
+    train(tmp_path, validation=lambda _: (0.25, "accuracy"), iters=1)
+    assert {record["val_loss"] for record in log_of(tmp_path) if "val_loss" in record} == {0.25}
