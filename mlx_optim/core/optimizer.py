@@ -27,7 +27,7 @@ from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.state.counters import clocks_rewound
 from mlx_optim.state.open_store import OpenStore
 from mlx_optim.state.store import Commit, Store
-from mlx_optim.storage.snapshot import Snapshot
+from mlx_optim.storage.snapshot import COUNT, Snapshot
 from mlx_optim.transforms.base import Transforms, check_transforms
 
 
@@ -129,6 +129,8 @@ class Optimizer(Declared, Rule, Updatable):
             settings = Settings(self._options, values, type(self).__name__)
             for at in range(len(settings.option_sets)):
                 self.validate(settings.merged((0, at)))
+            if COUNT in values and self._has_rule():
+                raise TypeError(f"An option cannot be called {COUNT!r}, which counts the updates.")
             if self.TOTALS and settings.values["skip_nonfinite"] == checks.PER_TENSOR:
                 raise BuildError(f"{type(self).__name__} {reconcile.NOT_PER_TENSOR}")
             for name in ("groups", "precision") if self._walks() and not self._has_rule() else ():

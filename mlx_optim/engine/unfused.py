@@ -20,6 +20,8 @@ from mlx_optim.kernels import Rule
 from mlx_optim.options.checks import PER_TENSOR
 from mlx_optim.options.scalars import read
 from mlx_optim.options.settings import Settings
+from mlx_optim.precision.residual import HALF
+from mlx_optim.precision.rounding import Dither, round_stochastically, rounding_seed
 from mlx_optim.quirks.fusion import choose
 from mlx_optim.quirks.tracing import is_placeholder
 from mlx_optim.state.counters import signed
@@ -29,6 +31,8 @@ from mlx_optim.storage.snapshot import CLOCK, COUNT
 from mlx_optim.tree.paths import Path, Tree, dotted, flatten
 
 Result = TypeVar("Result")
+
+_STREAM = 63  # other noise than that of the rule's own rounding
 
 Step = Callable[[list[mx.array], list[mx.array]], list[Any]]
 """From the gradients and the parameters to the new parameters."""
@@ -163,8 +167,11 @@ def walk(
             store.write({"learning_rate": now["lr"]})
         if settings.values.get("lr") is not None:
             now["lr"] = store.scalars_to_read()["learning_rate"]
-        vars(optimizer).update(now)
-        new = list(map(optimizer.update_single, keys, gradients, parameters))
+        new = []
+        for path, key, gradient, parameter in zip(request.paths, keys, gradients, parameters):
+            vars(optimizer).update({name: copy.copy(x) for name, x in now.items()})  # for `*=`
+            dtype, result = parameter.dtype, optimizer.update_single(key, gradient, parameter)
+            new.append(_rounded(result, dtype, Dither(count, rounding_seed(path), stream=_STREAM)))
         store.write({"step": count + 1})
         _check_state(store, before, has_rule=rule is not None)
         return new
@@ -173,6 +180,12 @@ def walk(
         lambda: propose(store, preprocessor_of(settings), request, step, needs_state=True),
         lambda: vars(optimizer).update(settings.values),
     )
+
+
+def _rounded(result: Any, dtype: mx.Dtype, dither: Dither) -> Any:
+    """A float32 `lr` promotes a half-precision weight. Rounding to nearest would lose its step."""
+    is_promoted = dtype in HALF and isinstance(result, mx.array) and result.dtype == mx.float32
+    return round_stochastically(result, dtype, dither) if is_promoted else result
 
 
 def _check_state(store: Store, before: dict[Path, Any], has_rule: bool) -> None:

@@ -22,6 +22,7 @@ from mlx_optim.quirks.fusion import (
     together,
     together_with_later,
 )
+from mlx_optim.quirks.random import current_key
 from mlx_optim.quirks.tracing import is_transforming
 from mlx_optim.storage.snapshot import CLOCK, COUNT
 from mlx_optim.tree.paths import flatten, replace_leaves
@@ -151,8 +152,16 @@ class RuleStep(Step):
 
     def _apply(self, arrays: Slots, numbers: Numbers) -> Slots:
         gradient, weight, slots, o = self._inputs(arrays, numbers)
+        key = current_key()
         change, new = self._checked(self.rule.rule(gradient, weight, slots, o), weight, slots)
-        return {CHANGE: change} | {NEW + name: value for name, value in new.items()}
+        if current_key() is not key:
+            raise TypeError(
+                f"{self.name}.rule draws from MLX's global random state, so every step would get "
+                "the same numbers. Keep a `Slot.random_key()`, and pass `key=`."
+            )
+        return {CHANGE: change} | {
+            NEW + name: x.astype(slots[name].dtype) for name, x in new.items()
+        }
 
     def _inputs(self, arrays: Slots, numbers: Numbers) -> tuple[mx.array, mx.array, Slots, Values]:
         gradient = arrays[GRADIENT].astype(mx.float32)
@@ -254,6 +263,8 @@ def _compute(rule: type[Rule], variant: Variant, numbers: Numbers) -> Numbers:
 
 def _finished(results: Mapping[str, Any]) -> Numbers:
     """Put a fusion boundary after each result, or MLX could recompute it for every element."""
+    if COUNT in results:
+        raise TypeError(f"A coefficient cannot be called {COUNT!r}, which counts the updates.")
     packed = {name: pack(value) for name, value in results.items()}
     leaves = (boundary(x) if isinstance(x, mx.array) else x for _, x in flatten(packed))
     return replace_leaves(packed, leaves)  # type: ignore[no-any-return]

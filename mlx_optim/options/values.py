@@ -1,5 +1,6 @@
 """Options as a rule sees them."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -77,6 +78,9 @@ def pack(value: Any) -> Any:
 
 
 def unpack(value: Any) -> Any:
+    """Each array is a new handle, since `*=` would change the one that other tensors get."""
+    if isinstance(value, mx.array):
+        return copy.copy(value)
     if isinstance(value, dict):
-        return Decay(**value)
+        return Decay(**{name: unpack(array) for name, array in value.items()})
     return tuple(unpack(item) for item in value) if isinstance(value, list) else value

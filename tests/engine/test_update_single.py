@@ -292,3 +292,39 @@ def test_frozen_elements_are_in_no_norm(transform, make, frozen_gradient):
     optimizer = make(1.0, transforms=[transform], skip_nonfinite=True)
     optimizer.update(model, {"w": mx.array([frozen_gradient, 6.0, 8.0])})
     assert_close([model.w, optimizer.metrics["grad_norm"]], [np.array([0, -3, -4]), np.array(10)])
+
+
+class Decaying(optim.Sgd):
+    def update_single(self, key, gradient, parameter):
+        return super().update_single(key, gradient, parameter) - self.lr * parameter
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
+def test_an_overrides_small_steps_add_up_in_half_precision(dtype):
+    model, optimizer = {"w": mx.ones(2048, dtype)}, Decaying(2e-4)
+    for _ in range(50):
+        optimizer.update(model, {"w": mx.zeros(2048, dtype)})
+    assert model["w"].dtype == dtype
+    assert as_numpy(model)["w"].mean() == pytest.approx((1 - 2e-4) ** 50, abs=1e-3)
+
+
+class HalvesInAnOverride(optim.Sgd):
+    def update_single(self, key, gradient, parameter):
+        lr = self.lr
+        lr *= 0.5
+        return parameter - lr * gradient
+
+
+class HalvesInTheRule(optim.Sgd):
+    @classmethod
+    def rule(cls, g, p, s, o):
+        lr = o.lr
+        lr *= 0.5
+        return -lr * g, {}
+
+
+@pytest.mark.parametrize("kind", [HalvesInAnOverride, HalvesInTheRule])
+def test_arithmetic_in_place_on_an_option_reaches_no_other_tensor(kind, either_path):
+    model, optimizer = {name: mx.zeros(1) for name in "abc"}, kind(1.0)
+    optimizer.update(model, {name: mx.ones(1) for name in "abc"})
+    assert [x.item() for x in model.values()] == [-0.5] * 3

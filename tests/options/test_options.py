@@ -205,6 +205,12 @@ def assign_in_place(cls, g, p, s, o):
         ({"rule": classmethod(lambda cls, g, p, s, o: (-g, {"mm": g}))}, "'mm', but `slots`"),
         ({"rule": classmethod(lambda cls, g, p, s, o: (g.sum(), {}))}, r"change of shape \(\)"),
         ({"rule": classmethod(lambda cls, g, p, s, o: o.t)}, "`o` has no 't'"),
+        (
+            {"rule": classmethod(lambda cls, g, *_: (mx.random.normal(g.shape), {}))},
+            "global random",
+        ),
+        ({"coefficients": classmethod(lambda cls, t, o: {"count": t})}, "cannot be called 'count'"),
+        ({"__annotations__": {"count": int}, "count": 3}, "cannot be called 'count'"),
         ({"rule": lambda self, g, p, s, o: (-g, {})}, "must be a @classmethod"),
         ({"slots": classmethod(lambda cls, shape, o: {"m": mx.zeros(shape)})}, "Slot.signed"),
         ({"apply_single": lambda self, g, p, s: p}, "subclass compat.Optimizer"),

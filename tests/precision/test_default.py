@@ -121,3 +121,19 @@ def test_a_precision_from_one_file_does_not_convert_the_next(tmp_path):
     optimizer.precision = "int8"
     optimizer.load(tmp_path / "state.safetensors")
     assert optimizer.precision == "int8"
+
+
+def test_a_slot_may_be_given_integers():
+    class LastSign(optim.Sgd):
+        @classmethod
+        def slots(cls, shape, o):
+            return {"sign": optim.rules.Slot.signed(shape)}
+
+        @classmethod
+        def rule(cls, g, p, s, o):
+            return -o.lr * s["sign"], {"sign": mx.where(g > 0, 1, -1)}
+
+    model, optimizer = {"w": mx.zeros(2, mx.bfloat16)}, LastSign(1.0)
+    for _ in range(2):
+        optimizer.update(model, {"w": mx.array([3, -3], mx.bfloat16)})
+    assert model["w"].tolist() == [-1, 1]
