@@ -22,7 +22,6 @@ from mlx_optim.quirks.fusion import (
     together,
     together_with_later,
 )
-from mlx_optim.quirks.random import current_key
 from mlx_optim.quirks.tracing import is_transforming
 from mlx_optim.storage.snapshot import CLOCK, COUNT
 from mlx_optim.tree.paths import flatten, replace_leaves
@@ -152,9 +151,10 @@ class RuleStep(Step):
 
     def _apply(self, arrays: Slots, numbers: Numbers) -> Slots:
         gradient, weight, slots, o = self._inputs(arrays, numbers)
-        key = current_key()
+        random_state: Any = mx.random.state
+        key = random_state[0]
         change, new = self._checked(self.rule.rule(gradient, weight, slots, o), weight, slots)
-        if current_key() is not key:
+        if random_state[0] is not key:
             raise TypeError(
                 f"{self.name}.rule draws from MLX's global random state, so every step would get "
                 "the same numbers. Keep a `Slot.random_key()`, and pass `key=`."
