@@ -42,7 +42,7 @@ class OtherModels:
         return [*self._modules.values(), *(variables.get(name) for name in self._names)]
 
     def watch(self, run: Callable[[], Result], captured: list[Tree]) -> Result:
-        """Call `run`, and add the modules that it reads, unless they are in `captured`."""
+        """Call `run`, and add the modules that it reads, unless it made them or they are known."""
         read: WeakValueDictionary[int, Module] = WeakValueDictionary()
         arrays_before: dict[int, dict[str, mx.array]] = {}
         known, thread = containers(captured), threading.get_ident()
@@ -59,10 +59,19 @@ class OtherModels:
 
             return noting
 
+        def ignore(initialize: Callable[..., None]) -> Callable[..., None]:
+            def ignoring(module: Module) -> None:
+                known[id(module)] = None
+                read.pop(id(module), None)
+                initialize(module)
+
+            return ignoring
+
+        wrappers = {"__getattribute__": note, "__getitem__": note, "__init__": ignore}
         may_restart, self._has_restarted = not self._has_restarted, False
         try:
             with _watching:
-                result = _with_lookups_wrapped(run, note)
+                result = _with_methods_wrapped(run, wrappers)
         finally:  # a BatchNorm that was not captured now holds placeholders
             for key, module in read.items():
                 dict.update(module, arrays_before[key])
@@ -76,12 +85,12 @@ class OtherModels:
         return result
 
 
-def _with_lookups_wrapped(run: Callable[[], Result], wrap: Callable[..., Any]) -> Result:
+def _with_methods_wrapped(run: Callable[[], Result], wrappers: dict[str, Any]) -> Result:
     """Ctrl-C could skip a context manager's exit, and leave every module wrapped for good."""
-    originals = {name: vars(Module).get(name) for name in ("__getattribute__", "__getitem__")}
+    originals = {name: vars(Module).get(name) for name in wrappers}
 
     def wrapped() -> Result:
-        for name in originals:
+        for name, wrap in wrappers.items():
             setattr(Module, name, wrap(getattr(Module, name)))
         return run()
 

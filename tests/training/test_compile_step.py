@@ -157,3 +157,18 @@ def test_a_loss_that_takes_a_weight_gets_it():
     )
     step(weight=3 * ONE)
     assert model["w"].item() == -3
+
+
+def test_a_module_that_the_loss_makes_is_not_taken_for_another_model(compiled):
+    made = []
+
+    def loss_fn(model, x):
+        made.append(scale := nn.Module())  # kept alive, as a custom function's closure would
+        scale.by = model.bias
+        return (scale.by * x).sum()
+
+    model = nn.Linear(1, 1)
+    first, step = model.bias.item(), compile_step(model, optim.Sgd(1.0), loss_fn)
+    for _ in range(3):
+        mx.eval(step(mx.ones(1)), model)
+    assert model.bias.item() == pytest.approx(first - 3) and len(made) == 1
