@@ -1,5 +1,7 @@
 """What newcomers from PyTorch and Rust type first gets a message that says what to type."""
 
+import itertools
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -22,6 +24,11 @@ def test_the_message_gives_the_fix(message):
 
 
 OPTIMIZERS = [lambda: optim.Sgd(0.5), lambda: optim.training.Ema(optim.Sgd(0.5))]
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr("mlx_optim.engine.copies._SEARCHES", itertools.count())
 
 
 def gradients_of(model):

@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from itertools import count
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
@@ -10,6 +11,8 @@ from mlx_optim.engine.request import Proposal, Request
 from mlx_optim.quirks.tracing import is_transforming
 
 _LARGEST = 1 << 16  # the watched tensor is held from the first update to the second
+# Searching the heap can take 0.1 s, and a program may make an optimizer for every task.
+_MOST_SEARCHES, _SEARCHES = 4, count()
 
 
 class CopyWatcher:
@@ -44,6 +47,8 @@ class CopyWatcher:
 
 def _is_left_behind(weight: mx.array, old: mx.array, new: mx.array) -> bool:
     """Values are compared last, since `nn.value_and_grad` gives a module new array objects."""
-    if weight is new or not any(isinstance(x, Module) for x in gc.get_referrers(weight)):
+    if weight is new or next(_SEARCHES) >= _MOST_SEARCHES:
+        return False
+    if not any(isinstance(holder, Module) for holder in gc.get_referrers(weight)):
         return False
     return bool(mx.array_equal(weight, old) and not mx.array_equal(weight, new))
